@@ -1,0 +1,35 @@
+"""Check a compiled PyTorch model against float64, under a precision policy.
+
+Names resolve on first use, so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from numerics._errors import NumericsError
+from numerics._version import __version__
+
+if TYPE_CHECKING:
+    from numerics.comparison.asserting import assert_close
+    from numerics.comparison.comparing import compare
+    from numerics.comparison.measuring import measure
+    from numerics.policy.loading import load_policy
+
+__all__ = ["NumericsError", "__version__", "assert_close", "compare", "load_policy", "measure"]
+
+_HOMES = {
+    "assert_close": "comparison.asserting",
+    "compare": "comparison.comparing",
+    "load_policy": "policy.loading",
+    "measure": "comparison.measuring",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'numerics' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"numerics.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,77 @@
+"""Finding and copying the tensors in nested values."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._torch import keystr, tree_flatten_with_path
+
+_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def is_inexact(value: object) -> bool:
+    """Whether `value` is a floating or complex tensor."""
+    return isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply `change` to each tensor in an op's arguments or results."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list):
+        return [map_tensors(change, each) for each in value]
+    if isinstance(value, tuple):
+        return tuple(map_tensors(change, each) for each in value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, each) for key, each in value.items()}
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in an op's arguments or results."""
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def results_of(value: Any) -> tuple[Any, ...]:
+    """An op's results as a tuple, whether it has one or several."""
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A detached CPU copy with the same strides, since kernels choose their algorithm by layout."""
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
+        return tensor.to("cpu", dtype or tensor.dtype, copy=True)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype).copy_(tensor)
+
+
+def named_leaves(value: Any, path: str = "", _inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf of a model's output with its path. Dataclasses and cache objects are opened too."""
+    for keys, leaf in tree_flatten_with_path(value)[0]:
+        here = path + keystr(keys)
+        parts = None if id(leaf) in _inside else _parts(leaf)
+        if parts is None:
+            yield here, leaf
+        else:
+            for name, part in parts.items():
+                yield from named_leaves(part, here + name, (*_inside, id(leaf)))
+
+
+def _parts(leaf: Any) -> dict[str, Any] | None:
+    if isinstance(leaf, (Tensor, type, enum.Enum, torch.nn.Module, *_SCALARS)) or callable(leaf):
+        return None
+    if isinstance(leaf, Mapping):
+        return {f"[{key!r}]": part for key, part in leaf.items()}
+    if isinstance(leaf, list | tuple):
+        return {f"[{index}]": part for index, part in enumerate(leaf)}
+    if dataclasses.is_dataclass(leaf):
+        return {f".{field.name}": getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+    if hasattr(leaf, "__dict__"):
+        return {f".{name}": part for name, part in vars(leaf).items()}
+    return None

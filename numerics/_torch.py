@@ -1,0 +1,112 @@
+"""Every use of torch's private APIs, and small helpers over op schemas."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "keystr",
+    "tree_flatten",
+    "tree_flatten_with_path",
+    "tree_unflatten",
+]
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+@functools.cache
+def _arguments(op: OpOverload) -> tuple[tuple[str, bool, Any], ...]:
+    return tuple((each.name, each.kwarg_only, each.default_value) for each in op._schema.arguments)
+
+
+def named_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """A call's arguments by their names in the op's schema, with defaults filled in."""
+    return {
+        name: args[index] if index < len(args) else kwargs.get(name, default)
+        for index, (name, _, default) in enumerate(_arguments(op))
+    }
+
+
+def with_arguments(op: OpOverload, args: Args, kwargs: Kwargs, /, **changes: Any) -> tuple[Args, Kwargs]:
+    """The same call with some arguments replaced by name."""
+    positional, keywords = list(args), dict(kwargs)
+    for index, (name, _, _) in enumerate(_arguments(op)):
+        if name in changes and index < len(positional):
+            positional[index] = changes[name]
+        elif name in changes:
+            keywords[name] = changes[name]
+    return tuple(positional), keywords
+
+
+def is_mutating(op: object) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def may_alias(op: object) -> bool:
+    """Whether the result may share memory with an argument."""
+    if not isinstance(op, OpOverload):
+        return True
+    declared = any(result.alias_info is not None for result in op._schema.returns)
+    return declared or getattr(torch.Tag, "maybe_aliasing_or_mutating", None) in op.tags
+
+
+@functools.cache
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`: the overload that takes the same arguments."""
+    name = op._schema.name.partition("::")[2]
+    plain = "__" + name.removeprefix("__i") if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), plain, None) if plain != name else None
+
+    def signature(each: OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return next((each for each in overloads if signature(each) == signature(op)), None)
+
+
+def find_op(name: str) -> Any:
+    """The op object for `aten.mean.dim`."""
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def defining_function(op: OpOverload) -> Callable[..., Any] | None:
+    """The Python function behind an op made with `torch.library.custom_op`."""
+    from torch._library.custom_ops import OPDEFS
+
+    return getattr(OPDEFS.get(op._schema.name), "_init_fn", None)
+
+
+def annotate_values(module: torch.fx.GraphModule, inputs: Args) -> None:
+    """Give each node the fake `meta["val"]` that an exported graph carries."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    with contextlib.suppress(Exception):  # A graph that branches on data keeps the values found so far.
+        FakeTensorProp(module, mode).propagate(*inputs)
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Compile from a clean slate, and raise where Dynamo would fall back to eager."""
+    import torch._dynamo
+
+    torch._dynamo.reset()
+    options = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+    with torch._dynamo.config.patch(suppress_errors=False, **options):
+        yield
+
+
+def dynamo_backend(name: str) -> Callable[..., Any]:
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)

@@ -1,0 +1,1 @@
+"""Backends compile and run. None of them knows a tolerance."""

@@ -1,0 +1,76 @@
+"""The contract of a backend."""
+
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from numerics.program.graph import Program
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the policy lets a backend do."""
+
+    tf32_matmul: bool = False
+    tf32_convolution: bool = False
+    half_accumulation: tuple[str, ...] = ()
+    """The dtypes whose matmuls may accumulate in that same dtype."""
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Compiled:
+    run: Callable[..., Sequence[Tensor]]
+    ran_dtype: str | None = None
+    """The precision that the runtime chose, where that may differ from the program's."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Flags and devices to record with the result."""
+
+
+class Backend:
+    """A way to run a program. An instance must be picklable unless it runs in the caller's process."""
+
+    name: str
+    packages: ClassVar[Mapping[str, str]] = {}
+    """The modules that it imports, each with the distribution that holds it."""
+    extra: ClassVar[str] = "cpu-backends"
+    basis = "measured"
+    isolated = True
+    """Whether it runs in a worker process, where a crash or a hang harms nothing."""
+    fuses = True
+    """Whether an op may read a wider value than the one that the op before it returns."""
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run here and what to do about it, found without importing its runtime."""
+        missing = [name for module, name in self.packages.items() if not is_importable(module)]
+        if missing:
+            return f'{", ".join(missing)} not installed; pip install "torch-numerics[{self.extra}]"'
+        return None
+
+    def versions(self) -> dict[str, str]:
+        found = {name: installed_version(name) for name in self.packages.values()}
+        return {name: version for name, version in found.items() if version}
+
+    def load(self) -> None:
+        """Import what is needed. Raises `NumericsError` where the backend's name is at fault."""
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        raise NotImplementedError
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def is_importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False

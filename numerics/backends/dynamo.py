@@ -1,0 +1,55 @@
+"""Any backend of `torch.compile`, Inductor among them."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._errors import NumericsError, unknown
+from numerics._tensors import copy_of
+from numerics._torch import dynamo_backend, fresh_dynamo
+from numerics.backends.base import Backend, Compiled, Options
+from numerics.program.graph import Program
+
+
+class Dynamo(Backend):
+    def __init__(self, compiler: str) -> None:
+        self.compiler = compiler
+        self.name = f"dynamo:{compiler}"
+
+    def load(self) -> None:
+        known = torch.compiler.list_backends(exclude_tags=())
+        if self.compiler not in known:
+            raise NumericsError(unknown("torch.compile backend", self.compiler, known))
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        graphs = []
+
+        def counting(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+            compiled = dynamo_backend(self.compiler)(module, inputs)
+            graphs.append(module)
+            if self.compiler != "eager" and compiled in (module, module.forward):
+                raise RuntimeError(
+                    f"{self.compiler} gave the graph back uncompiled, so eager PyTorch would run"
+                )
+            return compiled
+
+        with fresh_dynamo():
+            run = torch.compile(program.module(), backend=counting, fullgraph=True, dynamic=False)
+            run(*map(copy_of, program.inputs))  # Compilation is lazy.
+        if not graphs and any(program.ops()):
+            raise RuntimeError("torch.compile fell back to eager PyTorch; check that it is not disabled")
+        return Compiled(run)
+
+
+class Inductor(Dynamo):
+    def __init__(self) -> None:
+        super().__init__("inductor")
+        self.name = "inductor"
+
+    def unavailable(self) -> str | None:
+        names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "cl"]
+        return None if any(map(shutil.which, names)) else "no C++ compiler was found; install one or set CXX"

@@ -1,0 +1,75 @@
+"""A function with the signature of a `torch.compile` backend: from a file, an entry point or the caller."""
+
+from collections.abc import Callable
+from importlib.metadata import EntryPoint
+from typing import Any
+
+from numerics._errors import NumericsError
+from numerics._formats import float_name
+from numerics._tensors import copy_of
+from numerics._torch import annotate_values
+from numerics.backends.base import Backend, Compiled, Options
+from numerics.program.graph import Program
+from numerics.program.importing import load_attribute
+
+Compiler = Callable[..., Any]
+
+
+class Function(Backend):
+    """A function that the caller holds. It cannot be sent to a worker, so it runs in this process."""
+
+    isolated = False
+
+    def __init__(self, function: Compiler) -> None:
+        self._function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def function(self) -> Compiler:
+        return self._function
+
+    def load(self) -> None:
+        if not callable(self.function()):
+            raise NumericsError(
+                f"backend {self.name} is not a function. Write fn(graph_module, example_inputs)."
+            )
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        module, examples = program.module(copy_of), [copy_of(each) for each in program.inputs]
+        annotate_values(module, examples)
+        run = self.function()(module, examples)
+        if not callable(run):
+            raise TypeError(f"the backend returned a {type(run).__name__}, and must return a callable")
+        ran_dtype = getattr(run, "ran_dtype", None)
+        return Compiled(run, ran_dtype and float_name(ran_dtype))
+
+
+class Imported(Function):
+    """`file.py:fn` or `package.module:fn`."""
+
+    isolated = True
+
+    def __init__(self, spec: str) -> None:
+        self.name = spec
+
+    def function(self) -> Compiler:
+        try:
+            return load_attribute(self.name)
+        except NumericsError as error:
+            # A backend whose own imports fail is missing, not misnamed.
+            raise error.__cause__ or error from None
+
+
+class Registered(Function):
+    """An entry point in the group `numerics.backends`."""
+
+    isolated = True
+
+    def __init__(self, entry: EntryPoint) -> None:
+        self.name, self._value = entry.name, entry.value
+        self._versions = {entry.dist.name: entry.dist.version} if entry.dist else {}
+
+    def versions(self) -> dict[str, str]:
+        return self._versions
+
+    def function(self) -> Compiler:
+        return EntryPoint(self.name, self._value, "").load()

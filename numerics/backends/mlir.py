@@ -1,0 +1,66 @@
+"""Torch-MLIR's lowering to linalg, compiled and run by IREE on the CPU."""
+
+import io
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from numerics.backends.arrays import from_bits, to_bits
+from numerics.backends.base import Backend, Compiled, Options
+from numerics.program.graph import Program
+
+_FLAGS = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
+
+
+def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
+    """The program as an MLIR module. Its buffers are all persistent, as the importer needs."""
+    from torch_mlir import fx
+
+    return fx.export_and_import(program.exported(), output_type=dialect)
+
+
+class Mlir(Backend):
+    name = "mlir"
+    packages: ClassVar = {
+        "torch_mlir": "torch-mlir",
+        "iree.compiler": "iree-base-compiler",
+        "iree.runtime": "iree-base-runtime",
+    }
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        from iree import compiler, runtime
+
+        source = io.BytesIO()
+        lower(program).operation.write_bytecode(source)
+        binary = compiler.compile_str(
+            source.getvalue(), target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args=_FLAGS
+        )
+        config = runtime.Config("local-sync")
+        module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, binary), config)
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            outputs = module.main(*(_to_buffer(each, config.device) for each in inputs))
+            return [
+                _from_buffer(each) for each in (outputs if isinstance(outputs, tuple | list) else [outputs])
+            ]
+
+        return Compiled(run, details={"flags": _FLAGS})
+
+
+def _to_buffer(tensor: Tensor, device: Any) -> Any:
+    from iree import runtime
+
+    kind = {"element_type": runtime.HalElementType.BFLOAT_16} if tensor.dtype == torch.bfloat16 else {}
+    return runtime.asdevicearray(device, to_bits(tensor), **kind)
+
+
+def _from_buffer(array: Any) -> Tensor:
+    from iree import runtime
+
+    view = array._buffer_view
+    if view.element_type == runtime.HalElementType.BFLOAT_16:
+        mapped = view.map()
+        return from_bits(mapped.asarray(view.shape, np.dtype(np.uint16)), bfloat16=True)
+    return from_bits(array.to_host())

@@ -1,0 +1,21 @@
+"""A program as an ONNX file."""
+
+from pathlib import Path
+
+import torch
+
+from numerics.program.graph import Program
+
+
+def export_onnx(program: Program, folder: Path) -> Path:
+    """Write `model.onnx`, with its weights beside it, as `torch.onnx.export` does by default."""
+    exported = torch.onnx.export(
+        program.exported(),
+        dynamo=True,
+        verbose=False,
+        input_names=[f"input{index}" for index in range(len(program.inputs))],
+    )
+    assert exported is not None
+    path = folder / "model.onnx"
+    exported.save(path, external_data=True)
+    return path

@@ -1,0 +1,74 @@
+"""ONNX Runtime on the CPU, through torch's ONNX exporter."""
+
+import ctypes
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from numerics._formats import HALVES
+from numerics.backends.arrays import from_bits, to_bits
+from numerics.backends.base import Backend, Compiled, Options
+from numerics.backends.onnx_export import export_onnx
+from numerics.program.graph import Program, info
+
+_BFLOAT16 = 16
+"""onnx.TensorProto.BFLOAT16"""
+_WIDENING_CAST = "InsertedPrecisionFreeCast"
+"""How the runtime names the casts that it puts around an op that has no half-precision kernel."""
+
+
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+    packages: ClassVar = {"onnxruntime": "onnxruntime", "onnx": "onnx", "onnxscript": "onnxscript"}
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        import onnx
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = torch.get_num_threads()
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        with tempfile.TemporaryDirectory() as folder:
+            optimized = Path(folder) / "optimized.onnx"
+            if program.dtype in HALVES:
+                settings.optimized_model_filepath = str(optimized)
+                settings.add_session_config_entry(
+                    "session.optimized_model_external_initializers_file_name", "data"
+                )
+            path = export_onnx(program, Path(folder))
+            session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+            nodes = onnx.load(optimized, load_external_data=False).graph.node if optimized.exists() else []
+        widened = any(
+            _WIDENING_CAST in name for node in nodes for name in (node.name, *node.input, *node.output)
+        )
+        wanted = {each.name for each in session.get_inputs()}
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            feed = {f"input{index}": _to_value(each) for index, each in enumerate(inputs)}
+            outputs = session.run_with_ort_values(None, {name: feed[name] for name in wanted})
+            return [
+                _from_value(v, info(node).dtypes[0]) for v, node in zip(outputs, program.outputs, strict=True)
+            ]
+
+        return Compiled(run, "float32" if widened else None, {"provider": session.get_providers()[0]})
+
+
+def _to_value(tensor: Tensor) -> Any:
+    from onnxruntime import OrtValue
+
+    array = to_bits(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    if tensor.dtype == torch.bfloat16:
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array, _BFLOAT16)
+    return OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: Any, dtype: torch.dtype | None) -> Tensor:
+    if value.element_type() == _BFLOAT16:
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return from_bits(np.frombuffer(data, np.uint16).reshape(value.shape()), bfloat16=True)
+    tensor = from_bits(value.numpy())
+    return torch.view_as_complex(tensor) if dtype is not None and dtype.is_complex else tensor

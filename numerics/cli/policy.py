@@ -1,0 +1,132 @@
+"""`numerics policy`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numerics._errors import NumericsError, PolicyError, unknown
+from numerics._files import write_atomically
+from numerics._formats import FLOATS, float_name
+from numerics.cli import common
+from numerics.policy import views
+from numerics.policy.loading import load_policy, shipped_policies
+from numerics.policy.ops import op_name
+from numerics.policy.rules import Site
+from numerics.policy.schema import SCHEMA
+from numerics.reporting.documents import write_document
+from numerics.reporting.policy import change_lines, explanation_lines, policy_lines
+from numerics.reporting.text import safe
+
+app = typer.Typer(
+    no_args_is_help=True, help="Write, read and check precision policies.", rich_markup_mode=None
+)
+
+_STARTER = """\
+schema = {schema}
+description = "Our precision policy."
+extends = "{extends}"
+
+# How far a float16 model's output may be from the float64 truth.
+# [gate.float16]
+# relative_l2 = 5e-3
+
+# A tolerance of your own, for one op in one part of the model.
+# [[rule]]
+# op = "aten.mean"
+# dtype = "float32"
+# module = "encoder.*"
+# rtol = 1e-5
+
+# Keep every softmax in float32, whatever dtype the model runs in.
+# [[rule]]
+# role = "apply"
+# class = "softmax"
+# compute = "float32"
+"""
+
+
+@app.command()
+def init(
+    file: Annotated[Path, typer.Argument(callback=common.writable)] = Path("numerics.toml"),
+    extends: Annotated[
+        str, typer.Option(metavar="NAME", help="The shipped policy to start from.")
+    ] = "default",
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    json: common.Json = None,
+) -> None:
+    """Write a policy file to start from."""
+    if extends.lower() not in shipped_policies():
+        raise NumericsError(unknown("shipped policy", extends, shipped_policies()))
+    if file.exists() and not force:
+        raise NumericsError(f"{file} already exists. Name another file, or pass --force to replace it.")
+    write_atomically(file, _STARTER.format(schema=SCHEMA, extends=extends.lower()))
+    common.show(
+        [safe(f'Wrote {file}. Use it with --policy, or set policy = "{file}" under [tool.numerics].')]
+    )
+    write_document(json, "policy-init", {"file": file, "extends": extends.lower()})
+
+
+@app.command()
+def show(
+    name: Annotated[str | None, typer.Argument(metavar="[POLICY]")] = None,
+    policy: common.PolicyName = None,
+    json: common.Json = None,
+) -> None:
+    """Print a policy, with everything that it inherits."""
+    loaded = load_policy(name or policy)
+    common.show(policy_lines(loaded))
+    rules = [views.rule_table(rule) | {"origin": rule.origin} for rule in loaded.rules]
+    content = {"policy": loaded.name, "files": loaded.files, "settings": loaded.tables, "rules": rules}
+    write_document(json, "policy-show", content)
+
+
+@app.command()
+def explain(
+    op: Annotated[str, typer.Argument(help="Such as mean, aten.mean.dim or torch.ops.aten.mean.")],
+    policy: common.PolicyName = None,
+    dtype: Annotated[str | None, typer.Option(metavar="D", help="Every floating dtype by default.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="B", help="Include the rules for this backend.")
+    ] = None,
+    module: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Include the rules for this module.")
+    ] = None,
+    json: common.Json = None,
+) -> None:
+    """Print what a policy decides for an op, and which file and rule decided it."""
+    loaded, name = load_policy(policy), op_name(op)
+    dtypes = [float_name(dtype)] if dtype else FLOATS
+    explanations = [views.explain(loaded, Site(name, each, backend, module)) for each in dtypes]
+    common.show(explanation_lines(explanations))
+    write_document(json, "policy-explain", {"policy": loaded.name, "explanations": explanations})
+
+
+@app.command()
+def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")], json: common.Json = None) -> None:
+    """Check that policy files are valid."""
+    problems: dict[str, str | None] = {}
+    for file in files:
+        try:
+            loaded = load_policy(file)
+        except PolicyError as error:
+            problems[file] = str(error)
+        else:
+            problems[file] = None
+            common.show([safe(f"{file}: valid, {len(loaded.rules)} rules with those that it inherits")])
+    rows = [{"file": file, "valid": not problem, "error": problem} for file, problem in problems.items()]
+    write_document(json, "policy-check", {"files": rows})
+    if any(problems.values()):
+        raise PolicyError("\n".join(filter(None, problems.values())))
+
+
+@app.command()
+def diff(
+    before: Annotated[str, typer.Argument(metavar="A")],
+    after: Annotated[str, typer.Argument(metavar="B")],
+    json: common.Json = None,
+) -> None:
+    """Print what B decides differently from A."""
+    changes = views.diff(load_policy(before), load_policy(after))
+    common.show(change_lines(changes))
+    write_document(json, "policy-diff", {"before": before, "after": after, "changes": changes})

@@ -1,0 +1,128 @@
+"""Judging each op on the backend's own inputs to it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._errors import summarize
+from numerics._formats import format_of
+from numerics._tensors import is_inexact, map_tensors, tensors_in
+from numerics._torch import OpOverload
+from numerics.comparison.elements import Excess, excess
+from numerics.comparison.observing import Observation
+from numerics.comparison.outputs import malformed
+from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS, OpResult
+from numerics.policy.lookup import Tolerance
+from numerics.policy.ops import EXACT_CLASSES, family
+from numerics.program.graph import info, op_of, site_of
+from numerics.reference.replay import Replay
+from numerics.reference.spreads.spread import size_of
+from numerics.reference.ties import selection_of
+from numerics.simulation.rounding import ulp
+
+_UNDEFINED = frozenset(
+    ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+)
+
+
+def has_defined_values(node: fx.Node) -> bool:
+    return any(info(node).dtypes) and family(op_of(node)) not in _UNDEFINED
+
+
+def judge_op(seen: Observation, tolerance: Tolerance, fused: bool) -> OpResult:
+    """With `fused`, the op may have read its inputs before they were rounded for us to see."""
+    site, details = site_of(seen.node), info(seen.node)
+    blank = OpResult(
+        seen.node.name,
+        site.op,
+        tolerance.op_class,
+        site.dtype,
+        details.module,
+        details.file,
+        details.line,
+        PASS,
+        str(tolerance),
+    )
+    if not isinstance(seen.node.target, OpOverload):
+        return replace(
+            blank, verdict=INCONCLUSIVE, reason="the ops inside a branch or loop cannot be exposed"
+        )
+    replay = Replay(seen.node, seen.args, seen.kwargs, tolerance)
+    try:
+        replay.results  # noqa: B018
+    except (RuntimeError, IndexError) as error:
+        return replace(
+            blank, verdict=INCONCLUSIVE, reason=f"its inputs are already invalid: {summarize(error, 120)}"
+        )
+    found = check_op(seen, replay, fused)
+    if isinstance(found, str):
+        return replace(blank, verdict=FAIL, tolerance_used=math.inf, reason=found)
+    if found.over and fused and hides_overflow(seen):
+        reason = "an input overflows when exposed, and the backend may have read it wider"
+        return replace(blank, verdict=INCONCLUSIVE, reason=reason)
+    if tolerance.kind == "unclassified" and found.over:
+        return replace(blank, verdict=INCONCLUSIVE, reason=f"it has no class to judge by; {found}")
+    verdict, reason = (FAIL, str(found)) if found.over else (PASS, None)
+    return replace(blank, verdict=verdict, tolerance_used=found.used, reason=reason)
+
+
+def hides_overflow(seen: Observation) -> bool:
+    """Whether a half-precision input is infinite here, and so perhaps not inside a fused kernel."""
+    inputs = tensors_in((seen.args, seen.kwargs))
+    return any(each.dtype == torch.float16 and bool(each.isposinf().any()) for each in inputs)
+
+
+def check_op(seen: Observation, replay: Replay, fused: bool) -> Excess | str:
+    """The worst of the op's results, or how one is malformed."""
+    assert isinstance(seen.node.target, OpOverload)
+    worst = Excess(0.0)
+    for index, (actual, exact) in enumerate(zip(seen.results, replay.results, strict=False)):
+        if actual is None or not isinstance(exact, Tensor):
+            continue
+        if problem := malformed(actual, exact.shape, info(seen.node).dtypes[index]):
+            return problem
+        if actual.dtype == torch.int64 and (
+            selection := selection_of(seen.node.target, seen.args, seen.kwargs)
+        ):
+            exact = selection.reconcile(actual, exact)
+        if torch.equal(actual.to(exact.dtype), exact):
+            continue
+        allowed = replay.allowed(index)
+        found = excess(actual, exact, allowed, may_overflow=True)
+        if found.over and fused:
+            found = excess(actual, exact, allowed + _unseen_rounding(seen, replay, index), may_overflow=True)
+        worst = max(worst, found, key=lambda each: each.used)
+    return worst
+
+
+def _unseen_rounding(seen: Observation, replay: Replay, index: int) -> Tensor:
+    """How far the result moves when each computed input moves by the half step that rounding hides."""
+    exact = replay.results[index]
+    generator = torch.Generator().manual_seed(0)
+    sources: list[fx.Node] = []
+    fx.node.map_arg((seen.node.args, seen.node.kwargs), sources.append)  # type: ignore[arg-type]
+    tensors = tensors_in((seen.args, seen.kwargs))
+    sources = [each for each in sources if any(info(each).dtypes)]
+    elementwise = replay.tolerance.op_class in ("pointwise", *EXACT_CLASSES)
+    total = torch.zeros(exact.shape, dtype=torch.float64)
+    for source, tensor in zip(sources, tensors, strict=False):
+        form = format_of(tensor.dtype)
+        if source.op != "call_function" or form is None or tensor.is_complex():
+            continue
+        step, move = ulp(size_of(tensor.double()), form) / 2, torch.zeros_like(total)
+        random = [torch.rand(tensor.shape, generator=generator).round() * 2 - 1 for _ in range(4)]
+        for signs in (1, -1, *random):
+            moved = _moved(seen, replay, tensor, tensor.double() + signs * step)[index]
+            if moved.shape == exact.shape:
+                gap = moved - exact if is_inexact(moved) else moved.double() - exact.double()
+                move = move.maximum(size_of(gap))
+        total += move if elementwise else 2 * (move + move.mean())
+    return total
+
+
+def _moved(seen: Observation, replay: Replay, old: Tensor, new: Tensor) -> tuple[Any, ...]:
+    args, kwargs = map_tensors(lambda each: new if each is old else each, (seen.args, seen.kwargs))
+    return Replay(seen.node, args, kwargs, replay.tolerance).results

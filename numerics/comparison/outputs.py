@@ -1,0 +1,196 @@
+"""Judging one output of a whole model: is it conformant, and is it adequate?"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._formats import format_of, name_of
+from numerics.comparison.measuring import measure, real_parts
+from numerics.comparison.records import FAIL, PASS, Measurement, OutputResult
+from numerics.reference.bounds import underflow
+from numerics.reference.expectation import Expected, Sound
+from numerics.reference.spreads.spread import rms, size_of
+from numerics.simulation.rounding import ulp
+
+_DRAWS = 1, 12
+"""How many draws are looked at first, and before any failure is declared."""
+_GIANT = 1024.0
+_NOISE = 1e-6
+"""A truth this far below the run's own rounding noise is zero."""
+
+
+@dataclass(frozen=True)
+class Check:
+    used: float
+    """The share of the limit; above 1 fails."""
+    text: str
+
+    @property
+    def holds(self) -> bool:
+        return self.used <= 1
+
+
+def share(observed: float, allowed: float) -> float:
+    if math.isnan(observed) or math.isnan(allowed):
+        return math.inf
+    return observed / allowed if allowed else math.inf if observed else 0.0
+
+
+def malformed(actual: Any, shape: torch.Size, dtype: torch.dtype | None) -> str | None:
+    """How a result differs in kind, shape or dtype from what the graph gives."""
+    if not isinstance(actual, Tensor):
+        return f"got a {actual} in place of a tensor"
+    if actual.shape != shape:
+        return f"wrong shape: got {list(actual.shape)}, expected {list(shape)}"
+    return (
+        f"wrong dtype: got {name_of(actual.dtype)}, expected {name_of(dtype)}"
+        if actual.dtype != dtype
+        else None
+    )
+
+
+class OutputJudge:
+    """Holds any backend's value for one output against the truth."""
+
+    def __init__(self, name: str, expected: Expected, sound: Sound) -> None:
+        self.name, self.expected, self.sound = name, expected, sound
+        self.lineage = sound.lineage[name]
+        self.tables = sound.policy.tables
+        self.factor = self.tables["conformance.factor"].value
+
+    def judge(self, actual: Any) -> OutputResult:
+        if problem := malformed(actual, self.expected.value.shape, self.lineage.dtype):
+            return OutputResult(self.name, FAIL, problem)
+        truth = self.truth_for(actual)
+        found = measure(actual, truth)
+        adequate = self.adequacy(actual, found)
+        conformant = Check(math.inf if found.nonfinite_mismatches else 0.0, "")
+        if found.max_abs_error and not found.nonfinite_mismatches:
+            for draws in _DRAWS:
+                conformant = self._conformance(actual, truth, draws)
+                if conformant.holds:
+                    break
+        reason = "; ".join(check.text for check in (adequate, conformant) if not check.holds and check.text)
+        baseline = self.baseline()
+        return OutputResult(
+            name=self.name,
+            verdict=PASS if adequate.holds and conformant.holds else FAIL,
+            reason=reason or None,
+            measurement=found,
+            conformant=conformant.holds,
+            adequate=adequate.holds,
+            tolerance_used=max(adequate.used, conformant.used),
+            baseline_relative_l2=None
+            if baseline is None
+            else measure(baseline, self.truth_for(baseline)).relative_l2,
+        )
+
+    def truth_for(self, actual: Tensor) -> Tensor:
+        selection, truth = self.expected.selection, self.expected.value
+        return selection.reconcile(actual, truth) if selection else truth
+
+    def baseline(self) -> Tensor | None:
+        value = self.sound.baseline()[self.name]
+        return value if value.shape == self.expected.value.shape else None
+
+    def baseline_adequacy(self) -> Check:
+        """Whether a sound backend meets the gate at the requested precision."""
+        baseline = self.baseline()
+        if baseline is None:
+            return Check(math.inf, "it changes shape")
+        return self.adequacy(baseline, measure(baseline, self.truth_for(baseline)))
+
+    def adequacy(self, actual: Tensor, found: Measurement) -> Check:
+        gate = f"gate.{self.lineage.gate}"
+        limit, cosine = self.tables[f"{gate}.relative_l2"], self.tables[f"{gate}.cosine"]
+        if found.nonfinite_mismatches:
+            where = f"{found.nonfinite_mismatches:,} of {found.elements:,} elements"
+            return Check(math.inf, f"not adequate: NaN or inf differs from the truth in {where}")
+        if format_of(actual.dtype) is None:
+            wrong = int((actual != self.truth_for(actual)).sum())
+            text = f"not adequate: {wrong:,} of {found.elements:,} elements differ, and {limit.origin} allows a share of {limit.value:g}"
+            return Check(share(wrong, limit.value * found.elements), text)
+        checks = [
+            Check(
+                share(found.relative_l2, limit.value),
+                f"not adequate: relative L2 is {found.relative_l2:.3g}, and {limit.origin} allows {limit.value:g}",
+            ),
+            Check(
+                # The root makes this a share of the angle, as the other is of the length.
+                math.sqrt(share(max(1 - found.cosine - 2.0**-50, 0), 1 - cosine.value)),
+                f"not adequate: cosine is {found.cosine:.9g}, and {cosine.origin} asks for {cosine.value:.12g}",
+            ),
+        ]
+        worst = next(
+            (check for check in checks if not check.holds), max(checks, key=lambda check: check.used)
+        )
+        if not worst.holds and found.max_abs_error <= limit.value and self._truth_is_zero():
+            return Check(share(found.max_abs_error, limit.value), "")
+        return worst
+
+    def _truth_is_zero(self) -> bool:
+        """A result such as `x - x.mean()` summed has no size for an error to be relative to."""
+        truth = self.expected.value
+        noise = [rms(each - truth) for each in self._samples(_DRAWS[0])]
+        return rms(truth) <= _NOISE * max(noise, default=0.0)
+
+    def _samples(self, draws: int, gain: float = 1) -> list[Tensor]:
+        runs = (self.sound.baseline(), *self.sound.draws(draws, gain))
+        values = [run[self.name] for run in runs if run[self.name].shape == self.expected.value.shape]
+        return [each.to(self.expected.value.dtype) for each in values]
+
+    def _conformance(self, actual: Tensor, truth: Tensor, draws: int) -> Check:
+        form = format_of(actual.dtype)
+        if form is None:
+            return self._discrete_conformance(actual, truth, draws)
+        errors = [size_of(torch.sub(*real_parts(each, truth))) for each in self._samples(draws)]
+        if not errors:
+            return Check(math.inf, "not conformant: the baseline has another shape")
+        actual, truth = real_parts(actual.to(truth.dtype), truth)
+        error, size = size_of(actual - truth), size_of(truth)
+        steps = 0 if self.lineage.exact else self.tables["conformance.floor_ulp"].value
+        floor = steps * ulp(size, form).clamp_(min=underflow(form))
+        checks = []
+        for group in _groups(size):
+            own, floors, others = error[group], floor[group], [each[group] for each in errors]
+            noise = max(
+                rms(others[0]), rms(torch.tensor([rms(each) for each in others[1:]], dtype=torch.float64))
+            )
+            allowed = max(self.factor * noise, rms(floors))
+            scale = rms(size[group]) or 1.0
+            text = f"relative L2 is {rms(own) / scale:.3g}, where sound arithmetic gives {noise / scale:.3g}"
+            checks.append(Check(share(rms(own), allowed), f"{text} and {allowed / scale:.3g} is allowed"))
+            # A few wrong elements hide in the L2 norm of many right ones.
+            peaks = floors + 2 * self.factor * max(float(each.max()) for each in others)
+            place = (own / peaks).nan_to_num(0, math.inf).argmax()
+            seen, peak = float(own.flatten()[place]), float(peaks.flatten()[place])
+            checks.append(
+                Check(share(seen, peak), f"an element is off by {seen:.3g}, where {peak:.3g} is allowed")
+            )
+        worst = next(
+            (check for check in checks if not check.holds), max(checks, key=lambda check: check.used)
+        )
+        return Check(
+            worst.used, f"not conformant: {worst.text} by {self.tables['conformance.factor'].origin}"
+        )
+
+    def _discrete_conformance(self, actual: Tensor, truth: Tensor, draws: int) -> Check:
+        """An integer may differ only where the allowed rounding error can flip it, and only as far."""
+        wrong = actual != truth
+        samples = torch.stack([truth, *self._samples(draws * 2, self.factor)]).long()
+        reached = (actual.long() >= samples.amin(0)) & (actual.long() <= samples.amax(0))
+        unexplained = int((wrong & ~reached).sum())
+        text = f"not conformant: {unexplained:,} of {actual.numel():,} elements differ where rounding cannot flip them"
+        return Check(math.inf if unexplained else 0.0, text)
+
+
+def _groups(size: Tensor) -> list[Any]:
+    """All elements, and then those that giant values such as a mask's fill would drown."""
+    if not size.numel() or float(size.max()) <= _GIANT:
+        return [...]
+    nonzero = size[size > 0]
+    ordinary = size <= _GIANT * max(1.0, float(nonzero.kthvalue(max(1, len(nonzero) // 16)).values))
+    return [...] if bool(ordinary.all()) else [..., ordinary]

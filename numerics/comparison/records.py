@@ -1,0 +1,131 @@
+"""The frozen records of a comparison. The terminal, JSON and pytest all show these."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
+
+
+def worst_verdict(verdicts: Iterable[str]) -> str:
+    """A failure outranks inconclusive, and nothing checked is not a pass."""
+    found = set(verdicts)
+    return FAIL if FAIL in found else PASS if found == {PASS} else INCONCLUSIVE
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+
+    def __str__(self) -> str:
+        return f"{list(self.index)}: got {self.actual:.9g}, expected {self.expected:.9g}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The distance between two tensors.
+
+    Where their NaN and inf patterns differ, `cosine` is NaN and the three errors are infinite.
+    """
+
+    cosine: float
+    relative_l2: float
+    max_abs_error: float
+    max_ulp: float
+    """In steps of the actual tensor's dtype, at the size of the expected value."""
+    worst: Element | None
+    """The first element whose NaN or inf differs, or else the one with the largest error."""
+    elements: int
+    nonfinite_mismatches: int
+    finite_relative_l2: float
+    """`relative_l2` over the elements that are finite on both sides."""
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    name: str
+    verdict: str
+    reason: str | None = None
+    measurement: Measurement | None = None
+    conformant: bool | None = None
+    adequate: bool | None = None
+    tolerance_used: float = float("inf")
+    """The largest share of any limit; above 1 fails."""
+    baseline_relative_l2: float | None = None
+
+
+@dataclass(frozen=True)
+class OpResult:
+    """One op, judged on the backend's own inputs to it."""
+
+    node: str
+    op: str
+    op_class: str | None
+    dtype: str
+    module: str
+    file: str | None
+    line: int | None
+    verdict: str
+    tolerance: str
+    tolerance_used: float = float("nan")
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case on one backend. The figures are those of its worst output."""
+
+    case: str
+    backend: str
+    dtype: str
+    ran_dtype: str | None
+    verdict: str
+    stage: str
+    """Where the run ended: capture, reference, load, compile, run or compare."""
+    basis: str
+    cosine: float = float("nan")
+    relative_l2: float = float("nan")
+    max_abs_error: float = float("nan")
+    max_ulp: float = float("nan")
+    tolerance_used: float = float("nan")
+    reason: str | None = None
+    outputs: tuple[OutputResult, ...] = ()
+    ops: tuple[OpResult, ...] = ()
+    applied: tuple[str, ...] = ()
+    """The `apply` rules that rewrote the program."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two backends against each other, on the output where they differ most."""
+
+    first: str
+    second: str
+    output: str
+    cosine: float
+    relative_l2: float
+    max_abs_error: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found."""
+
+    case: str
+    policy: str
+    seed: int
+    verdict: str
+    results: tuple[Result, ...]
+    pairs: tuple[Pair, ...] = ()
+    unclassified: tuple[str, ...] = ()
+    """Ops that have no class, and so no derived tolerance."""
+    warnings: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        """So that `assert compare(...)` holds only for a pass."""
+        return self.verdict == PASS

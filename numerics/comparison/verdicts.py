@@ -1,0 +1,101 @@
+"""From what one backend did to its verdict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from numerics._formats import HALVES, is_wider
+from numerics.backends.execution import Executor
+from numerics.backends.stages import Ran, Stopped
+from numerics.comparison.observing import ObservationError, observe
+from numerics.comparison.ops import has_defined_values, judge_op
+from numerics.comparison.outputs import OutputJudge
+from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS, Result, worst_verdict
+from numerics.comparison.subject import Prepared, Subject
+from numerics.program.graph import is_op, site_of
+
+
+def judges_of(subject: Subject, prepared: Prepared) -> list[OutputJudge]:
+    return [
+        OutputJudge(name, subject.truths.outputs[name], prepared.sound)
+        for name in prepared.program.output_names
+    ]
+
+
+def judge_run(blank: Result, ran: Ran | Stopped, judges: Sequence[OutputJudge]) -> Result:
+    """`blank` is an inconclusive result that names the case, the backend and the dtype."""
+    if isinstance(ran, Stopped):
+        return replace(blank, stage=ran.stage, reason=ran.reason)
+    result = replace(
+        blank,
+        stage="compare",
+        ran_dtype=ran.ran_dtype or blank.dtype,
+        details=ran.details,
+        seconds=ran.seconds,
+    )
+    if len(ran.outputs) != len(judges):
+        return replace(
+            result,
+            verdict=FAIL,
+            reason=f"it gave {len(ran.outputs)} outputs, and the graph has {len(judges)}",
+        )
+    outputs = tuple(judge.judge(actual) for judge, actual in zip(judges, ran.outputs, strict=True))
+    result = replace(result, outputs=outputs, verdict=worst_verdict(each.verdict for each in outputs))
+    worst = max(outputs, key=lambda each: (each.verdict == FAIL, each.tolerance_used))
+    result = replace(result, tolerance_used=worst.tolerance_used, **_figures(worst.measurement))
+    if result.verdict == FAIL:
+        return replace(result, reason=f"{worst.name}: {worst.reason}")
+    if not any(each.measurement and each.measurement.elements for each in outputs):
+        return replace(result, reason="every output is empty, so only shapes and dtypes were checked")
+    return _discount_wider_run(result, judges)
+
+
+def _figures(measurement: Any) -> dict[str, Any]:
+    keys = ("cosine", "relative_l2", "max_abs_error", "max_ulp")
+    return {key: getattr(measurement, key, math.nan) for key in keys}
+
+
+def _discount_wider_run(result: Result, judges: Sequence[OutputJudge]) -> Result:
+    """A pass that is owed to wider arithmetic says nothing about the precision that was asked for.
+
+    A backend need not admit to it. Being far better than a baseline that fails is proof enough.
+    """
+    admitted = result.ran_dtype is not None and is_wider(result.ran_dtype, result.dtype)
+    if not admitted and result.dtype not in HALVES:
+        return result
+    for judge, output in zip(judges, result.outputs, strict=True):
+        narrow = judge.baseline_adequacy()
+        if not narrow.holds and (admitted or narrow.used > judge.factor):
+            ran = result.ran_dtype if admitted else "float32"
+            how = f"it ran in {ran}" if admitted else f"it kept values wider than {result.dtype}"
+            reason = f"{how}; in {result.dtype}, {output.name} would be {narrow.text}"
+            return replace(result, verdict=INCONCLUSIVE, ran_dtype=ran, reason=reason)
+    return result
+
+
+def add_op_results(result: Result, prepared: Prepared, executor: Executor, every_op: bool) -> Result:
+    """Judge every op, or else those that the policy gives a tolerance of their own."""
+    program, backend = prepared.program, executor.backend
+    tolerances = {
+        node: executor.policy.tolerance_at(site_of(node, backend.name))
+        for node in program.nodes
+        if is_op(node) and has_defined_values(node)
+    }
+    chosen = {node for node, tolerance in tolerances.items() if every_op or tolerance.kind == "override"}
+    if not chosen or result.stage != "compare":
+        return result
+    ops = []
+    try:
+        for seen in observe(program, executor, only=chosen):
+            executor.progress(f"{backend.name}: op {len(ops) + 1} of {len(chosen)}")
+            ops.append(judge_op(seen, tolerances[seen.node], backend.fuses))
+    except ObservationError as error:
+        if result.verdict != FAIL:
+            result = replace(result, verdict=INCONCLUSIVE, stage=error.stage, reason=str(error))
+    verdict = worst_verdict([result.verdict, *(each.verdict for each in ops)])
+    if verdict != result.verdict and verdict != PASS:
+        first = next(each for each in ops if each.verdict == verdict)
+        result = replace(result, reason=f"{first.op} in {first.module or 'the model'}: {first.reason}")
+    used = max([result.tolerance_used, *(each.tolerance_used for each in ops if each.verdict == FAIL)])
+    return replace(result, verdict=verdict, ops=tuple(ops), tolerance_used=used)

@@ -1,0 +1,126 @@
+"""A loaded policy, and the questions that it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numerics._formats import float_name
+from numerics.policy.ops import lineage, op_class, op_name
+from numerics.policy.rules import Decision, Origin, Rule, Site
+from numerics.policy.schema import OVERRIDES
+
+Decisions = Mapping[str, Decision[Any]]
+_UNSET: Decision[Any] = Decision(None)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How an op's allowed error is found.
+
+    `kind` is `override` where a rule gives `atol`, `rtol` or `ulp`, `derived` where it follows from
+    the op's class and data, and `unclassified` where there is nothing to derive it from.
+    """
+
+    kind: str
+    op_class: str | None
+    accumulate: Decision[str | None]
+    origin: Origin | None = None
+    tf32: bool = False
+    output_factor: float = 0.0
+    sum_factor: float = 0.0
+    atol: float = 0.0
+    rtol: float = 0.0
+    ulp: float = 0.0
+
+    def __str__(self) -> str:
+        if self.kind == "unclassified":
+            return "none: the op has no class. Give it one with treat_as, or set atol, rtol or ulp"
+        if self.kind == "override":
+            text = f"atol {self.atol:g} + rtol {self.rtol:g} * |truth| + {self.ulp:g} ulp"
+        elif not self.output_factor and not self.sum_factor:
+            text = f"none beyond rounding (class {self.op_class})"
+        else:
+            inner = f"u({self.accumulate.value})" if self.accumulate.value else "u(compute)"
+            scale = "conditioning" if self.op_class == "pointwise" else "sqrt(n) * magnitude"
+            text = (
+                f"{self.output_factor:g} * u(output) * |truth| + {self.sum_factor:g} * {inner} * {scale}"
+                f"{' + TF32 input rounding' if self.tf32 else ''} (class {self.op_class})"
+            )
+        return f"{text}, from {self.origin}" if self.origin else text
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The rules of a file and of every file that it extends. Get one from `load_policy`."""
+
+    name: str
+    description: str
+    files: tuple[str, ...]
+    """Lowest precedence first."""
+    rules: tuple[Rule, ...] = field(repr=False)
+    tables: Decisions = field(repr=False)
+    """Settings outside rules, by dotted key, such as `gate.float16.cosine`."""
+    _decided: dict[tuple[str, Site], Decisions] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def accumulation(
+        self, op: object, dtype: object, *, backend: str | None = None, module: str | None = None
+    ) -> Decision[str | None]:
+        """The narrowest format that `op` may accumulate `dtype` in, and the rule that says so."""
+        return self.setting("require", "accumulate", Site(op_name(op), float_name(dtype), backend, module))
+
+    def tolerance(
+        self, op: object, dtype: object, *, backend: str | None = None, module: str | None = None
+    ) -> Tolerance:
+        """The error that `op` may make in `dtype`, and the rule that says so."""
+        return self.tolerance_at(Site(op_name(op), float_name(dtype), backend, module))
+
+    def tolerance_at(self, site: Site) -> Tolerance:
+        decided = self.decide("require", site)
+        kind, accumulate = self.class_of(site.op), decided.get("accumulate", _UNSET)
+        limits = [key for key in (*OVERRIDES, "output_factor", "sum_factor") if key in decided]
+        if limits and limits[0] in OVERRIDES:
+            values = {key: decided[key].value for key in limits if key in OVERRIDES}
+            return Tolerance("override", kind, accumulate, decided[limits[0]].origin, **values)
+        if kind is None:
+            return Tolerance("unclassified", None, accumulate)
+        origin = next((decision.origin for key, decision in decided.items() if key in limits), None)
+        tf32 = bool(decided.get("tf32", _UNSET).value) and site.dtype == "float32"
+        return Tolerance("derived", kind, accumulate, origin, tf32, **{k: decided[k].value for k in limits})
+
+    def class_of(self, op: str) -> str | None:
+        """The class that a `treat_as` rule gives `op`, or else its own."""
+        for rule in reversed(self.rules):
+            if "treat_as" in rule.settings and set(lineage(op)) & set(rule.selectors["op"]):
+                return str(rule.settings["treat_as"])
+        return op_class(op)
+
+    def setting(self, role: str, key: str, site: Site) -> Decision[Any]:
+        return self.decide(role, site).get(key, _UNSET)
+
+    def matching(self, role: str, site: Site) -> list[Rule]:
+        """The rules of one role that select `site`, strongest first."""
+        kind = self.class_of(site.op)
+        ranked = [
+            (rank, index, rule)
+            for index, rule in enumerate(self.rules)
+            if rule.role == role and (rank := rule.rank(site, kind)) is not None
+        ]
+        return [rule for _, _, rule in sorted(ranked, key=lambda entry: entry[:2], reverse=True)]
+
+    def decide(self, role: str, site: Site) -> Decisions:
+        """Each setting from the strongest rule that has it, strongest first."""
+        if (role, site) not in self._decided:
+            decided: dict[str, Decision[Any]] = {}
+            for rule in self.matching(role, site):
+                # One rule's atol, rtol and ulp act together, and a stronger factor displaces them too.
+                limited = decided.keys() & {*OVERRIDES, "output_factor", "sum_factor"}
+                for key, value in rule.settings.items():
+                    if not (limited and key in OVERRIDES):
+                        decided.setdefault(key, Decision(value, rule.origin))
+            self._decided[role, site] = decided
+        return self._decided[role, site]
+
+    def has(self, role: str) -> bool:
+        return any(rule.role == role for rule in self.rules)

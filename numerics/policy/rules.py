@@ -1,0 +1,112 @@
+"""A rule, what it selects, and where it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Generic, TypeVar
+
+from numerics.policy.ops import lineage
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The place in a policy file that decided something."""
+
+    file: str
+    line: int
+    rule: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} {self.rule}"
+
+
+@dataclass(frozen=True)
+class Decision(Generic[T]):
+    """A setting's value, and its origin. Both are None where no rule sets it."""
+
+    value: T
+    origin: Origin | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value} (from {self.origin})" if self.origin else "not set"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of an op: everything that a rule can select by."""
+
+    op: str
+    dtype: str
+    backend: str | None = None
+    module: str | None = None
+    occurrence: int | None = None
+    """How many times the module has already used this op."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    role: str
+    selectors: Mapping[str, tuple[Any, ...]]
+    settings: Mapping[str, Any]
+    origin: Origin
+    layer: int
+    """The file's place in the `extends` chain; the file that was loaded has the highest."""
+
+    def rank(self, site: Site, op_class: str | None) -> tuple[int, ...] | None:
+        """How strongly the rule claims `site`, or None where it does not select it."""
+        chosen = self.selectors
+        if "class" in chosen and op_class not in chosen["class"]:
+            return None
+        if "dtype" in chosen and site.dtype not in chosen["dtype"]:
+            return None
+        if "backend" in chosen and not any(_backend_matches(site.backend, p) for p in chosen["backend"]):
+            return None
+        if "occurrence" in chosen and not (
+            site.occurrence in chosen["occurrence"] and site.module in chosen["module"]
+        ):
+            return None
+        op_rank = self._op_rank(site.op) if "op" in chosen else int("class" in chosen)
+        module_rank = self._module_rank(site.module) if "module" in chosen else 0
+        if op_rank is None or module_rank is None:
+            return None
+        return (
+            self.layer,
+            module_rank,
+            "occurrence" in chosen,
+            op_rank,
+            "backend" in chosen,
+            "dtype" in chosen,
+        )
+
+    def _op_rank(self, op: str) -> int | None:
+        return next(
+            (10 - index for index, name in enumerate(lineage(op)) if name in self.selectors["op"]), None
+        )
+
+    def _module_rank(self, module: str | None) -> int | None:
+        matches = _within if self.selectors.get("children", (True,))[0] else _names
+        patterns = [p for p in self.selectors["module"] if module is not None and matches(module, p)]
+        return max(
+            (1 + len([part for part in p.split(".") if part.strip("*")]) for p in patterns), default=None
+        )
+
+    def describe(self) -> str:
+        """What the rule selects, in a few words."""
+        parts = [f"{key} {', '.join(map(str, values)) or '(root)'}" for key, values in self.selectors.items()]
+        return "; ".join(parts) or "every op"
+
+
+def _names(module: str, pattern: str) -> bool:
+    return module == pattern or fnmatchcase(module, pattern)
+
+
+def _within(module: str, pattern: str) -> bool:
+    """Whether `module` is one that `pattern` names, or lies inside one."""
+    inside = module.startswith(pattern + ".") or fnmatchcase(module, pattern + ".*")
+    return pattern == "" or inside or _names(module, pattern)
+
+
+def _backend_matches(backend: str | None, pattern: str) -> bool:
+    return backend is not None and (fnmatchcase(backend, pattern) or backend.endswith("/" + pattern))

@@ -1,0 +1,176 @@
+"""What a policy file may contain."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from numerics._errors import NumericsError, unknown
+from numerics._formats import float_name
+from numerics.policy.ops import CLASSES, op_name
+
+SCHEMA = 1
+
+SELECTORS = ("class", "op", "dtype", "backend", "module", "children", "occurrence")
+SETTINGS = {
+    "require": (
+        "accumulate",
+        "widest",
+        "tf32",
+        "atol",
+        "rtol",
+        "ulp",
+        "output_factor",
+        "sum_factor",
+        "treat_as",
+    ),
+    "model": ("accumulate", "tf32"),
+    "apply": ("compute",),
+}
+"""The settings that a rule of each role may hold."""
+OVERRIDES = ("atol", "rtol", "ulp")
+
+
+def _spelled(read: Callable[[str], str]) -> BeforeValidator:
+    def validate(value: object) -> str:
+        if not isinstance(value, str):
+            raise ValueError(f"expected text in quotes, found {value!r}.")
+        try:
+            return read(value)
+        except NumericsError as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
+
+
+def _choice(what: str, *choices: str) -> BeforeValidator:
+    def read(value: str) -> str:
+        word = value.strip().lower().replace("-", "_")
+        if word not in choices:
+            raise NumericsError(unknown(what, value, choices))
+        return word
+
+    return _spelled(read)
+
+
+def _backend(value: str) -> str:
+    name = value.strip()
+    return name if ":" in name else name.lower()
+
+
+def _listed(value: object) -> object:
+    if value == []:
+        raise ValueError("an empty list selects nothing. Name a value or remove the key.")
+    return value if isinstance(value, list) else [value]
+
+
+Many = BeforeValidator(_listed)
+Dtype = Annotated[str, _spelled(float_name)]
+OpClass = Annotated[str, _choice("op class", *CLASSES)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Flag = Annotated[bool, Field(strict=True)]
+Count = Annotated[int, Field(ge=0, strict=True)]
+
+
+class Table(BaseModel):
+    """A TOML table whose keys may come in any letter case, with `-` for `_`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        folded = {fold_key(key): value for key, value in table.items()}
+        if len(folded) < len(table):
+            raise ValueError("one key is given twice, in two spellings. Remove one.")
+        return folded
+
+    @classmethod
+    def accepted_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    def given(self) -> dict[str, Any]:
+        """The keys that the file sets, with their values."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+
+def fold_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+class RuleTable(Table):
+    name: str | None = None
+    reason: str | None = None
+    role: Annotated[str, _choice("role", *SETTINGS)] = "require"
+
+    op_class: Annotated[tuple[OpClass, ...], Many] = Field((), alias="class")
+    op: Annotated[tuple[Annotated[str, _spelled(op_name)], ...], Many] = ()
+    dtype: Annotated[tuple[Dtype, ...], Many] = ()
+    backend: Annotated[tuple[Annotated[str, _spelled(_backend)], ...], Many] = ()
+    module: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], Many] = ()
+    children: Annotated[tuple[Flag], Many] = (True,)
+    occurrence: Annotated[tuple[Count, ...], Many] = ()
+
+    accumulate: Dtype | None = None
+    widest: Dtype | None = None
+    tf32: Flag | None = None
+    atol: Amount | None = None
+    rtol: Amount | None = None
+    ulp: Amount | None = None
+    output_factor: Amount | None = None
+    sum_factor: Amount | None = None
+    treat_as: OpClass | None = None
+
+    compute: Dtype | None = None
+
+    def settings(self) -> dict[str, Any]:
+        every = {key for keys in SETTINGS.values() for key in keys}
+        return {key: value for key, value in self.given().items() if key in every}
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        settings, allowed = self.settings(), SETTINGS[self.role]
+        for key in settings:
+            if key not in allowed:
+                roles = " or ".join(f'"{role}"' for role, keys in SETTINGS.items() if key in keys)
+                raise ValueError(f'"{key}" has no meaning in a {self.role} rule. Set role = {roles}.')
+        if not settings:
+            raise ValueError(f"the rule sets nothing. Add one of: {', '.join(allowed)}.")
+        if self.treat_as and (not self.op or set(self.given()) & set(SELECTORS) != {"op"}):
+            raise ValueError('"treat_as" gives an op a class everywhere. Select by "op" alone.')
+        if self.occurrence and not (self.op and self.module):
+            raise ValueError('"occurrence" counts one op in one module. Add "op" and "module".')
+        if "children" in self.given() and not self.module:
+            raise ValueError('"children" says how far "module" reaches. Add "module".')
+        return self
+
+
+class GateTable(Table):
+    relative_l2: Amount | None = None
+    cosine: Annotated[float, Field(ge=-1, le=1, strict=True)] | None = None
+
+
+class ConformanceTable(Table):
+    factor: Annotated[Amount, Field(gt=0)] | None = None
+    floor_ulp: Amount | None = None
+
+
+class PolicyFile(Table):
+    version: Count = Field(alias="schema")
+    description: str = ""
+    extends: Annotated[tuple[str, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])] = ()
+    gate: dict[Dtype, GateTable] = Field(default_factory=dict)
+    conformance: ConformanceTable = ConformanceTable()
+    rule: tuple[RuleTable, ...] = ()
+
+    def tables(self) -> dict[str, Table]:
+        """The tables outside rules, by dotted name."""
+        return {
+            **{f"gate.{dtype}": gate for dtype, gate in self.gate.items()},
+            "conformance": self.conformance,
+        }
+
+
+TABLES: dict[str, type[Table]] = {"rule": RuleTable, "gate": GateTable, "conformance": ConformanceTable}

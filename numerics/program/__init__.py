@@ -1,0 +1,1 @@
+"""Targets, and their capture as flat ATen graphs with source locations."""

@@ -1,0 +1,32 @@
+"""Where in the user's model and source each node comes from."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import fx
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_NOT_THE_USERS = (
+    str(Path(torch.__file__).parent) + os.sep,
+    str(Path(__file__).parent) + os.sep,
+    "<eval_with_key>",
+)
+
+
+def source_line(node: fx.Node) -> tuple[str | None, int | None]:
+    """The innermost frame that is outside torch."""
+    for file, line in reversed(_FRAME.findall(node.meta.get("stack_trace") or "")):
+        if not file.startswith(_NOT_THE_USERS):
+            return file, int(line)
+    return None, None
+
+
+def module_stack(node: fx.Node, names: Mapping[str, str] | None) -> dict[str, tuple[str, str]]:
+    """The node's `nn_module_stack`, with each path as `named_modules()` spells it."""
+    stack = node.meta.get("nn_module_stack") or {}
+    if names is None:
+        return {key: (path, str(kind)) for key, (path, kind) in stack.items()}
+    return {key: (names[path], str(kind)) for key, (path, kind) in stack.items() if path in names}

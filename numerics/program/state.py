@@ -1,0 +1,90 @@
+"""Doing our work without leaving a trace in the caller's process."""
+
+import contextlib
+import logging
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from numerics._logging import is_verbose
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU generators of torch, NumPy and Python, and put them back afterwards."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _precision_owners() -> list[Any]:
+    """Everything with an `fp32_precision`, each before those that inherit from it."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    leaves = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    return [backends, cudnn, mkldnn, *leaves]
+
+
+@contextlib.contextmanager
+def _exportable_flags() -> Iterator[None]:
+    """torch.export reads cuDNN's old TF32 flag, which raises once the new API has changed it."""
+    cudnn: Any = torch.backends.cudnn
+    before = [(owner, owner.fp32_precision) for owner in _precision_owners()]
+    try:
+        try:
+            cudnn.allow_tf32  # noqa: B018
+        except RuntimeError:
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32"
+        yield
+    finally:
+        for owner, precision in before:
+            if owner.fp32_precision != precision:
+                owner.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    with warnings.catch_warnings():
+        warnings.simplefilter("default" if is_verbose() else "ignore")
+        if not is_verbose():
+            logging.disable(logging.ERROR)
+        try:
+            yield
+        finally:
+            logging.disable(before)
+
+
+@contextlib.contextmanager
+def contained(seed: int) -> Iterator[None]:
+    """Plain eager semantics whatever mode the caller is in, with RNG state and flags restored."""
+    with (
+        seeded(seed),
+        _quiet(),
+        _exportable_flags(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield

@@ -1,0 +1,55 @@
+"""One op of a graph, computed again in float64 on given inputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._formats import format_of
+from numerics._tensors import results_of
+from numerics._torch import Args, Kwargs, OpOverload
+from numerics.policy.lookup import Tolerance
+from numerics.policy.ops import EXACT_CLASSES
+from numerics.program.graph import info
+from numerics.reference.bounds import allowance
+from numerics.reference.spreads import spreads_of
+from numerics.reference.spreads.spread import Spread, WideCall
+from numerics.simulation.nodes import operand_dtype, run_node_wide
+from numerics.simulation.wide import wide_call, widen
+
+
+@dataclass(frozen=True)
+class Replay:
+    node: fx.Node
+    args: Args
+    kwargs: Kwargs
+    tolerance: Tolerance
+
+    @cached_property
+    def unlifted(self) -> set[str]:
+        return set()
+
+    @cached_property
+    def value(self) -> Any:
+        """The exact result, in the op's own structure."""
+        return run_node_wide(self.node, self.args, self.kwargs, self.unlifted)
+
+    @cached_property
+    def results(self) -> tuple[Any, ...]:
+        return widen(results_of(self.value))
+
+    @cached_property
+    def spreads(self) -> list[Spread]:
+        op, results = self.node.target, self.results
+        dtype = next((each for each in info(self.node).dtypes if format_of(each)), None)
+        if dtype is None or self.unlifted or self.tolerance.op_class in EXACT_CLASSES:
+            return [Spread()] * len(results)
+        assert isinstance(op, OpOverload)
+        args, kwargs = wide_call(op, self.args, self.kwargs, operand_dtype(self.node))
+        return spreads_of(WideCall(op, args, kwargs, results, dtype), self.tolerance.op_class)
+
+    def allowed(self, index: int) -> Tensor:
+        dtype = info(self.node).dtypes[index] or torch.float64
+        return allowance(self.results[index], dtype, self.tolerance, self.spreads[index])

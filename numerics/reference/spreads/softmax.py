@@ -1,0 +1,75 @@
+"""Softmax, its logarithms, and attention."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from numerics.reference.spreads.spread import Spread, WideCall, rounded, size_of, summed
+
+
+def _of_log_weights(shifted: Tensor, terms: int) -> Spread:
+    """The error of log(softmax): the rounding of x - max, and the relative error of the sum."""
+    return rounded(shifted + 3) + summed(terms, 1.0, 1.0)
+
+
+def softmax(call: WideCall) -> list[Spread]:
+    values, dim, result = call.first.double(), call.given["dim"], call.results[0]
+    if not values.numel():
+        return [Spread()]
+    terms = values.shape[dim] if values.ndim else 1
+    if call.name == "softmax":
+        return [_of_log_weights(size_of(result.log()), terms) * size_of(result)]
+    # Kernels may form x - (max + log(sum)), and hold log(sum) in the output's dtype.
+    top = values.amax(dim, keepdim=True)
+    log_sum = size_of(values.logsumexp(dim, keepdim=True) - top)
+    return [_of_log_weights(size_of(result), terms) + rounded(size_of(top)) + Spread(inner=1 + log_sum)]
+
+
+def logsumexp(call: WideCall) -> list[Spread]:
+    size = size_of(call.results[0])
+    scans = call.name == "logcumsumexp" and call.first.ndim
+    terms = call.first.shape[call.given["dim"]] if scans else call.terms_per_result()
+    reach = size + 1 + math.log(max(terms, 1))
+    steps = summed(terms, reach, reach) if scans else summed(terms, 1.0, 1.0) + rounded(reach)
+    return [steps + Spread(inner=1 + math.log(max(terms, 1)))]
+
+
+def attention(call: WideCall) -> list[Spread]:
+    """An error in a score is a relative error in its weight, which moves the result towards that value."""
+    given = call.given
+    query, key, value = (given[name].nan_to_num(0, 0, 0) for name in ("query", "key", "value"))
+    if key.ndim > 2 and query.ndim > 2 and key.shape[-3] not in (0, 1, query.shape[-3]):
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scale = given["scale"] if given["scale"] is not None else 1 / math.sqrt(max(query.shape[-1], 1))
+    scores, reach = query @ key.mT * scale, query.abs() @ key.abs().mT * abs(scale)
+    masked = _masked(scores, given.get("attn_mask", given.get("attn_bias")), given["is_causal"])
+    weights = masked.softmax(-1).nan_to_num_(0)
+    size, sizes = size_of(call.results[0]), value.abs()
+
+    def bounded(error: Tensor | float) -> Tensor:
+        return (weights * error) @ sizes + (weights * error).sum(-1, keepdim=True) * size
+
+    def independent(error: Tensor | float) -> Tensor:
+        squares = (weights * error).square()
+        return (squares @ sizes.square() + squares.sum(-1, keepdim=True) * size.square()).sqrt()
+
+    # A mask of finfo.min over a whole row absorbs the scores exactly, in float64 as well.
+    biased = torch.where(masked.abs() < 2.0**60, masked.abs(), 0)
+    of_score = summed(query.shape[-1], reach, scores) + rounded(biased + 3)
+    magnitude = weights @ sizes
+    of_weights = Spread(
+        worst=bounded(of_score.worst),
+        typical=independent(of_score.typical),
+        inner=independent(1 + scores.abs()),  # Scores and weights may each be held in the output's dtype.
+        products=bounded(reach) + magnitude,
+    )
+    return [of_weights + summed(key.shape[-2], magnitude + size, size)]
+
+
+def _masked(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    if causal:
+        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if mask is None:
+        return scores
+    return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask

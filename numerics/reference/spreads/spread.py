@@ -1,0 +1,108 @@
+"""The record that every error model fills in, and the model of a plain sum."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._tensors import results_of
+from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
+from numerics.policy.ops import family
+from numerics.program.state import default_dtype
+
+Amount = Tensor | float
+
+_LONGEST_RUN = 256
+"""A well-ordered sum adds at most this many terms one after another."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How far a sound kernel may stray from one exact result, element by element."""
+
+    worst: Amount = 0.0
+    """The bound, in roundoffs of the accumulator."""
+    typical: Amount = 0.0
+    """The standard deviation of a well-ordered kernel's error, in the same unit."""
+    inner: Amount = 0.0
+    """The size of values that a kernel may round to the output's dtype on its way."""
+    products: Amount = 0.0
+    """What a relative error in the factors is multiplied by. TF32 makes such an error."""
+
+    def __add__(self, other: "Spread") -> "Spread":
+        typical = (self.typical**2 + other.typical**2) ** 0.5
+        return Spread(
+            self.worst + other.worst, typical, self.inner + other.inner, self.products + other.products
+        )
+
+    def __mul__(self, gain: Amount) -> "Spread":
+        return Spread(self.worst * gain, self.typical * gain, self.inner * gain, self.products * gain)
+
+
+def rounded(magnitude: Amount) -> Spread:
+    """One rounding, in the accumulator's format, of a value of this size."""
+    return Spread(magnitude, 0.5 * magnitude)
+
+
+def summed(terms: Amount, magnitude: Amount, value: Amount, run: int = _LONGEST_RUN) -> Spread:
+    """A sum of `terms` terms whose absolute values add up to `magnitude`.
+
+    Each addition errs by a share of its partial sum. Partial sums are about as large as the
+    result, or as the root of the summed squares where signs cancel.
+    """
+    count = torch.as_tensor(terms, dtype=torch.float64).clamp(min=1)
+    partial = torch.hypot(magnitude * (2 / count).sqrt(), torch.as_tensor(abs(value), dtype=torch.float64))
+    return Spread(count.sqrt() * magnitude, 0.3 * count.clamp(max=run).sqrt() * partial)
+
+
+@dataclass(frozen=True)
+class WideCall:
+    """An op on float64 inputs, with its exact results."""
+
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
+    results: tuple[Any, ...]
+    dtype: torch.dtype
+    """The dtype of the result that it stands in for."""
+
+    @cached_property
+    def name(self) -> str:
+        return family(str(self.op))
+
+    @cached_property
+    def given(self) -> dict[str, Any]:
+        return named_arguments(self.op, self.args, self.kwargs)
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.given.values()))
+
+    def again(self, /, **changes: Any) -> tuple[Any, ...]:
+        """The results with some arguments changed."""
+        args, kwargs = with_arguments(self.op, self.args, self.kwargs, **changes)
+        with default_dtype(torch.float64):
+            result = self.op(*args, **kwargs)
+        return results_of(result)
+
+    def terms_per_result(self) -> float:
+        return max(self.first.numel() / max(self.results[0].numel(), 1), 1)
+
+
+Model = Callable[[WideCall], list[Spread]]
+"""Gives a spread for each result. A result beyond the list is allowed the rounding of a short sum."""
+
+
+def size_of(values: Tensor) -> Tensor:
+    """Absolute values, with 0 where they are not finite: an infinity widens nobody's tolerance."""
+    return values.abs().nan_to_num(0.0, 0.0, 0.0)
+
+
+def rms(values: Tensor) -> float:
+    sizes = size_of(values)
+    top = float(sizes.max()) if sizes.numel() else 0.0
+    return top * float(torch.linalg.vector_norm(sizes / top)) / math.sqrt(sizes.numel()) if top else 0.0

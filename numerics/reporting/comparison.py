@@ -1,0 +1,80 @@
+"""A comparison on the terminal."""
+
+from rich.text import Text
+
+from numerics.comparison.records import FAIL, PASS, Comparison, OpResult, Result
+from numerics.reporting.text import field, number, percent, safe, source, table, verdict
+
+_SHOWN = 5
+
+
+def comparison_lines(comparison: Comparison) -> list[Text]:
+    results = comparison.results
+    title = f"  {results[0].dtype} against float64, policy {comparison.policy}, seed {comparison.seed}"
+    lines = [safe(comparison.case, "bold") + safe(title), Text()]
+    header = ("backend", "verdict", "basis", "ran in", "cosine", "rel L2", "max abs", "max ulp", "tolerance")
+    lines += table(header, map(_row, results))
+    if comparison.pairs:
+        rows = [
+            (f"{p.first} / {p.second}", number(p.cosine, 7), number(p.relative_l2), number(p.max_abs_error))
+            for p in comparison.pairs
+        ]
+        lines += [Text(), *table(("against each other", "cosine", "rel L2", "max abs"), rows)]
+    for result in results:
+        if result.verdict != PASS or result.reason or result.ops or result.applied:
+            lines += [Text(), *result_lines(result)]
+    if comparison.warnings:
+        lines += [Text(), *warning_lines(comparison.warnings)]
+    return lines
+
+
+def warning_lines(warnings: tuple[str, ...]) -> list[Text]:
+    return [Text("warning: ", "yellow") + safe(warning) for warning in warnings]
+
+
+def _row(result: Result) -> list[object]:
+    measured = any(output.measurement for output in result.outputs)
+    errors = (result.relative_l2, result.max_abs_error, result.max_ulp)
+    figures = [number(result.cosine, 7), *map(number, errors), percent(result.tolerance_used)]
+    named = [result.backend, verdict(result.verdict), result.basis, result.ran_dtype or "-"]
+    return [*named, *(figures if measured else ["-"] * len(figures))]
+
+
+def result_lines(result: Result) -> list[Text]:
+    """Why one backend got its verdict."""
+    stage = "" if result.stage == "compare" else f" at stage {result.stage}"
+    lines = [verdict(result.verdict) + safe(f" {result.backend}, {result.dtype}{stage}")]
+    failed = sorted((o for o in result.outputs if o.verdict != PASS), key=lambda o: -o.tolerance_used)
+    if result.reason and not failed:
+        lines.append(field("reason", result.reason))
+    for output in failed[:_SHOWN]:
+        lines += [field("output", output.name), *(field("", part) for part in str(output.reason).split("; "))]
+        if output.measurement and output.measurement.worst:
+            lines.append(field("worst", output.measurement.worst))
+    if len(failed) > _SHOWN:
+        lines.append(field("", f"and {len(failed) - _SHOWN} more outputs"))
+    lines += [field("applied", each) for each in result.applied[:_SHOWN]]
+    if len(result.applied) > _SHOWN:
+        lines.append(field("", f"and {len(result.applied) - _SHOWN} more rules, listed by --json"))
+    return lines + (_op_lines(result.ops) if result.ops else [])
+
+
+def _op_lines(ops: tuple[OpResult, ...]) -> list[Text]:
+    flagged = [op for op in ops if op.verdict != PASS]
+    lines = [field("ops", f"{len(ops) - len(flagged):,} of {len(ops):,} within their tolerance")]
+    for op in flagged[:_SHOWN]:
+        where = "  ".join(filter(None, (op.op, op.module, source(op.file, op.line))))
+        lines += [
+            field("failed" if op.verdict == FAIL else "unjudged", where),
+            field("", op.reason),
+            field("", f"allowed: {op.tolerance}"),
+        ]
+    if len(flagged) > _SHOWN:
+        lines.append(field("", f"and {len(flagged) - _SHOWN} more ops, listed by --json"))
+    if not flagged:
+        closest = sorted(
+            ops, key=lambda op: (not op.tolerance.startswith("none"), op.tolerance_used), reverse=True
+        )
+        rows = [(op.op, op.module or "(root)", percent(op.tolerance_used)) for op in closest[:_SHOWN]]
+        lines += table(("closest to the limit", "module", "tolerance"), rows, indent=12)
+    return lines

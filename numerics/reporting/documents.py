@@ -1,0 +1,52 @@
+"""Records as JSON."""
+
+import dataclasses
+import importlib.metadata
+import json
+import math
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from numerics._files import write_atomically
+from numerics._version import __version__
+
+SCHEMAS = {
+    "backends": 1,
+    "compare": 1,
+    "policy-check": 1,
+    "policy-diff": 1,
+    "policy-explain": 1,
+    "policy-init": 1,
+    "policy-show": 1,
+    "pytest": 1,
+}
+"""The version of each kind of document. Adding a key does not change it."""
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's own types, with NaN and the infinities as strings."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    return value if value is None or isinstance(value, bool | int | str) else str(value)
+
+
+def document(kind: str, content: Any, seed: int | None = None) -> dict[str, Any]:
+    versions = {"numerics": __version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
+    body = plain(content)
+    for result in body.get("results", ()):
+        versions |= result.get("versions", {})
+    return {"kind": kind, "schema": SCHEMAS[kind], "versions": versions, "seed": seed, **body}
+
+
+def write_document(path: Path | None, kind: str, content: Any, seed: int | None = None) -> None:
+    if path is not None:
+        write_atomically(path, json.dumps(document(kind, content, seed), indent=2, allow_nan=False) + "\n")

@@ -1,0 +1,55 @@
+"""Policies on the terminal."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from numerics.policy.lookup import Policy
+from numerics.policy.views import Change, Explanation
+from numerics.reporting.text import field, safe, table
+
+
+def _value(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "not set" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def policy_lines(policy: Policy) -> list[Text]:
+    lines = [
+        safe(policy.name, "bold") + safe(f"  {policy.description}"),
+        field("files", " < ".join(policy.files)),
+    ]
+    rows = [(key, _value(each.value), each.origin) for key, each in policy.tables.items()]
+    lines += [Text(), *table(("setting", "value", "from"), rows)]
+    for rule in policy.rules:
+        settings = ", ".join(f"{key} = {_value(value)}" for key, value in rule.settings.items())
+        lines += [Text(), safe(rule.origin), field("selects", rule.describe()), field(rule.role, settings)]
+    return lines
+
+
+def explanation_lines(explanations: Sequence[Explanation]) -> list[Text]:
+    first = explanations[0]
+    lines = [
+        safe(first.op, "bold") + safe(f"  class {first.op_class}" if first.op_class else "  has no class")
+    ]
+    for explanation in explanations:
+        rows = [
+            (
+                each.role,
+                each.key,
+                _value(each.value),
+                str(each.origin) + "".join(f", over {o}" for o in each.overruled),
+            )
+            for each in explanation.settings
+        ]
+        lines += [Text(), Text(explanation.dtype, "bold"), field("tolerance", explanation.tolerance)]
+        lines += table(("role", "setting", "value", "from"), rows, indent=2) if rows else []
+    return lines
+
+
+def change_lines(changes: Sequence[Change]) -> list[Text]:
+    if not changes:
+        return [Text("The two policies decide everything alike.")]
+    rows = [(each.key, _value(each.before), _value(each.after), each.where) for each in changes]
+    return table(("setting", "before", "after", "for"), rows)

@@ -1,0 +1,1 @@
+"""The casts that a policy's `apply` rules ask for."""

@@ -1,0 +1,51 @@
+"""Computing a graph's nodes wide, and rounding them to the dtypes that the graph gives them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._formats import format_of
+from numerics._tensors import map_tensors, results_of, tensors_in
+from numerics._torch import Args, Kwargs, OpOverload
+from numerics.program.graph import info
+from numerics.simulation.rounding import narrow
+from numerics.simulation.wide import run_wide
+
+
+def operand_dtype(node: fx.Node) -> torch.dtype | None:
+    """The dtype of the node's first floating input, or else of its first floating result."""
+    dtypes = (dtype for each in (*node.all_input_nodes, node) for dtype in info(each).dtypes)
+    return next((dtype for dtype in dtypes if format_of(dtype)), None)
+
+
+def run_as_written(node: fx.Node, args: Args, kwargs: Kwargs) -> Any:
+    """Run the node in its own dtypes, on inputs that may be wider."""
+    declared: list[torch.dtype] = []
+    fx.node.map_arg((node.args, node.kwargs), lambda each: declared.extend(filter(None, info(each).dtypes)))
+    if len(declared) == len(tensors_in((args, kwargs))):
+        dtypes = iter(declared)
+        args, kwargs = map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def run_node_wide(node: fx.Node, args: Args, kwargs: Kwargs, unlifted: set[str] | None = None) -> Any:
+    """The node's result in float64. An op with no float64 kernel runs as written, and joins `unlifted`."""
+    assert isinstance(node.target, OpOverload)
+    try:
+        return run_wide(node.target, args, kwargs, operand_dtype(node))
+    except (RuntimeError, TypeError, AssertionError, ValueError):
+        result = run_as_written(node, args, kwargs)
+        if unlifted is not None:
+            unlifted.add(str(node.target))
+        return result
+
+
+def as_declared(node: fx.Node, value: Any) -> Any:
+    """A wide result, correctly rounded to the node's dtypes."""
+    details = info(node)
+    results = [
+        narrow(each, dtype) if isinstance(each, Tensor) and dtype else each
+        for each, dtype in zip(results_of(value), details.dtypes, strict=False)
+    ]
+    return tuple(results) if details.several else next(iter(results), None)

@@ -1,0 +1,1 @@
+"""Validation suites to run against a backend: pytest --pyargs numerics.suites --numerics-backends B"""
