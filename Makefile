@@ -8,7 +8,7 @@ demo: .venv/core
 	$(BIN)/numerics compare examples/models.py:encoder --backend cpu --dtype float16 --per-op
 
 test: .venv/all
-	$(BIN)/pytest -n auto
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto
 
 check: .venv/all
 	$(BIN)/ruff check .

@@ -27,8 +27,8 @@ class Settings(BaseModel):
     ] = ()
     policy: str = "default"
     dtype: str | None = None
-    seed: int = Field(0, ge=0, lt=2**63)
-    timeout: float = Field(DEFAULT_TIMEOUT, gt=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0)
 
 
 def load_settings(start: Path | None = None) -> Settings:

@@ -101,8 +101,9 @@ def fresh_dynamo() -> Iterator[None]:
     import torch._dynamo
 
     torch._dynamo.reset()
-    options = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
-    with torch._dynamo.config.patch(suppress_errors=False, **options):
+    with torch._dynamo.config.patch(
+        suppress_errors=False, capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+    ):
         yield
 
 

@@ -52,8 +52,16 @@ class Mlir(Backend):
 def _to_buffer(tensor: Tensor, device: Any) -> Any:
     from iree import runtime
 
-    kind = {"element_type": runtime.HalElementType.BFLOAT_16} if tensor.dtype == torch.bfloat16 else {}
-    return runtime.asdevicearray(device, to_bits(tensor), **kind)
+    if tensor.dtype != torch.bfloat16:
+        return runtime.asdevicearray(device, to_bits(tensor))
+    view = device.allocator.allocate_buffer_copy(
+        memory_type=runtime.MemoryType.DEVICE_LOCAL,
+        allowed_usage=runtime.BufferUsage.DEFAULT,
+        device=device,
+        buffer=to_bits(tensor),
+        element_type=runtime.HalElementType.BFLOAT_16,
+    )
+    return runtime.DeviceArray(device, view)
 
 
 def _from_buffer(array: Any) -> Tensor:

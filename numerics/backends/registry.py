@@ -15,6 +15,7 @@ from numerics.backends.function import Compiler, Function, Imported, Registered
 from numerics.backends.mlir import Mlir
 from numerics.backends.onnxruntime import OnnxRuntime
 from numerics.backends.openvino import OpenVino
+from numerics.policy.schema import ENTRY_POINTS
 
 BackendLike = str | Compiler | Backend
 
@@ -32,7 +33,7 @@ OTHER_FORMS = ("dynamo:NAME", "file.py:fn")
 
 @functools.cache
 def _registered() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="numerics.backends")}
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINTS)}
 
 
 def backend_names() -> list[str]:

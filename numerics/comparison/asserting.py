@@ -79,8 +79,10 @@ def assert_close(
             sums = tolerance.kind == "derived" and tolerance.sum_factor and args is None and form
             raise AssertionError(
                 f"{where} in {name_of(got.dtype)} is not close: {found}\n"
-                f"  overall  cosine {overall.cosine:.9g}, relative L2 {overall.relative_l2:.3g}, {overall.max_ulp:.3g} ulp\n"
-                f"  rule     {tolerance if form or tolerance.kind == 'override' else 'integers must be equal'}"
+                f"  overall  cosine {overall.cosine:.9g}, "
+                f"relative L2 {overall.relative_l2:.3g}, {overall.max_ulp:.3g} ulp\n"
+                "  rule     "
+                f"{tolerance if form or tolerance.kind == 'override' else 'integers must be equal'}"
                 + (
                     "\n  If the inputs cancel, pass op= and args= so that the tolerance follows from them."
                     if sums

@@ -166,7 +166,8 @@ def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple
         )
     if ops := subject.unclassified(request.policy):
         found.append(
-            f"no class is known for {', '.join(ops)}: held to one rounding. Give it a class with treat_as in a policy."
+            f"no class is known for {', '.join(ops)}: held to one rounding. "
+            "Give it a class with treat_as in a policy."
         )
     if ops := subject.truths.unlifted:
         found.append(f"{', '.join(ops)} cannot run in float64, so the truth has it in its own precision.")

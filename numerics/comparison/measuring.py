@@ -14,7 +14,11 @@ from numerics.backends.arrays import from_bits
 from numerics.comparison.records import Element, Measurement
 from numerics.simulation.rounding import EXPONENT_BITS
 
-_CHUNK = 1 << 15
+_CHUNK = 1 << 17
+_LARGE = 1 << 22
+"""From this many elements, two float32 tensors are measured without being widened."""
+_SAFE_IN_FLOAT32 = 2.0**-80, 2.0**120
+_EXPONENT_BITS_32 = 0x7F80_0000
 _SAFE = 2.0**-800, 2.0**800
 """Sums of squares in this range have neither overflowed nor lost digits to underflow."""
 
@@ -28,7 +32,8 @@ def as_tensor(value: Any) -> Tensor:
         return from_bits(array, array.dtype.name == "bfloat16")
     except (TypeError, ValueError) as error:
         raise NumericsError(
-            f"a {type(value).__name__} cannot be compared ({summarize(error, 80)}). Pass tensors, arrays or numbers."
+            f"a {type(value).__name__} cannot be compared ({summarize(error, 80)}). "
+            "Pass tensors, arrays or numbers."
         ) from None
 
 
@@ -50,7 +55,9 @@ def real_parts(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
 def measure(actual: Any, expected: Any) -> Measurement:
     """Cosine, relative L2, largest absolute and ULP error, and the worst element. It judges nothing.
 
-    Sums are kept in float64. NaN matches NaN, and an infinity matches one of the same sign.
+    NaN matches NaN, and an infinity matches one of the same sign. Sums are kept in float64; for two
+    float32 tensors of 4M elements or more, each block of 128K is first summed in float32, which leaves
+    `relative_l2` and `1 - cosine` good to about five digits.
     """
     actual, expected = as_tensor(actual), as_tensor(expected)
     if actual.shape != expected.shape:
@@ -60,8 +67,9 @@ def measure(actual: Any, expected: Any) -> Measurement:
         )
     actual, expected = real_parts(actual, expected)
     totals = _Totals(actual, expected)
-    for first, second in _chunks(actual, expected):
-        totals.add(first, second)
+    with np.errstate(all="ignore"):
+        for first, second in _chunks(actual, expected):
+            totals.add(first, second)
     return totals.measurement()
 
 
@@ -87,6 +95,12 @@ class _Totals:
         size = min(actual.numel(), _CHUNK)
         self.arrays = np.empty((3, size))
         self.buffers = torch.from_numpy(self.arrays).unbind()
+        both = actual, expected
+        self.narrow = actual.numel() >= _LARGE and all(
+            each.dtype == torch.float32 and each.is_cpu and each.is_contiguous() and not each.is_neg()
+            for each in both
+        )
+        self.scratch = np.empty((2, size * self.narrow), np.float32)
         self.sums: list[tuple[float, float, float, float, float]] = []
         """For each chunk, a scale and then a.a, e.e, d.d and a.e in units of its square."""
         self.offset = self.mismatches = 0
@@ -95,33 +109,59 @@ class _Totals:
         self.max_ulp = 0.0
 
     def add(self, first: Tensor, second: Tensor) -> None:
+        if not (self.narrow and self._add_narrow(first.numpy(), second.numpy())):
+            self._add_wide(first, second)
+        self.offset += first.numel()
+
+    def _add_narrow(self, a: np.ndarray, e: np.ndarray) -> bool:
+        """False, with nothing added, where float32 has too little range or cancels."""
+        d, powers = self.scratch[:, : len(a)]
+        np.subtract(a, e, out=d)
+        ee, dd, de = float(e.dot(e)), float(d.dot(d)), float(d.dot(e))
+        low, high = _SAFE_IN_FLOAT32
+        if not (low < ee < high and (low < dd < ee / 4 or (dd == 0 and not d.any()))):
+            return False
+        self.sums.append((1.0, ee + 2 * de + dd, ee, dd, ee + de))
+        np.bitwise_and(e.view(np.int32), _EXPONENT_BITS_32, out=powers.view(np.int32))
+        self._track(d, powers)
+        return True
+
+    def _add_wide(self, first: Tensor, second: Tensor) -> None:
         count = first.numel()
         a, e, d = self.arrays[:, :count]
         for buffer, source in zip(self.buffers, (first, second), strict=False):
-            whole = buffer.shape == source.shape
-            (buffer if whole else buffer[:count].view(source.shape)).copy_(source)
-        with np.errstate(all="ignore"):
-            np.subtract(a, e, out=d)
-            if self.integers:  # Above 2**53, float64 cannot tell neighbours apart.
-                d[(first.cpu().numpy() != second.cpu().numpy()).reshape(-1) & (d == 0)] = 1
-            sums = 1.0, a @ a, e @ e, d @ d, a @ e
-            if not (_SAFE[0] < sums[1] < _SAFE[1] and _SAFE[0] < sums[2] < _SAFE[1]):
-                sums = self._carefully(a, e, d)
-            self.sums.append(sums)
-            place = int(np.abs(d, out=d).argmax())
-            if d[place] > self.worst[0]:
-                self.worst = float(d[place]), self.offset + place
-            if d[place]:
-                self.max_ulp = max(self.max_ulp, self._ulps(e, d, place))
-        self.offset += count
-
-    def _ulps(self, e: np.ndarray, d: np.ndarray, place: int) -> float:
-        if self.form is None:
-            return float(d[place])
+            buffer[:count].view(source.shape).copy_(source)
+        np.subtract(a, e, out=d)
+        if self.integers:  # Above 2**53, float64 cannot tell neighbours apart.
+            d[(first.cpu().numpy() != second.cpu().numpy()).reshape(-1) & (d == 0)] = 1
+        # NumPy's BLAS would start threads of its own beside torch's.
+        x, y, z = (buffer[:count] for buffer in self.buffers)
+        sums = 1.0, float(x @ x), float(y @ y), float(z @ z), float(x @ y)
+        if not (_SAFE[0] < sums[1] < _SAFE[1] and _SAFE[0] < sums[2] < _SAFE[1]):
+            sums = self._carefully(a, e, d)
+        self.sums.append(sums)
         np.bitwise_and(e.view(np.int64), EXPONENT_BITS, out=e.view(np.int64))
-        if e.min() < self.form.smallest_normal:
-            np.maximum(e, self.form.smallest_normal, out=e)
-        return float(np.divide(d, e, out=d).max()) / (2 * self.form.roundoff)
+        self._track(d, e)
+
+    def _track(self, errors: np.ndarray, powers: np.ndarray) -> None:
+        """Keep the largest error, and the largest in ULP. `powers` is each expected value's power of two."""
+        # Positive floats order as their bits do, and integers are faster to search.
+        bits = np.abs(errors, out=errors).view(f"i{errors.itemsize}")
+        place = int(bits.argmax())
+        largest = float(errors[place])
+        if largest > self.worst[0]:
+            self.worst = largest, self.offset + place
+        if self.form is None or not largest:
+            self.max_ulp = max(self.max_ulp, largest)
+            return
+        # Subtracting exponents divides by a power of two, unless either number is subnormal.
+        shifted = np.subtract(bits, powers.view(bits.dtype), out=powers.view(bits.dtype))
+        place = int(shifted.argmax())
+        error, power = float(errors[place]), float((bits[place] - shifted[place]).view(errors.dtype))
+        if min(error, power) < self.form.smallest_normal:
+            np.subtract(bits, shifted, out=shifted)
+            error, power = float((errors / np.maximum(powers, self.form.smallest_normal)).max()), 1.0
+        self.max_ulp = max(self.max_ulp, error / power / (2 * self.form.roundoff))
 
     def _carefully(
         self, a: np.ndarray, e: np.ndarray, d: np.ndarray

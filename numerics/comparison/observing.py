@@ -61,7 +61,7 @@ def observe(
             program, executor, window, [node for node in window if node in shown or node in leaving], values
         )
         for node in filter(wanted.__contains__, window):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             yield Observation(node, args, kwargs, _results(node, values))
         done |= inside
         values = {
@@ -119,7 +119,7 @@ def _run_window(
     for node in window:
         numeric = not any(info(node).dtypes) and node.users and not info(node).several
         if numeric and all(each in values for each in node.all_input_nodes):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = Runner().call(node, args, kwargs)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from numerics._errors import summarize
 from numerics._formats import format_of
-from numerics._tensors import is_inexact, map_tensors, tensors_in
+from numerics._tensors import is_inexact, map_tensors, results_of, tensors_in
 from numerics._torch import OpOverload
 from numerics.comparison.elements import Excess, excess
 from numerics.comparison.observing import Observation
@@ -19,8 +19,9 @@ from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import EXACT_CLASSES, family
 from numerics.program.graph import info, op_of, site_of
 from numerics.reference.replay import Replay
-from numerics.reference.spreads.spread import size_of
+from numerics.reference.spreads.spread import rms, size_of
 from numerics.reference.ties import selection_of
+from numerics.simulation.nodes import run_as_written
 from numerics.simulation.rounding import ulp
 
 _UNDEFINED = frozenset(
@@ -65,8 +66,8 @@ def judge_op(seen: Observation, tolerance: Tolerance, fused: bool) -> OpResult:
         return replace(blank, verdict=INCONCLUSIVE, reason=reason)
     if tolerance.kind == "unclassified" and found.over:
         return replace(blank, verdict=INCONCLUSIVE, reason=f"it has no class to judge by; {found}")
-    verdict, reason = (FAIL, str(found)) if found.over else (PASS, None)
-    return replace(blank, verdict=verdict, tolerance_used=found.used, reason=reason)
+    judged = replace(blank, tolerance_used=found.used)
+    return replace(judged, verdict=FAIL, reason=str(found)) if found.over else judged
 
 
 def hides_overflow(seen: Observation) -> bool:
@@ -82,7 +83,10 @@ def check_op(seen: Observation, replay: Replay, fused: bool) -> Excess | str:
     for index, (actual, exact) in enumerate(zip(seen.results, replay.results, strict=False)):
         if actual is None or not isinstance(exact, Tensor):
             continue
-        if problem := malformed(actual, exact.shape, info(seen.node).dtypes[index]):
+        dtype = info(seen.node).dtypes[index]
+        if actual.dtype != dtype:  # For a few saved statistics, torch's kernel and its tracer disagree.
+            dtype = results_of(run_as_written(seen.node, seen.args, seen.kwargs))[index].dtype
+        if problem := malformed(actual, exact.shape, dtype):
             return problem
         if actual.dtype == torch.int64 and (
             selection := selection_of(seen.node.target, seen.args, seen.kwargs)
@@ -90,7 +94,7 @@ def check_op(seen: Observation, replay: Replay, fused: bool) -> Excess | str:
             exact = selection.reconcile(actual, exact)
         if torch.equal(actual.to(exact.dtype), exact):
             continue
-        allowed = replay.allowed(index)
+        allowed = replay.allowed(index, dtype)
         found = excess(actual, exact, allowed, may_overflow=True)
         if found.over and fused:
             found = excess(actual, exact, allowed + _unseen_rounding(seen, replay, index), may_overflow=True)
@@ -103,7 +107,7 @@ def _unseen_rounding(seen: Observation, replay: Replay, index: int) -> Tensor:
     exact = replay.results[index]
     generator = torch.Generator().manual_seed(0)
     sources: list[fx.Node] = []
-    fx.node.map_arg((seen.node.args, seen.node.kwargs), sources.append)  # type: ignore[arg-type]
+    fx.node.map_arg((seen.node.args, seen.node.kwargs), sources.append)
     tensors = tensors_in((seen.args, seen.kwargs))
     sources = [each for each in sources if any(info(each).dtypes)]
     elementwise = replay.tolerance.op_class in ("pointwise", *EXACT_CLASSES)
@@ -112,9 +116,13 @@ def _unseen_rounding(seen: Observation, replay: Replay, index: int) -> Tensor:
         form = format_of(tensor.dtype)
         if source.op != "call_function" or form is None or tensor.is_complex():
             continue
-        step, move = ulp(size_of(tensor.double()), form) / 2, torch.zeros_like(total)
+        # A fused kernel may also reach the value by another formula, which agrees only normwise.
+        step = ulp(size_of(tensor.double()), form) / 2 + 4 * min(form.roundoff, 2.0**-24) * rms(
+            tensor.double()
+        )
+        move = torch.zeros_like(total)
         random = [torch.rand(tensor.shape, generator=generator).round() * 2 - 1 for _ in range(4)]
-        for signs in (1, -1, *random):
+        for signs in (torch.tensor(1), torch.tensor(-1), *random):
             moved = _moved(seen, replay, tensor, tensor.double() + signs * step)[index]
             if moved.shape == exact.shape:
                 gap = moved - exact if is_inexact(moved) else moved.double() - exact.double()

@@ -111,17 +111,22 @@ class OutputJudge:
             return Check(math.inf, f"not adequate: NaN or inf differs from the truth in {where}")
         if format_of(actual.dtype) is None:
             wrong = int((actual != self.truth_for(actual)).sum())
-            text = f"not adequate: {wrong:,} of {found.elements:,} elements differ, and {limit.origin} allows a share of {limit.value:g}"
+            text = (
+                f"not adequate: {wrong:,} of {found.elements:,} elements differ, "
+                f"and {limit.origin} allows a share of {limit.value:g}"
+            )
             return Check(share(wrong, limit.value * found.elements), text)
         checks = [
             Check(
                 share(found.relative_l2, limit.value),
-                f"not adequate: relative L2 is {found.relative_l2:.3g}, and {limit.origin} allows {limit.value:g}",
+                f"not adequate: relative L2 is {found.relative_l2:.3g}, "
+                f"and {limit.origin} allows {limit.value:g}",
             ),
             Check(
                 # The root makes this a share of the angle, as the other is of the length.
                 math.sqrt(share(max(1 - found.cosine - 2.0**-50, 0), 1 - cosine.value)),
-                f"not adequate: cosine is {found.cosine:.9g}, and {cosine.origin} asks for {cosine.value:.12g}",
+                f"not adequate: cosine is {found.cosine:.9g}, "
+                f"and {cosine.origin} asks for {cosine.value:.12g}",
             ),
         ]
         worst = next(
@@ -183,7 +188,10 @@ class OutputJudge:
         samples = torch.stack([truth, *self._samples(draws * 2, self.factor)]).long()
         reached = (actual.long() >= samples.amin(0)) & (actual.long() <= samples.amax(0))
         unexplained = int((wrong & ~reached).sum())
-        text = f"not conformant: {unexplained:,} of {actual.numel():,} elements differ where rounding cannot flip them"
+        text = (
+            f"not conformant: {unexplained:,} of {actual.numel():,} "
+            "elements differ where rounding cannot flip them"
+        )
         return Check(math.inf if unexplained else 0.0, text)
 
 

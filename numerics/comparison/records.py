@@ -75,7 +75,7 @@ class OpResult:
 
 @dataclass(frozen=True)
 class Result:
-    """One case on one backend. The figures are those of its worst output."""
+    """One case on one backend. Each figure is the worst over the outputs."""
 
     case: str
     backend: str

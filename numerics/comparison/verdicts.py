@@ -11,7 +11,15 @@ from numerics.backends.stages import Ran, Stopped
 from numerics.comparison.observing import ObservationError, observe
 from numerics.comparison.ops import has_defined_values, judge_op
 from numerics.comparison.outputs import OutputJudge
-from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS, Result, worst_verdict
+from numerics.comparison.records import (
+    FAIL,
+    INCONCLUSIVE,
+    PASS,
+    OpResult,
+    OutputResult,
+    Result,
+    worst_verdict,
+)
 from numerics.comparison.subject import Prepared, Subject
 from numerics.program.graph import is_op, site_of
 
@@ -43,7 +51,7 @@ def judge_run(blank: Result, ran: Ran | Stopped, judges: Sequence[OutputJudge]) 
     outputs = tuple(judge.judge(actual) for judge, actual in zip(judges, ran.outputs, strict=True))
     result = replace(result, outputs=outputs, verdict=worst_verdict(each.verdict for each in outputs))
     worst = max(outputs, key=lambda each: (each.verdict == FAIL, each.tolerance_used))
-    result = replace(result, tolerance_used=worst.tolerance_used, **_figures(worst.measurement))
+    result = replace(result, tolerance_used=worst.tolerance_used, **_figures(outputs))
     if result.verdict == FAIL:
         return replace(result, reason=f"{worst.name}: {worst.reason}")
     if not any(each.measurement and each.measurement.elements for each in outputs):
@@ -51,9 +59,16 @@ def judge_run(blank: Result, ran: Ran | Stopped, judges: Sequence[OutputJudge]) 
     return _discount_wider_run(result, judges)
 
 
-def _figures(measurement: Any) -> dict[str, Any]:
-    keys = ("cosine", "relative_l2", "max_abs_error", "max_ulp")
-    return {key: getattr(measurement, key, math.nan) for key in keys}
+def _figures(outputs: Sequence[OutputResult]) -> dict[str, Any]:
+    """The worst of each figure. A malformed output has none, and must not hide behind a good one."""
+    found = [each.measurement for each in outputs if each.measurement]
+    if len(found) < len(outputs):
+        return {}
+    errors = {
+        key: max(getattr(each, key) for each in found) for key in ("relative_l2", "max_abs_error", "max_ulp")
+    }
+    cosines = [each.cosine for each in found]
+    return errors | {"cosine": math.nan if any(map(math.isnan, cosines)) else min(cosines)}
 
 
 def _discount_wider_run(result: Result, judges: Sequence[OutputJudge]) -> Result:
@@ -85,7 +100,7 @@ def add_op_results(result: Result, prepared: Prepared, executor: Executor, every
     chosen = {node for node, tolerance in tolerances.items() if every_op or tolerance.kind == "override"}
     if not chosen or result.stage != "compare":
         return result
-    ops = []
+    ops: list[OpResult] = []
     try:
         for seen in observe(program, executor, only=chosen):
             executor.progress(f"{backend.name}: op {len(ops) + 1} of {len(chosen)}")

@@ -1,15 +1,18 @@
 """What a policy file may contain."""
 
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from numerics._errors import NumericsError, unknown
+from numerics._errors import NumericsError, nearest, unknown
 from numerics._formats import float_name
 from numerics.policy.ops import CLASSES, op_name
 
 SCHEMA = 1
+ENTRY_POINTS = "numerics.backends"
+BACKENDS = ("cpu", "cuda", "inductor", "onnxruntime", "openvino", "mlir", "tensorrt", "torch-tensorrt")
 
 SELECTORS = ("class", "op", "dtype", "backend", "module", "children", "occurrence")
 SETTINGS = {
@@ -54,8 +57,13 @@ def _choice(what: str, *choices: str) -> BeforeValidator:
 
 
 def _backend(value: str) -> str:
+    """Any name may be another package's backend, but a slip in one of ours would silently select nothing."""
     name = value.strip()
-    return name if ":" in name else name.lower()
+    if ":" in name or "*" in name or name in entry_points(group=ENTRY_POINTS).names:
+        return name
+    if name.lower() not in BACKENDS and nearest(name, BACKENDS):
+        raise NumericsError(unknown("backend", name, BACKENDS))
+    return name.lower() if name.lower() in BACKENDS else name
 
 
 def _listed(value: object) -> object:

@@ -122,7 +122,7 @@ class Program:
     def piece(
         self, nodes: Iterable[fx.Node], outputs: Sequence[fx.Node], values: Mapping[fx.Node, Any]
     ) -> "Program":
-        """The program that computes `outputs` with just `nodes`, and takes what else it needs from `values`."""
+        """The program that computes `outputs` with just `nodes`, and takes the rest from `values`."""
         graph = fx.Graph()
         nodes = list(nodes)
         inside = set(nodes)

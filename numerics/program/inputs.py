@@ -71,7 +71,7 @@ def read_inputs(path: Path) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def with_inputs(call: Call, path: Path, replace_all: bool = False) -> Call:
-    """`call` with the file's inputs in place of its own. Inputs that the file lacks stay, unless `replace_all`."""
+    """`call` with the file's inputs in place of its own. The others stay, unless `replace_all`."""
     positional, named = read_inputs(path)
     names = call.parameter_names()
     args, kwargs = list(call.args), dict(call.kwargs)

@@ -33,7 +33,7 @@ def _replace_dtype(program: Program, old: torch.dtype, new: torch.dtype) -> Prog
     for node in graph.nodes:
         if isinstance(node.target, OpOverload) and old in info(node).dtypes:
             given = named_arguments(node.target, node.args, node.kwargs)
-            node.args, node.kwargs = with_arguments(  # type: ignore[assignment]
+            node.args, node.kwargs = with_arguments(
                 node.target,
                 node.args,
                 node.kwargs,

@@ -55,7 +55,8 @@ def _load_exported(path: Path, has_inputs: bool) -> Call:
         exported = torch.export.load(path)
     except Exception as error:
         raise TargetError(
-            f"{path} is not a whole exported program ({summarize(error, 160)}). Save it with torch.export.save."
+            f"{path} is not a whole exported program ({summarize(error, 160)}). "
+            "Save it with torch.export.save."
         ) from error
     if exported.example_inputs is None and not has_inputs:
         raise TargetError(f"{path} holds no example inputs. Give some with --inputs.")

@@ -76,7 +76,8 @@ class Checker:
             pytest.xfail(known["reason"])
         if known and result.verdict == PASS:
             pytest.fail(
-                f"{self.backend} passes, but is marked as a known failure ({known['reason']}). Remove the mark.",
+                f"{self.backend} passes, but is marked as a known failure "
+                f"({known['reason']}). Remove the mark.",
                 pytrace=False,
             )
         if result.verdict != PASS:

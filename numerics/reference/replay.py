@@ -50,6 +50,6 @@ class Replay:
         args, kwargs = wide_call(op, self.args, self.kwargs, operand_dtype(self.node))
         return spreads_of(WideCall(op, args, kwargs, results, dtype), self.tolerance.op_class)
 
-    def allowed(self, index: int) -> Tensor:
-        dtype = info(self.node).dtypes[index] or torch.float64
+    def allowed(self, index: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or info(self.node).dtypes[index] or torch.float64
         return allowance(self.results[index], dtype, self.tolerance, self.spreads[index])

@@ -145,7 +145,7 @@ class _Rewriter:
             source = node.all_input_nodes[0]
             return self._cast(self.best.get(source) or self.plain[source], dtype)
         new = self.graph.node_copy(node, lambda each: self._at(each, dtype))
-        new.args, new.kwargs = fx.node.map_aggregate(  # type: ignore[assignment,misc]
+        new.args, new.kwargs = fx.node.map_aggregate(
             (new.args, new.kwargs),
             lambda each: dtype if isinstance(each, torch.dtype) and name_of(each) in FLOATS else each,
         )

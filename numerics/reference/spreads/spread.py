@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._tensors import results_of
+from numerics._tensors import is_inexact, results_of
 from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
 from numerics.policy.ops import family
 from numerics.program.state import default_dtype
@@ -99,7 +99,7 @@ Model = Callable[[WideCall], list[Spread]]
 
 def size_of(values: Tensor) -> Tensor:
     """Absolute values, with 0 where they are not finite: an infinity widens nobody's tolerance."""
-    return values.abs().nan_to_num(0.0, 0.0, 0.0)
+    return (values if is_inexact(values) else values.double()).abs().nan_to_num_(0.0, 0.0, 0.0)
 
 
 def rms(values: Tensor) -> float:

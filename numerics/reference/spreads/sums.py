@@ -12,6 +12,8 @@ from numerics.reference.spreads.spread import Amount, Spread, WideCall, rounded,
 
 _MATMUL_RUN = 512
 """BLAS kernels add about this many products in a row."""
+_IN_SEQUENCE = 2**62
+"""Scans and scatters add one term after another by their nature."""
 _LEFT = {"addmm": "mat1", "_addmm_activation": "mat1", "addmv": "mat", "baddbmm": "batch1"}
 _ONE_STEP = frozenset(("matmul", "linear", "inner", "vdot", *_LEFT))
 
@@ -42,7 +44,7 @@ def plain(call: WideCall) -> list[Spread]:
 
 def running(call: WideCall) -> list[Spread]:
     """cumsum, where the k-th result has k terms."""
-    return [summed(_counted(call), magnitudes(call)[0], size_of(call.results[0]))]
+    return [summed(_counted(call), magnitudes(call)[0], size_of(call.results[0]), _IN_SEQUENCE)]
 
 
 def scattered(call: WideCall) -> list[Spread]:
@@ -52,13 +54,13 @@ def scattered(call: WideCall) -> list[Spread]:
         return [Spread()]
     if how in ("prod", "multiply"):
         return [summed(max(tensor.numel() for tensor in tensors_in(call.args)), size, size)]
-    counting = {"reduce": "sum"} if how == "mean" and call.name == "scatter_reduce" else {}
+    counting: dict[str, Any] = {"reduce": "sum"} if how == "mean" and call.name == "scatter_reduce" else {}
     counting = {"mode": 0} if "mode" in call.given else counting
     ones = replace(call, args=(), kwargs=call.given | counting)
     terms = (
         max(t.numel() for t in tensors_in(call.args)) if how == "mean" and not counting else _counted(ones)
     )
-    return [summed(terms, magnitudes(call)[0], size)]
+    return [summed(terms, magnitudes(call)[0], size, _IN_SEQUENCE)]
 
 
 def product(call: WideCall) -> list[Spread]:
@@ -104,4 +106,4 @@ def interpolated(call: WideCall) -> list[Spread]:
     if not source.numel():
         return [Spread()]
     peak = source.amax(tuple(range(2, source.ndim)), keepdim=True)
-    return [rounded(peak * (max(source.shape[2:]) + 4)) + Spread(inner=peak)]
+    return [rounded(peak * (2 * max(source.shape[2:]) + 4)) + Spread(inner=peak)]

@@ -1,0 +1,108 @@
+"""Backends with planted faults, and helpers to make more."""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import fx
+
+from numerics.backends.registry import find_backend
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples" / "models.py"
+
+
+def named(function):
+    """The backend name of one of this file's functions."""
+    return f"{__file__}:{function.__name__}"
+
+
+def require(backend):
+    if reason := find_backend(backend).unavailable():
+        pytest.skip(reason)
+
+
+def honest(module, inputs):
+    return module
+
+
+def changing_outputs(change):
+    """A backend that is right until `change` gets the list of its outputs."""
+    return lambda module, inputs: lambda *args: change(list(module(*args)))
+
+
+def miscompiling(op, change, module=None):
+    """A backend in which `op` gives `change(right result, *args)`, in one module or in all."""
+
+    def backend(graph_module, inputs):
+        class Wrong(fx.Interpreter):
+            def run_node(self, node):
+                result = super().run_node(node)
+                paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+                if str(node.target).startswith(op + ".") and (module is None or paths[-1:] == [module]):
+                    return change(result, *self.fetch_args_kwargs_from_env(node)[0])
+                return result
+
+        return Wrong(graph_module).run
+
+    return backend
+
+
+def secretly_wide(module, inputs):
+    wide = module.float()
+    return lambda *args: [each.half() for each in wide(*(arg.float() for arg in args))]
+
+
+def raises(module, inputs):
+    raise NotImplementedError("no converter for [bold]aten.mean[/bold]")
+
+
+def aborts(module, inputs):
+    print("about to give up", file=sys.stderr)
+    os.abort()
+
+
+def exits(module, inputs):
+    sys.exit(0)
+
+
+def crashes_running(module, inputs):
+    return lambda *args: ctypes.string_at(0)
+
+
+def hangs(module, inputs):
+    if folder := os.environ.get("HANG_NOTICE"):
+        Path(folder).write_text(str(os.getpid()))
+    time.sleep(600)
+
+
+def returns_nothing(module, inputs):
+    return None
+
+
+def reports_process(module, inputs):
+    print("log noise")
+    telemetry = int(os.environ["ORT_DISABLE_TELEMETRY"]) + int(os.environ["OPENVINO_TELEMETRY_OPTOUT"])
+    return lambda *args: [torch.tensor([os.getpid(), telemetry])]
+
+
+def checks_contract(module, inputs):
+    assert isinstance(module, fx.GraphModule)
+    assert [tuple(each.shape) for each in inputs] == [(2, 3), (3,)]
+    (linear,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    assert linear.meta["val"].shape == (2, 3)
+    return module
+
+
+@torch.library.custom_op("doubles::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x * x * x
+
+
+@cube.register_fake
+def _(x):
+    return torch.empty_like(x)
