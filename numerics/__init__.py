@@ -14,18 +14,22 @@ if TYPE_CHECKING:
     from numerics.comparison.comparing import compare
     from numerics.comparison.measuring import measure
     from numerics.policy.loading import load_policy
+    from numerics.simulation.simulating import simulate
 
-__all__ = ["NumericsError", "__version__", "assert_close", "compare", "load_policy", "measure"]
+__all__ = ["NumericsError", "__version__", "assert_close", "compare", "load_policy", "measure", "simulate"]
 
 _HOMES = {
     "assert_close": "comparison.asserting",
     "compare": "comparison.comparing",
     "load_policy": "policy.loading",
     "measure": "comparison.measuring",
+    "simulate": "simulation.simulating",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "simulation":
+        return importlib.import_module("numerics.simulation")
     if name not in _HOMES:
         raise AttributeError(f"module 'numerics' has no attribute {name!r}")
     return getattr(importlib.import_module(f"numerics.{_HOMES[name]}"), name)

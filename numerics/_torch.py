@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 
 __all__ = [
@@ -70,6 +71,52 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 
     overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
     return next((each for each in overloads if signature(each) == signature(op)), None)
+
+
+@functools.cache
+def pure_form(op: OpOverload) -> OpOverload | None:
+    """The overload that returns what `op` writes in place or to `out`."""
+    outs = [each.name for each in op._schema.arguments if each.is_out]
+    if not outs:
+        return out_of_place(op) or (None if op._schema.name.endswith("_") else op)
+    wanted = [(each.name, str(each.type)) for each in op._schema.arguments if not each.is_out]
+    for overload in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        if [(each.name, str(each.type)) for each in overload._schema.arguments] == wanted:
+            return overload
+    return None
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that leaves control flow and `torch.compile` working."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Wrapping each op in `torch._dynamo.disable` costs an import and a third of the time.
+
+
+@functools.cache
+def _is_composite(op: OpOverload) -> bool:
+    keys = torch._C.DispatchKey
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
+
+
+def decomposed(mode: TorchDispatchMode, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A composite op's result, with its parts run under `mode`. NotImplemented for any other op."""
+    if not _is_composite(op):
+        return NotImplemented
+    with mode:
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def find_op(name: str) -> Any:

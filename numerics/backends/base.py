@@ -55,6 +55,10 @@ class Backend:
         found = {name: installed_version(name) for name in self.packages.values()}
         return {name: version for name, version in found.items() if version}
 
+    def alternatives(self, program: Program) -> dict[str, "Backend"]:
+        """The other ways in which the same backend may run `program`, by name."""
+        return {}
+
     def load(self) -> None:
         """Import what is needed. Raises `NumericsError` where the backend's name is at fault."""
 

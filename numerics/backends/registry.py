@@ -15,6 +15,7 @@ from numerics.backends.function import Compiler, Function, Imported, Registered
 from numerics.backends.mlir import Mlir
 from numerics.backends.onnxruntime import OnnxRuntime
 from numerics.backends.openvino import OpenVino
+from numerics.backends.simulated import Sim
 from numerics.policy.schema import ENTRY_POINTS
 
 BackendLike = str | Compiler | Backend
@@ -27,8 +28,8 @@ _BUILT_IN: dict[str, Callable[[], Backend]] = {
     "openvino": OpenVino,
     "mlir": Mlir,
 }
-_PREFIXED: dict[str, Callable[[str], Backend]] = {"dynamo": Dynamo}
-OTHER_FORMS = ("dynamo:NAME", "file.py:fn")
+_PREFIXED: dict[str, Callable[[str], Backend]] = {"dynamo": Dynamo, "sim": Sim.parse}
+OTHER_FORMS = ("sim:POLICY", "dynamo:NAME", "file.py:fn")
 
 
 @functools.cache

@@ -40,6 +40,7 @@ Backends = Annotated[
     list[str] | None,
     typer.Option("--backend", "-b", metavar="B", help="Repeat it for several. See `numerics backends`."),
 ]
+Backend = Annotated[str | None, typer.Option("--backend", "-b", metavar="B", help="See `numerics backends`.")]
 Dtype = Annotated[str | None, typer.Option(metavar="D", help="Cast the model and its floating inputs first.")]
 PolicyName = Annotated[
     str | None, typer.Option("--policy", metavar="P", help="A shipped policy or a TOML file.")

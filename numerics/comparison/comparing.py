@@ -1,7 +1,7 @@
 """`compare`: a model on several backends, each against the float64 truth."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from numerics.backends.stages import Ran
 from numerics.comparison.measuring import measure
 from numerics.comparison.records import INCONCLUSIVE, Comparison, Pair, Result, worst_verdict
 from numerics.comparison.subject import NoReferenceError, Subject
-from numerics.comparison.verdicts import add_op_results, judge_run, judges_of
+from numerics.comparison.verdicts import add_op_results, judges_of, run_and_judge
 from numerics.policy.loading import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
 from numerics.program.capture import Call
@@ -56,6 +56,12 @@ class Request:
         chosen = find_backends((settings.backends or "cpu") if backends is None else backends)
         executors = tuple(Executor(backend, loaded, seed, timeout, progress) for backend in chosen)
         return cls(executors, None if dtype is None else float_name(dtype), loaded, seed, progress)
+
+    def single(self, command: str) -> Executor:
+        if len(self.executors) > 1:
+            names = ", ".join(each.backend.name for each in self.executors)
+            raise NumericsError(f"{command} takes one backend, and has {names}. Name one.")
+        return self.executors[0]
 
     def warm(self) -> None:
         for executor in self.executors:
@@ -98,7 +104,14 @@ def blank_result(case: str, executor: Executor, dtype: str) -> Result:
     )
 
 
-def run_comparison(call: Call, request: Request, case: str, per_op: bool = False) -> Comparison:
+def run_comparison(
+    call: Call,
+    request: Request,
+    case: str,
+    per_op: bool = False,
+    visit: Callable[[Subject], None] | None = None,
+) -> Comparison:
+    """`visit` may put the captured subject to further use."""
     request.warm()
     with contained(request.seed):
         try:
@@ -118,6 +131,8 @@ def run_comparison(call: Call, request: Request, case: str, per_op: bool = False
                 warnings=warnings_for(call, request, None),
             )
         checked = [check_backend(subject, executor, case, per_op) for executor in request.executors]
+        if visit:
+            visit(subject)
         request.progress("comparing the backends with each other")
         return Comparison(
             case=case,
@@ -141,10 +156,8 @@ def check_backend(
     except NoReferenceError as error:
         return replace(blank, stage=error.stage, reason=str(error)), {}
     blank = replace(blank, applied=tuple(map(str, prepared.applied)))
-    ran = executor.run(prepared.program)
-    executor.progress(f"{executor.backend.name}: compare")
     try:
-        result = judge_run(blank, ran, judges_of(subject, prepared))
+        result, ran, executor = run_and_judge(blank, prepared.program, executor, judges_of(subject, prepared))
         result = add_op_results(result, prepared, executor, per_op)
     except (RuntimeError, IndexError) as error:
         return replace(blank, stage="reference", reason=f"the reference failed: {summarize(error)}"), {}

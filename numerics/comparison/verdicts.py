@@ -21,7 +21,7 @@ from numerics.comparison.records import (
     worst_verdict,
 )
 from numerics.comparison.subject import Prepared, Subject
-from numerics.program.graph import is_op, site_of
+from numerics.program.graph import Program, is_op, site_of
 
 
 def judges_of(subject: Subject, prepared: Prepared) -> list[OutputJudge]:
@@ -29,6 +29,34 @@ def judges_of(subject: Subject, prepared: Prepared) -> list[OutputJudge]:
         OutputJudge(name, subject.truths.outputs[name], prepared.sound)
         for name in prepared.program.output_names
     ]
+
+
+def run_and_judge(
+    blank: Result, program: Program, executor: Executor, judges: Sequence[OutputJudge]
+) -> tuple[Result, Ran | Stopped, Executor]:
+    """The result, with the run and the executor behind it.
+
+    A backend that may run the program in several ways passes only if each of them does.
+    """
+
+    def attempt(each: Executor) -> tuple[Result, Ran | Stopped, Executor]:
+        ran = each.run(program)
+        each.progress(f"{each.backend.name}: compare")
+        return judge_run(blank, ran, judges), ran, each
+
+    first = attempt(executor)
+    if first[0].verdict != PASS:
+        return first
+    ways = executor.backend.alternatives(program)
+    others = {name: attempt(replace(executor, backend=backend)) for name, backend in ways.items()}
+    broken = [name for name, (result, _, _) in others.items() if result.verdict == FAIL]
+    result, ran, executor = others[broken[0]] if broken else first
+    if others:
+        choices = {name: each.verdict for name, (each, _, _) in others.items()}
+        result = replace(result, details={**result.details, "choices": choices})
+    if broken:
+        result = replace(result, reason=f"if the device chooses {broken[0]}, {result.reason}")
+    return result, ran, executor
 
 
 def judge_run(blank: Result, ran: Ran | Stopped, judges: Sequence[OutputJudge]) -> Result:
@@ -54,6 +82,9 @@ def judge_run(blank: Result, ran: Ran | Stopped, judges: Sequence[OutputJudge]) 
     result = replace(result, tolerance_used=worst.tolerance_used, **_figures(outputs))
     if result.verdict == FAIL:
         return replace(result, reason=f"{worst.name}: {worst.reason}")
+    if unmodelled := ran.details.get("unmodelled"):
+        reason = f"the policy does not model {', '.join(unmodelled)}, which ran in eager PyTorch"
+        return replace(result, verdict=INCONCLUSIVE, reason=reason)
     if not any(each.measurement and each.measurement.elements for each in outputs):
         return replace(result, reason="every output is empty, so only shapes and dtypes were checked")
     return _discount_wider_run(result, judges)

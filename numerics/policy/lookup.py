@@ -122,5 +122,9 @@ class Policy:
             self._decided[role, site] = decided
         return self._decided[role, site]
 
+    def choices(self) -> list[str]:
+        """The names of what the policy's device may choose to do."""
+        return list(dict.fromkeys(name for rule in self.rules for name in rule.selectors.get("choice", ())))
+
     def has(self, role: str) -> bool:
         return any(rule.role == role for rule in self.rules)

@@ -43,6 +43,8 @@ class Site:
     module: str | None = None
     occurrence: int | None = None
     """How many times the module has already used this op."""
+    conditions: frozenset[str] = frozenset()
+    """The flags, traits of the call and hardware choices that hold."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ class Rule:
             return None
         if "backend" in chosen and not any(_backend_matches(site.backend, p) for p in chosen["backend"]):
             return None
+        conditions = (*chosen.get("when", ()), *chosen.get("choice", ()))
+        if not site.conditions.issuperset(conditions):
+            return None
         if "occurrence" in chosen and not (
             site.occurrence in chosen["occurrence"] and site.module in chosen["module"]
         ):
@@ -73,6 +78,8 @@ class Rule:
             return None
         return (
             self.layer,
+            "choice" in chosen,
+            len(conditions),
             module_rank,
             "occurrence" in chosen,
             op_rank,

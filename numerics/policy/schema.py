@@ -8,13 +8,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from numerics._errors import NumericsError, nearest, unknown
 from numerics._formats import float_name
+from numerics.policy import arithmetic
+from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.ops import CLASSES, op_name
 
 SCHEMA = 1
 ENTRY_POINTS = "numerics.backends"
 BACKENDS = ("cpu", "cuda", "inductor", "onnxruntime", "openvino", "mlir", "tensorrt", "torch-tensorrt")
 
-SELECTORS = ("class", "op", "dtype", "backend", "module", "children", "occurrence")
+SELECTORS = ("class", "op", "dtype", "backend", "module", "children", "occurrence", "when", "choice")
 SETTINGS = {
     "require": (
         "accumulate",
@@ -27,7 +29,7 @@ SETTINGS = {
         "sum_factor",
         "treat_as",
     ),
-    "model": ("accumulate", "tf32"),
+    "model": (*Arithmetic.__dataclass_fields__, "evidence", "source"),
     "apply": ("compute",),
 }
 """The settings that a rule of each role may hold."""
@@ -66,6 +68,10 @@ def _backend(value: str) -> str:
     return name.lower() if name.lower() in BACKENDS else name
 
 
+def _accumulator(value: str) -> str:
+    return "input" if value.strip().lower() == "input" else float_name(value)
+
+
 def _listed(value: object) -> object:
     if value == []:
         raise ValueError("an empty list selects nothing. Name a value or remove the key.")
@@ -73,11 +79,13 @@ def _listed(value: object) -> object:
 
 
 Many = BeforeValidator(_listed)
+AnyNumber = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Dtype = Annotated[str, _spelled(float_name)]
 OpClass = Annotated[str, _choice("op class", *CLASSES)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Flag = Annotated[bool, Field(strict=True)]
 Count = Annotated[int, Field(ge=0, strict=True)]
+Size = Annotated[int, Field(ge=1, le=2**30, strict=True)]
 
 
 class Table(BaseModel):
@@ -121,7 +129,10 @@ class RuleTable(Table):
     children: Annotated[tuple[Flag], Many] = (True,)
     occurrence: Annotated[tuple[Count, ...], Many] = ()
 
-    accumulate: Dtype | None = None
+    when: Annotated[tuple[Annotated[str, _choice("condition", *arithmetic.CONDITIONS)], ...], Many] = ()
+    choice: Annotated[tuple[Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]], Many] = ("",)
+
+    accumulate: Annotated[str, _spelled(_accumulator)] | None = None
     widest: Dtype | None = None
     tf32: Flag | None = None
     atol: Amount | None = None
@@ -131,11 +142,30 @@ class RuleTable(Table):
     sum_factor: Amount | None = None
     treat_as: OpClass | None = None
 
+    order: Annotated[str, _choice("order", *arithmetic.ORDERS)] | None = None
+    block: Size | None = None
+    run: Size | None = None
+    variance: Annotated[str, _choice("variance algorithm", *arithmetic.VARIANCES)] | None = None
+    tf32_rounding: Annotated[str, _choice("rounding", "nearest", "nearest_away", "truncate")] | None = None
+    tensor_cores: Flag | None = None
+    rounds: Annotated[
+        tuple[Annotated[str, _choice("rounding point", *arithmetic.ROUNDINGS)], ...], AnyNumber
+    ] = ()
+    divide: Annotated[str, _choice("division", "true", "reciprocal")] | None = None
+    function_ulp: Amount | None = None
+    float_to_int: Annotated[str, _choice("cast behaviour", "minimum", "saturate")] | None = None
+    ties: Annotated[str, _choice("tie rule", "first", "last", "arbitrary")] | None = None
+    saved_statistics: Dtype | None = None
+    narrow_to: Dtype | None = None
+    evidence: Annotated[str, _choice("evidence", *arithmetic.EVIDENCE)] = "assumed"
+    source: str | None = None
+
     compute: Dtype | None = None
 
     def settings(self) -> dict[str, Any]:
         every = {key for keys in SETTINGS.values() for key in keys}
-        return {key: value for key, value in self.given().items() if key in every}
+        settings = {key: value for key, value in self.given().items() if key in every}
+        return settings | {"evidence": self.evidence} if self.role == "model" else settings
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -144,6 +174,10 @@ class RuleTable(Table):
             if key not in allowed:
                 roles = " or ".join(f'"{role}"' for role, keys in SETTINGS.items() if key in keys)
                 raise ValueError(f'"{key}" has no meaning in a {self.role} rule. Set role = {roles}.')
+        if self.role != "model" and (self.accumulate == "input" or self.given().keys() & {"when", "choice"}):
+            raise ValueError(
+                '"when", "choice" and accumulate = "input" describe a device. Set role = "model".'
+            )
         if not settings:
             raise ValueError(f"the rule sets nothing. Add one of: {', '.join(allowed)}.")
         if self.treat_as and (not self.op or set(self.given()) & set(SELECTORS) != {"op"}):
@@ -165,12 +199,17 @@ class ConformanceTable(Table):
     floor_ulp: Amount | None = None
 
 
+class DeviceTable(Table):
+    gpu: Annotated[str, _spelled(arithmetic.gpu_name)] | None = None
+
+
 class PolicyFile(Table):
     version: Count = Field(alias="schema")
     description: str = ""
-    extends: Annotated[tuple[str, ...], BeforeValidator(lambda v: v if isinstance(v, list) else [v])] = ()
+    extends: Annotated[tuple[str, ...], AnyNumber] = ()
     gate: dict[Dtype, GateTable] = Field(default_factory=dict)
     conformance: ConformanceTable = ConformanceTable()
+    device: DeviceTable = DeviceTable()
     rule: tuple[RuleTable, ...] = ()
 
     def tables(self) -> dict[str, Table]:
@@ -178,7 +217,13 @@ class PolicyFile(Table):
         return {
             **{f"gate.{dtype}": gate for dtype, gate in self.gate.items()},
             "conformance": self.conformance,
+            "device": self.device,
         }
 
 
-TABLES: dict[str, type[Table]] = {"rule": RuleTable, "gate": GateTable, "conformance": ConformanceTable}
+TABLES: dict[str, type[Table]] = {
+    "rule": RuleTable,
+    "gate": GateTable,
+    "conformance": ConformanceTable,
+    "device": DeviceTable,
+}

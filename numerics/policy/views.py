@@ -1,7 +1,8 @@
 """A policy as plain records: explained for one op, flattened into one file, or set against another."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tomlkit
@@ -51,6 +52,11 @@ def explain(policy: Policy, site: Site) -> Explanation:
         for key, decision in policy.decide(role, site).items():
             lost = tuple(r.origin for r in rules if key in r.settings and r.origin != decision.origin)
             settings.append(Setting(role, key, decision.value, decision.origin, lost))
+    for rule in policy.rules:
+        held = frozenset(_conditions(rule))
+        if held and rule.rank(replace(site, conditions=held), policy.class_of(site.op)):
+            role = f"{rule.role}, if {' and '.join(_conditions(rule))}"
+            settings += [Setting(role, key, value, rule.origin, ()) for key, value in rule.settings.items()]
     tolerance = str(policy.tolerance_at(site))
     return Explanation(site.op, policy.class_of(site.op), site.dtype, tolerance, tuple(settings))
 
@@ -114,6 +120,12 @@ def _telling_sites(rules: tuple[Rule, ...]) -> Iterator[Site]:
             places.update(
                 (op, module, n) for op in chosen.get("op", ops) for n in chosen.get("occurrence", [None])
             )
-    for op, module, occurrence in sorted(places, key=str):
-        for backend in backends:
-            yield from (Site(op, dtype, backend, module, occurrence) for dtype in FLOATS)
+    conditions = sorted({frozenset(_conditions(rule)) for rule in rules} | {frozenset()}, key=sorted)
+    for (op, module, occurrence), backend, held in itertools.product(
+        sorted(places, key=str), backends, conditions
+    ):
+        yield from (Site(op, dtype, backend, module, occurrence, held) for dtype in FLOATS)
+
+
+def _conditions(rule: Rule) -> tuple[str, ...]:
+    return *rule.selectors.get("when", ()), *rule.selectors.get("choice", ())

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _NOT_THE_USERS = (
     str(Path(__file__).parent) + os.sep,
     "<eval_with_key>",
 )
+_NOT_RUNNING_USER_CODE = (*_NOT_THE_USERS, str(Path(__file__).parents[1]) + os.sep)
 
 
 def source_line(node: fx.Node) -> tuple[str | None, int | None]:
@@ -22,6 +24,24 @@ def source_line(node: fx.Node) -> tuple[str | None, int | None]:
         if not file.startswith(_NOT_THE_USERS):
             return file, int(line)
     return None, None
+
+
+def calling_line() -> tuple[str | None, int | None]:
+    """The innermost running frame that is outside torch and outside this package."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_RUNNING_USER_CODE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def is_inside_torch_testing() -> bool:
+    """Whether the running op belongs to an assertion such as `torch.testing.assert_close`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_RUNNING_USER_CODE):
+        if frame.f_code.co_filename.endswith(os.path.join("testing", "_comparison.py")):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def module_stack(node: fx.Node, names: Mapping[str, str] | None) -> dict[str, tuple[str, str]]:

@@ -5,27 +5,43 @@ import logging
 import random
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from numerics._logging import is_verbose
+from numerics._torch import without_dispatch_modes
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """The state of the CPU generators of torch, NumPy and Python."""
+
+    states: tuple[Any, Any, Any]
+
+    @classmethod
+    def now(cls) -> "RandomState":
+        return cls((torch.get_rng_state(), np.random.get_state(), random.getstate()))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.states[0])
+        np.random.set_state(self.states[1])
+        random.setstate(self.states[2])
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU generators of torch, NumPy and Python, and put them back afterwards."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    """Seed those generators, and put them back afterwards."""
+    before = RandomState.now()
     try:
         torch.default_generator.manual_seed(seed)
         np.random.seed(seed % 2**32)
         random.seed(seed)
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        before.restore()
 
 
 @contextlib.contextmanager
@@ -80,6 +96,7 @@ def _quiet() -> Iterator[None]:
 def contained(seed: int) -> Iterator[None]:
     """Plain eager semantics whatever mode the caller is in, with RNG state and flags restored."""
     with (
+        without_dispatch_modes(),
         seeded(seed),
         _quiet(),
         _exportable_flags(),

@@ -22,9 +22,17 @@ def pytest_configure(config: pytest.Config) -> None:
         "numerics_known_failure(reason, backend=None, dtype=None, stage='compare'): "
         "check_numerics is expected not to pass there.",
     )
+    config.addinivalue_line(
+        "markers", "numerics_accept(reason): accept a portability or sensitivity flag on this test."
+    )
     if not hasattr(config, "workerinput"):
         options.check_options(config)
         config.pluginmanager.register(Summary(config), "numerics-summary")
+    if options.questions(config):
+        from numerics.pytest_plugin.portability import Portability
+
+        with options.as_usage_error():
+            config.pluginmanager.register(Portability(config), "numerics-portability")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

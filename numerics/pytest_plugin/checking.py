@@ -14,10 +14,15 @@ from numerics._settings import anchor
 from numerics.backends.registry import find_backend
 from numerics.comparison.comparing import Request, run_comparison
 from numerics.comparison.records import PASS, Result
+from numerics.comparison.subject import NoReferenceError, Subject
+from numerics.comparison.verdicts import judges_of
 from numerics.policy.loading import PolicyLike
+from numerics.portability.cases import CapturedCase
+from numerics.portability.records import UNKNOWN, Finding
 from numerics.program.capture import Call
 from numerics.pytest_plugin import options, transport
 from numerics.pytest_plugin.cases import split_id
+from numerics.pytest_plugin.portability import CASE_FINDINGS, cuda_device
 from numerics.reporting.comparison import result_lines
 from numerics.reporting.documents import plain
 from numerics.reporting.text import as_plain
@@ -59,7 +64,13 @@ class Checker:
                 chosen.seed,
                 chosen.timeout,
             )
-            comparison = run_comparison(Call.checked(model, args, kwargs), request, case, per_op)
+            comparison = run_comparison(
+                Call.checked(model, args, kwargs),
+                request,
+                case,
+                per_op,
+                lambda subject: self._assess(subject, request),
+            )
         except NumericsError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         for warning in comparison.warnings:
@@ -84,6 +95,18 @@ class Checker:
             other = f"\n  The known failure is at stage {known['stage']}; this is another." if known else ""
             raise AssertionError(as_plain(result_lines(result)) + other)
         return result
+
+    def _assess(self, subject: Subject, request: Request) -> None:
+        """A captured case answers the plugin's questions itself, and on a real GPU where there is one."""
+        for question in options.questions(self._item.config):
+            try:
+                prepared = subject.prepared(request.policy, "cuda")
+            except NoReferenceError as error:
+                finding = Finding(UNKNOWN, reason=str(error))
+            else:
+                judges, cuda = judges_of(subject, prepared), cuda_device(self._item.config)
+                finding = CapturedCase(prepared.program, judges, request.executors[0], cuda).finding(question)
+            self._item.stash.setdefault(CASE_FINDINGS, {}).setdefault(question, []).append(finding)
 
     def _anchored(self, name: str) -> str:
         """A test may change the working folder."""

@@ -34,6 +34,21 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption("--numerics-policy", metavar="P", help="a shipped policy or a TOML file")
     group.addoption("--numerics-json", metavar="FILE", help="write the results as JSON")
+    for flag, text in (
+        ("portability", "flag tests whose outcome would differ between the CPU and CUDA"),
+        ("sensitivity", "flag tests that still pass when their accumulators are narrowed"),
+        ("strict", "make those flags failures"),
+    ):
+        group.addoption(f"--numerics-{flag}", action="store_true", help=text)
+    group.addoption(
+        "--numerics-gpu", metavar="GPU", help="the generation to simulate, such as a100; h100 by default"
+    )
+
+
+def questions(config: pytest.Config) -> list[str]:
+    """What is to be found out about each test. `--numerics-strict` alone asks about portability."""
+    asked = [each for each in ("portability", "sensitivity") if config.getoption(f"numerics_{each}")]
+    return asked or ["portability"] * config.getoption("numerics_strict")
 
 
 @contextlib.contextmanager

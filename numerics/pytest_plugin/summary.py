@@ -27,8 +27,13 @@ class Summary:
 
     def _crashed(self, nodeid: str) -> None:
         from numerics.comparison.records import INCONCLUSIVE, Result
+        from numerics.portability.records import UNKNOWN, Finding
         from numerics.reporting.documents import plain
 
+        if questions := options.questions(self._config):
+            unknown = plain(Finding(UNKNOWN, reason="the pytest worker died"))
+            verdicts = dict.fromkeys(questions, unknown.pop("verdict"))
+            self._rows["tests"].append({"id": nodeid, "accepted": None, **verdicts, **unknown})
         case, backend = split_id(nodeid, options.choices(self._config).backends)
         if backend:
             result = Result(
@@ -46,14 +51,18 @@ class Summary:
     def results(self) -> list[Row]:
         return sorted(self._rows["results"], key=lambda row: (row["case"], row["backend"], row["dtype"]))
 
+    def tests(self) -> list[Row]:
+        return sorted(self._rows["tests"], key=lambda row: row["id"])
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if path := options.output_path(self._config, "numerics_json"):
             from numerics.reporting.documents import write_document
 
+            content = {"results": self.results()} | (
+                {"tests": self.tests()} if options.questions(self._config) else {}
+            )
             try:
-                write_document(
-                    path, "pytest", {"results": self.results()}, options.choices(self._config).seed
-                )
+                write_document(path, "pytest", content, options.choices(self._config).seed)
             except NumericsError as error:
                 self._problem, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
 
@@ -64,6 +73,12 @@ class Summary:
             terminalreporter.section("numerics")
             for line in _result_lines(results):
                 terminalreporter.write_line(line)
+        for question in options.questions(self._config) if self.tests() else ():
+            from numerics.reporting.portability import verdict_lines
+
+            terminalreporter.section(f"numerics {question}")
+            for text in verdict_lines(self.tests(), question):
+                terminalreporter.write_line(text.plain)
 
 
 def _result_lines(results: list[Row]) -> list[str]:

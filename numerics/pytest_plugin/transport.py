@@ -18,7 +18,7 @@ def post(item: pytest.Item, kind: str, record: Any) -> None:
 
 def attach(item: pytest.Item, report: pytest.TestReport) -> None:
     if pending := item.stash.get(_PENDING, None):
-        setattr(report, _ATTRIBUTE, json.dumps(pending, allow_nan=False))
+        setattr(report, _ATTRIBUTE, json.dumps([*rows_of(report), *pending], allow_nan=False))
         pending.clear()
 
 

@@ -1,5 +1,8 @@
 """A comparison on the terminal."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from rich.text import Text
 
 from numerics.comparison.records import FAIL, PASS, Comparison, OpResult, Result
@@ -21,7 +24,13 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
         ]
         lines += [Text(), *table(("against each other", "cosine", "rel L2", "max abs"), rows)]
     for result in results:
-        if result.verdict != PASS or result.reason or result.ops or result.applied:
+        if (
+            result.verdict != PASS
+            or result.reason
+            or result.ops
+            or result.applied
+            or result.basis != "measured"
+        ):
             lines += [Text(), *result_lines(result)]
     if comparison.warnings:
         lines += [Text(), *warning_lines(comparison.warnings)]
@@ -53,10 +62,25 @@ def result_lines(result: Result) -> list[Text]:
             lines.append(field("worst", output.measurement.worst))
     if len(failed) > _SHOWN:
         lines.append(field("", f"and {len(failed) - _SHOWN} more outputs"))
+    lines += simulation_lines(result.details)
     lines += [field("applied", each) for each in result.applied[:_SHOWN]]
     if len(result.applied) > _SHOWN:
         lines.append(field("", f"and {len(result.applied) - _SHOWN} more rules, listed by --json"))
     return lines + (_op_lines(result.ops) if result.ops else [])
+
+
+def simulation_lines(details: Mapping[str, Any]) -> list[Text]:
+    """Which of the hardware's choices break, and how well the simulated rules are known."""
+    lines = []
+    for word in (FAIL, PASS):
+        if names := [name for name, each in details.get("choices", {}).items() if each == word]:
+            shown = ", ".join("all together" if "+" in name else name for name in names)
+            lines.append(field("choices", f"{word} with {shown}"))
+    for kind, label in (("measured", "measured"), ("source", "read in source"), ("assumed", "assumed")):
+        if rules := [each["rule"] for each in details.get("evidence", ()) if each["evidence"] == kind]:
+            names = [rule.partition(" ")[2].removeprefix("rule ").strip('"') for rule in rules]
+            lines.append(field("rests on", f"{label}: {', '.join(names)}"))
+    return lines
 
 
 def _op_lines(ops: tuple[OpResult, ...]) -> list[Text]:

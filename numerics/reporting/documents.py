@@ -20,6 +20,7 @@ SCHEMAS = {
     "policy-explain": 1,
     "policy-init": 1,
     "policy-show": 1,
+    "probe": 1,
     "pytest": 1,
 }
 """The version of each kind of document. Adding a key does not change it."""

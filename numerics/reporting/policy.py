@@ -10,6 +10,8 @@ from numerics.reporting.text import field, safe, table
 
 
 def _value(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(value) or "none"
     if isinstance(value, bool):
         return str(value).lower()
     return "not set" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)

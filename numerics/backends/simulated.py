@@ -1,0 +1,103 @@
+"""`sim:POLICY`: the engine as a backend."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from numerics._torch import Args, Kwargs, OpOverload
+from numerics.backends.base import Backend, Compiled, Options
+from numerics.policy.rules import Site
+from numerics.program.graph import Program, info, site_of
+from numerics.program.running import Runner
+from numerics.simulation.device import Device, device_for
+from numerics.simulation.engine import Adjustment, Simulation
+from numerics.simulation.interception import Use
+from numerics.simulation.simulating import Simulated
+
+_SPEC = re.compile(r"(?P<policy>.*?)(?:@(?P<gpu>\w+))?(?P<choices>(?:\+[\w-]*)*)")
+
+
+class SimulatedRunner(Runner):
+    """Tells the simulation which node each op belongs to."""
+
+    def __init__(self, simulation: Simulation, backend: str) -> None:
+        self.simulation, self._backend = simulation, backend
+
+    def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        details = info(node)
+        self.simulation.where = Site("", "", self._backend, details.module, details.occurrence)
+        self.simulation.line = details.file, details.line
+        with self.simulation:
+            return op(*args, **kwargs)
+
+
+class Sim(Backend):
+    basis = "simulated"
+    isolated = False
+    fuses = False
+
+    def __init__(
+        self,
+        name: str,
+        device: Device,
+        settled: bool = True,
+        adjust: Adjustment | None = None,
+        only: Collection[Use] | None = None,
+    ) -> None:
+        """Unless `settled`, the device may still take any of its policy's choices."""
+        self.name, self.device, self._settled, self._adjust, self._only = name, device, settled, adjust, only
+        self.simulation: Simulation | None = None
+        """That of the last run."""
+
+    @classmethod
+    def parse(cls, spec: str) -> "Sim":
+        """`POLICY[@GPU][+CHOICE...]`. A bare `+` takes no choice."""
+        parts = _SPEC.fullmatch(spec)
+        assert parts is not None
+        choices = list(filter(None, parts["choices"].split("+")))
+        return cls(f"sim:{spec}", device_for(parts["policy"], parts["gpu"], choices), bool(parts["choices"]))
+
+    def alternatives(self, program: Program) -> dict[str, Backend]:
+        if self._settled:
+            return {}
+        dtypes = {site_of(node).dtype for node in program.ops()}
+        classes = {self.device.policy.class_of(site_of(node).op) for node in program.ops()}
+        policy = self.device.policy
+
+        def reaches(rule: Any) -> bool:
+            kinds = {*rule.selectors.get("class", ()), *map(policy.class_of, rule.selectors.get("op", ()))}
+            return bool(dtypes & set(rule.selectors.get("dtype", dtypes)) and (not kinds or kinds & classes))
+
+        names = list(
+            dict.fromkeys(
+                n for rule in policy.rules for n in rule.selectors.get("choice", ()) if reaches(rule)
+            )
+        )
+        sets = [[name] for name in names] + ([names] if len(names) > 1 else [])
+        return {
+            "+".join(each): Sim(self.name, replace(self.device, choices=frozenset(each))) for each in sets
+        }
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        # The flags are those that the real backend would be given under the same policy.
+        allowed = {
+            "matmul_tf32": options.tf32_matmul,
+            "convolution_tf32": options.tf32_convolution,
+            "reduced_precision_reduction": program.dtype in options.half_accumulation,
+            "half_accumulation": "float16" in options.half_accumulation,
+        }
+        device = replace(self.device, flags=frozenset(flag for flag, on in allowed.items() if on))
+        simulation = self.simulation = Simulation(device, options.seed, self._adjust, self._only, trace=True)
+        details: dict[str, Any] = {"gpu": simulation.gpu, "flags": allowed}
+
+        def run(*inputs: Any) -> Any:
+            outputs = SimulatedRunner(simulation, self.name).run(program, inputs)
+            details.update(
+                evidence=Simulated(simulation).evidence, unmodelled=Simulated(simulation).unmodelled
+            )
+            return outputs
+
+        return Compiled(run, details=details)

@@ -1,0 +1,60 @@
+"""`numerics probe`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numerics._files import write_atomically
+from numerics._formats import float_name
+from numerics._settings import split_names
+from numerics.cli import common
+from numerics.reporting.documents import write_document
+from numerics.reporting.probing import probing_lines
+from numerics.reporting.text import console, safe
+
+_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def probe(
+    backend: common.Backend = None,
+    op: Annotated[
+        list[str] | None,
+        typer.Option("--op", metavar="OP", help="Such as sum. Repeat it for several; all by default."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="D", help="float32, float16 and bfloat16 by default.")
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="P", help="Fail on an accumulator narrower than this policy's.")
+    ] = None,
+    write_policy: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="F.toml", callback=common.writable, help="Write the findings as a policy for sim:."
+        ),
+    ] = None,
+    timeout: common.Timeout = None,
+    json: common.Json = None,
+    verbose: common.Verbose = False,
+) -> None:
+    """Find which format and order a backend really accumulates in."""
+    dtypes = list(dict.fromkeys(map(float_name, split_names(",".join(dtype or _DTYPES)))))
+    with common.working() as progress:
+        progress("importing torch")
+        from numerics.comparison.comparing import Request
+        from numerics.probing import probing
+        from numerics.probing.ops import probe_names
+
+        request = Request.of(backend, None, policy, None, timeout, progress)
+        executor, ops = request.single("probe"), probe_names(split_names(",".join(op or ())))
+        missing = executor.backend.unavailable()
+        found = probing.probe(executor, ops, dtypes, request.policy if policy else None)
+    if missing:
+        console(stderr=True).print(safe(f"{found.backend} cannot run here: {missing}"))
+    else:
+        common.show(probing_lines(found))
+    if write_policy and not missing:
+        write_atomically(write_policy, probing.as_policy(found))
+    write_document(json, "probe", found, request.seed)
+    raise typer.Exit(common.EXIT_STATUS[found.verdict])

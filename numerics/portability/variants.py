@@ -1,0 +1,57 @@
+"""The arithmetics that a test is run under again."""
+
+import math
+from dataclasses import dataclass, replace
+
+from numerics._formats import name_of
+from numerics._tensors import tensors_in
+from numerics.policy.arithmetic import Arithmetic
+from numerics.policy.ops import op_class
+from numerics.portability.watching import SUMMING
+from numerics.simulation.interception import Use
+from numerics.simulation.kernels.call import OpCall
+
+_MOST_PRODUCTS = 1 << 26
+"""A product with more multiplications than this keeps the order of the BLAS, which is far faster."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Simulated CUDA, with some change to it."""
+
+    order: str | None = None
+    narrowed: str | None = None
+    """Sums of this dtype get an accumulator that is too narrow."""
+    only: frozenset[Use] | None = None
+    """Where set, all other ops run on the CPU's own kernels."""
+
+    def adjust(self, call: OpCall) -> Arithmetic:
+        how, kind = call.how, op_class(str(call.op))
+        if kind not in SUMMING:
+            return how
+        if self.narrowed == name_of(call.dtype):
+            how = replace(how, accumulate=too_narrow(self.narrowed))
+        elif self.order is None:
+            return how
+        if _multiplications(call, kind) > _MOST_PRODUCTS:
+            return how
+        return replace(how, order=self.order or "sequential", variance="two_pass")
+
+
+CUDA = Variant()
+CONTROL = Variant(only=frozenset())
+"""Nothing is simulated, so only a flaky test can change its outcome."""
+ORDERS = tuple(Variant(order) for order in ("sequential", "pairwise", "shuffled"))
+
+
+def too_narrow(dtype: str) -> str:
+    return {"float64": "float32", "float32": "float16"}.get(dtype, dtype)
+
+
+def _multiplications(call: OpCall, kind: str | None) -> float:
+    tensors = tensors_in(call.args)
+    if kind == "matmul":
+        return tensors[-2].numel() * (tensors[-1].shape[-1] if tensors[-1].ndim > 1 else 1)
+    if kind == "convolution":
+        return tensors[0].numel() / tensors[0].shape[1] * tensors[1].numel() / math.prod(call.given["stride"])
+    return tensors[0].numel() * tensors[1].shape[-2] if kind == "attention" else 0

@@ -1,0 +1,51 @@
+"""Noting, without changing anything, which ops a test uses that another device computes differently."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from numerics._torch import Args, Kwargs, OpOverload, pure_form
+from numerics.program.sources import is_inside_torch_testing
+from numerics.simulation.device import Device, device_for
+from numerics.simulation.interception import SAME_EVERYWHERE, Interceptor
+
+SUMMING = frozenset(
+    ("reduction", "scan", "scatter", "matmul", "convolution", "pooling", "norm", "softmax", "attention")
+)
+
+
+@dataclass
+class Touched:
+    differing: set[str] = field(default_factory=set)
+    unmodelled: set[str] = field(default_factory=set)
+    sums: set[tuple[str, str]] = field(default_factory=set)
+    """Each op that accumulates, with its dtype."""
+
+    def __bool__(self) -> bool:
+        return bool(self.differing or self.unmodelled or self.sums)
+
+    def add(self, other: "Touched") -> None:
+        self.differing |= other.differing
+        self.unmodelled |= other.unmodelled
+        self.sums |= other.sums
+
+
+class Watch(Interceptor):
+    def __init__(self, cuda: Device) -> None:
+        super().__init__(cuda.policy)
+        self._cuda, self._cpu = cuda, device_for("pytorch-cpu")
+        self.touched = Touched()
+
+    def compute(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype, kind: str | None
+    ) -> Any:
+        site = self._cuda.site(pure_form(op) or op, args, kwargs, dtype, None)
+        there, rules = self._cuda.arithmetic(site)
+        if not rules:
+            self.touched.unmodelled.update([site.op] if kind not in SAME_EVERYWHERE else [])
+        elif (kind in SUMMING or there != self._cpu.arithmetic(site)[0]) and not is_inside_torch_testing():
+            self.touched.differing.add(site.op)
+            if kind in SUMMING:
+                self.touched.sums.add((site.op, site.dtype))
+        return op(*args, **kwargs)

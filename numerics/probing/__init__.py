@@ -1,0 +1,1 @@
+"""Finding from outside, with crafted inputs, how a backend accumulates."""

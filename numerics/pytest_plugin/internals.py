@@ -1,0 +1,74 @@
+"""Every use of pytest's private APIs. Pytest has no public way to run a test twice."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+_REPORTING = (
+    "pytest_runtest_logreport",
+    "pytest_exception_interact",
+    "pytest_warning_recorded",
+    "pytest_enter_pdb",
+)
+
+
+def run_unreported(item: pytest.Item) -> list[pytest.TestReport]:
+    """Set the test up, call it and tear it down. Fixtures wider than a function stay."""
+    if getattr(item, "_instance", None) is not None:  # A method gets a new `self`.
+        del item._instance  # type: ignore[attr-defined]
+        item._obj = None  # type: ignore[attr-defined]
+    return runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
+
+
+def finish_teardown(item: pytest.Item, following: pytest.Item | None) -> pytest.TestReport | None:
+    """Tear down what `following` does not need. Gives a report only if that fails."""
+    capture = item.config.pluginmanager.getplugin("capturemanager")
+    following = None if item.session.shouldfail or item.session.shouldstop else following
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        call = pytest.CallInfo.from_call(
+            lambda: item.session._setupstate.teardown_exact(following),
+            "teardown",
+            (KeyboardInterrupt, pytest.exit.Exception),
+        )
+    return item.ihook.pytest_runtest_makereport(item=item, call=call) if call.excinfo else None
+
+
+@contextlib.contextmanager
+def muted(config: pytest.Config) -> Iterator[list[pytest.TestReport]]:
+    """Keep reports from every plugin. Those that subtests send while they run are collected instead."""
+    manager: Any = config.pluginmanager
+    execute, held = manager._inner_hookexec, []
+
+    def filtered(name: str, methods: Any, kwargs: Any, firstresult: bool) -> Any:
+        if name == "pytest_runtest_logreport":
+            held.append(kwargs["report"])
+        return [] if name in _REPORTING else execute(name, methods, kwargs, firstresult)
+
+    manager._inner_hookexec = filtered
+    try:
+        yield held
+    finally:
+        manager._inner_hookexec = execute
+
+
+def active_fixtures(item: pytest.Item) -> list[pytest.FixtureDef[Any]]:
+    """The fixtures of the running test, each after those that it requests."""
+    return list(getattr(getattr(item, "_request", None), "_fixture_defs", {}).values())
+
+
+@contextlib.contextmanager
+def rebuilt(fixtures: Iterable[pytest.FixtureDef[Any]], requests: dict[Any, Any]) -> Iterator[None]:
+    """Have wide fixtures set up anew inside the block, and give them their old values back after it."""
+    saved = [(each, each.cached_result, each._finalizers) for each in fixtures]
+    for each, _, _ in saved:
+        each.cached_result, each._finalizers = None, []  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        for each, result, finalizers in reversed(saved):
+            with contextlib.suppress(Exception):
+                each.finish(requests[each])
+            each.cached_result, each._finalizers = result, finalizers  # type: ignore[misc]

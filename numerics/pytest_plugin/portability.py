@@ -1,0 +1,100 @@
+"""`--numerics-portability` and `--numerics-sensitivity`: a verdict on each test, beside its own outcome."""
+
+import functools
+from typing import Any
+
+import pytest
+
+from numerics.portability import assessing
+from numerics.portability.assessing import NoAnswerError
+from numerics.portability.records import FLAGS, NON_PORTABLE, UNKNOWN, Finding
+from numerics.portability.variants import CONTROL
+from numerics.pytest_plugin import internals, options, transport
+from numerics.pytest_plugin.reruns import FirstRun, Reruns
+from numerics.reporting.documents import plain
+from numerics.reporting.portability import finding_lines
+from numerics.reporting.text import as_plain
+from numerics.simulation.device import Device, device_for
+
+CASE_FINDINGS = pytest.StashKey[dict[str, list[Finding]]]()
+"""What `check_numerics` found out about its own cases, by question."""
+
+
+def cuda_device(config: pytest.Config) -> Device:
+    return device_for("pytorch-cuda", config.getoption("numerics_gpu"))
+
+
+class Portability:
+    def __init__(self, config: pytest.Config) -> None:
+        self._questions = options.questions(config)
+        self._reruns = Reruns(cuda_device(config))
+        config.pluginmanager.register(self._reruns, "numerics-reruns")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        first = self._reruns.first(item)
+        if cancel := getattr(item.ihook, "pytest_timeout_cancel_timer", None):
+            cancel(item=item)  # pytest-timeout's limit is for the test, not for its reruns.
+        if self._fails_only_when_watched(item, first):
+            first = self._reruns.first(item, watched=False)
+            findings = dict.fromkeys(
+                self._questions, Finding(UNKNOWN, reason="it cannot run under a dispatch mode")
+            )
+        else:
+            findings = {question: self._answer(question, item, first) for question in self._questions}
+        if failure := internals.finish_teardown(item, nextitem):
+            first.reports[-1] = failure if first.reports[-1].passed else first.reports[-1]
+        self._report(item, first.reports, findings)
+        for report in first.reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def _fails_only_when_watched(self, item: pytest.Item, first: FirstRun) -> bool:
+        if first.passed is not False or first.subtests or CASE_FINDINGS in item.stash:
+            return False
+        try:
+            again = functools.partial(self._reruns.again, item, first)
+            return all(again(None).passed and not again(CONTROL).passed for _ in range(3))
+        except NoAnswerError:
+            return False
+
+    def _answer(self, question: str, item: pytest.Item, first: FirstRun) -> Finding:
+        if found := item.stash.get(CASE_FINDINGS, {}).get(question):
+            return max(
+                found,
+                key=lambda each: (
+                    each.verdict == NON_PORTABLE,
+                    each.verdict in FLAGS,
+                    each.verdict == UNKNOWN,
+                ),
+            )
+        if first.passed is None:
+            return Finding(UNKNOWN, reason="it was skipped")
+        assess = assessing.portability if question == "portability" else assessing.sensitivity
+        return assess(first.passed, first.touched, functools.partial(self._reruns.again, item, first))
+
+    def _report(
+        self, item: pytest.Item, reports: list[pytest.TestReport], findings: dict[str, Finding]
+    ) -> None:
+        mark = item.get_closest_marker("numerics_accept")
+        reason = mark and str(next(iter(mark.args), mark.kwargs.get("reason", ""))).strip()
+        row: dict[str, Any] = {"id": item.nodeid, "accepted": reason or None}
+        for question, finding in findings.items():
+            details = plain(finding)
+            row[question] = details.pop("verdict")
+            row |= details if question == "portability" else {"sensitivity_details": details}
+        transport.post(item, "tests", row)
+        transport.attach(item, reports[-1])
+        flagged = [each for each in findings.values() if each.verdict in FLAGS]
+        call = next((each for each in reports if each.when == "call"), None)
+        if item.config.getoption("numerics_strict") and flagged and not reason and call and not call.failed:
+            lines = [
+                line for each in flagged for line in finding_lines(item.nodeid, each.verdict, plain(each))
+            ]
+            accept = (
+                'To keep it as it is, add @pytest.mark.numerics_accept("the reason"). The reason is required.'
+            )
+            call.outcome, call.longrepr = "failed", f"{as_plain(lines)}\n{accept}"
+            vars(call).pop("wasxfail", None)

@@ -1,0 +1,79 @@
+"""What a rule's `when` can ask: the torch flags in force, and the form of a call."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics.simulation.kernels.call import dims_of
+
+_GRAIN = 32768
+"""Below this many elements, PyTorch's CPU kernels use one thread."""
+SCALAR_OPS = ("add", "sub", "rsub", "mul", "div", "pow")
+
+
+def torch_flags(dtype: torch.dtype) -> Iterator[str]:
+    """Read through the new precision API, which reflects the old one and never raises."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul
+    if matmul.fp32_precision == "tf32":
+        yield "matmul_tf32"
+    if backends.cudnn.conv.fp32_precision == "tf32" and backends.cudnn.enabled:
+        yield "convolution_tf32"
+    half = "bf16" if dtype == torch.bfloat16 else "fp16"
+    if getattr(matmul, f"allow_{half}_reduced_precision_reduction"):
+        yield "reduced_precision_reduction"
+    if matmul.allow_fp16_accumulation and dtype == torch.float16:
+        yield "half_accumulation"
+    if torch.are_deterministic_algorithms_enabled():
+        yield "deterministic"
+
+
+def scalar_traits(name: str, given: dict[str, Any], dtype: torch.dtype) -> Iterator[str]:
+    scalar = given.get("other", given.get("exponent"))
+    if not isinstance(scalar, int | float):
+        yield from ["inexact_scalar"] if given.get("alpha", 1) != 1 else []
+    elif name == "div":
+        yield from ["scalar_divisor"] if abs(math.frexp(scalar)[0]) != 0.5 else []
+    elif dtype.itemsize == 2:
+        cubes = name == "pow" and scalar == 3
+        if cubes or given.get("alpha", 1) != 1 or torch.tensor(float(scalar)).to(dtype).item() != scalar:
+            yield "inexact_scalar"
+
+
+def call_traits(name: str, given: dict[str, Any]) -> Iterator[str]:
+    values = next(iter(given.values()), None)
+    if not isinstance(values, Tensor):
+        return
+    if "dim" in given or name in ("sum", "nansum", "mean", "prod"):
+        dims = dims_of(values, given.get("dim"))
+        length = torch.Size([values.shape[dim] for dim in dims]).numel()
+        holds = {
+            "last_dim": dims == [values.ndim - 1],
+            "one_result": length == values.numel(),
+            "short": length <= 32,
+            "multithreaded": values.numel() > _GRAIN and torch.get_num_threads() > 1,
+        }
+        yield from (trait for trait, held in holds.items() if held)
+    if values.ndim in (4, 5) and not values.is_contiguous() and values.movedim(1, -1).is_contiguous():
+        yield "channels_last"
+    if given.get("training"):
+        yield "training"
+    if name == "batch_norm" and all(
+        given.get(key) is None or given[key].dtype == values.dtype for key in ("weight", "running_mean")
+    ):
+        yield "no_float32_parameters"
+    if name == "convolution" and given["transposed"]:
+        yield "transposed"
+    elif name == "convolution" and given["groups"] == values.shape[1] > 1:
+        yield "depthwise"
+    if name == "index_add" and (
+        values.ndim == 1 or given["index"].dtype != torch.int64 or given["alpha"] != 1
+    ):
+        yield "elementwise_loop"
+    if name == "index_put" and values.shape[len(given["indices"]) :].numel() > 32:
+        yield "wide_slices"
+    if sum(given.get("output_size") or ()) > 128:
+        yield "large"

@@ -1,0 +1,121 @@
+"""Running any PyTorch code under a policy's `model` rules, as a dispatch mode."""
+
+import contextlib
+import traceback
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._formats import name_of
+from numerics._logging import is_verbose
+from numerics._tensors import map_tensors, results_of, tensors_in
+from numerics._torch import Args, Kwargs, OpOverload, named_arguments, pure_form
+from numerics.policy.arithmetic import Arithmetic, gpu_name
+from numerics.policy.rules import Origin, Site
+from numerics.program.sources import calling_line
+from numerics.simulation.device import Device
+from numerics.simulation.interception import SAME_EVERYWHERE, Interceptor, Use
+from numerics.simulation.kernels import has_own_kernel, run_kernel
+from numerics.simulation.kernels.call import OpCall
+from numerics.simulation.rounding import narrow
+
+Adjustment = Callable[[OpCall], Arithmetic]
+
+
+class Simulation(Interceptor):
+    """Gives each op the values that the device would. Shapes, strides and errors stay PyTorch's."""
+
+    def __init__(
+        self,
+        device: Device,
+        seed: int = 0,
+        adjust: Adjustment | None = None,
+        only: Collection[Use] | None = None,
+        trace: bool = False,
+    ) -> None:
+        super().__init__(device.policy)
+        self.device, self._adjust, self._only, self._trace = device, adjust, only, trace or only is not None
+        self.gpu = gpu_name(device.gpu or device.policy.tables["device.gpu"].value)
+        self._generator = torch.Generator().manual_seed(seed)
+        self.where: Site | None = None
+        """The graph node that is running, where there is a graph."""
+        self.line: tuple[str | None, int | None] | None = None
+        self.rules: Counter[Origin] = Counter()
+        """How often each rule was used."""
+        self.unmodelled: set[str] = set()
+        """Ops that no rule describes. They ran on PyTorch's CPU kernels."""
+        self.uses: dict[Use, tuple[Origin, ...]] = {}
+
+    def compute(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype, kind: str | None
+    ) -> Any:
+        pure = pure_form(op)
+        if pure is None:
+            self.unmodelled.add(str(op))
+            return op(*args, **kwargs)
+        inputs = {
+            key: value for key, value in kwargs.items() if pure is op or key in named_arguments(pure, (), {})
+        }
+        site = self.device.site(pure, args, inputs, dtype, self.where)
+        how, origins = self.device.arithmetic(site)
+        if not origins:
+            self.unmodelled.update([site.op] if kind not in SAME_EVERYWHERE else [])
+            return op(*args, **kwargs)
+        if self._trace:
+            use = Use(site.op, site.dtype, *(self.line or calling_line()))
+            if self._only is not None and use not in self._only:
+                return op(*args, **kwargs)
+            self.uses.setdefault(use, origins)
+        self.rules.update(origins)
+        call = OpCall(pure, args, inputs, dtype, how, self.gpu, self._generator)
+        call = replace(call, how=self._adjust(call)) if self._adjust else call
+        if is_native(call, kind):
+            return op(*args, **kwargs)
+        try:
+            values = run_kernel(call, kind)  # First, since an op that works in place changes its input.
+        except Exception:
+            result = op(*args, **kwargs)  # A malformed call gets PyTorch's own error.
+            self.unmodelled.add(site.op)
+            if is_verbose():
+                traceback.print_exc()
+            return result
+        if pure is op:
+            return self._filled(_layout_of(call, kind), values, call)
+        return self._filled(op(*args, **kwargs), values, replace(call, how=Arithmetic()))
+
+    def _filled(self, result: Any, values: Any, call: OpCall) -> Any:
+        outputs = list(results_of(result))
+        for index, (output, value) in enumerate(zip(outputs, results_of(values), strict=False)):
+            if isinstance(output, Tensor) and value is not None and output.numel() == value.numel():
+                if index and call.how.saved_statistics:
+                    outputs[index] = output = output.to(getattr(torch, call.how.saved_statistics))
+                output.copy_(narrow(value, output.dtype).reshape(output.shape))
+        return type(result)(outputs) if isinstance(result, list | tuple) else result
+
+
+def is_native(call: OpCall, kind: str | None) -> bool:
+    """Whether PyTorch's own kernel already does what the policy says."""
+    how = call.how
+    if call.dtype != call.working or how.narrow_to:
+        return False
+    if kind == "pointwise":
+        return not how.function_ulp and (how.divide == "true" or call.name != "div")
+    plain = how == Arithmetic(accumulate=name_of(call.dtype))
+    return plain and (kind in ("matmul", "convolution") or not has_own_kernel(str(call.op)))
+
+
+def _layout_of(call: OpCall, kind: str | None) -> Any:
+    """PyTorch's own result, for its errors, dtypes and strides."""
+    dtypes = {each.dtype for each in tensors_in((call.args, call.kwargs)) if each.is_floating_point()}
+    if kind not in ("matmul", "convolution") or dtypes != {call.dtype} or call.dtype.itemsize > 2:
+        with contextlib.suppress(
+            NotImplementedError if dtypes == {call.dtype} and call.dtype.itemsize == 2 else ()
+        ):
+            return call.op(*call.args, **call.kwargs)
+    # The CPU has no such half-precision kernel, or a very slow one.
+    result = call.run_in(torch.float32)
+    return map_tensors(lambda each: each.to(call.dtype) if each.is_floating_point() else each, result)

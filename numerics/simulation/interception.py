@@ -1,0 +1,93 @@
+"""Finding, among the ops that PyTorch dispatches, those that a device may compute in its own way."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._formats import FLOATS, name_of
+from numerics._tensors import tensors_in
+from numerics._torch import Args, DispatchMode, Kwargs, OpOverload, decomposed
+from numerics.policy.lookup import Policy
+from numerics.policy.ops import family
+from numerics.simulation.kernels import has_own_kernel
+
+SAME_EVERYWHERE = ("movement", "integer", "comparison", "cast", "random")
+
+
+@dataclass(frozen=True)
+class Use:
+    """An op at one line of source, in one dtype."""
+
+    op: str
+    dtype: str
+    file: str | None
+    line: int | None
+
+
+def arithmetic_dtype(op: OpOverload, op_class: str | None, args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    """The floating dtype that a call computes in, or None where no device could do it differently."""
+    tensors = tensors_in((args, kwargs))
+    if any(
+        type(each) not in (Tensor, torch.nn.Parameter)
+        or not each.is_cpu
+        or each.layout != torch.strided
+        or each.is_nested
+        for each in tensors
+    ):
+        return None
+    if str(kwargs.get("device") or "cpu") != "cpu" or any(
+        each.is_complex() or not each.numel() for each in tensors
+    ):
+        return None
+    floats = [each for each in tensors if each.is_floating_point()]
+    asked = kwargs.get("dtype")
+    if op_class == "cast":
+        target = tensors[0].dtype if len(tensors) > 1 else asked
+        to_integer = target is not None and not (
+            target.is_floating_point or target.is_complex or target == torch.bool
+        )
+        dtype = tensors[-1].dtype if to_integer else None
+    elif op_class == "range":
+        fractional = family(str(op)) != "arange" or any(isinstance(each, float) for each in args)
+        dtype = asked or (torch.get_default_dtype() if fractional else None)
+    elif floats:
+        sized = [each.dtype for each in floats if each.ndim] or [each.dtype for each in floats]
+        dtype = asked or (
+            functools.reduce(torch.promote_types, sized) if op_class == "pointwise" else sized[0]
+        )
+    else:  # An integer input gives the default dtype, or an exact integer.
+        return None
+    return dtype if name_of(dtype) in FLOATS else None
+
+
+class Interceptor(DispatchMode):
+    """Finds the ops that a device may compute in its own way."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._kinds: dict[Any, tuple[bool, str | None]] = {}
+        self._classes = policy
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in self._kinds:
+            kind = self._classes.class_of(str(op))
+            computes = kind not in SAME_EVERYWHERE or has_own_kernel(str(op))
+            draws = "rrelu" in str(op)  # Simulating runs an op twice, which would use up random numbers.
+            self._kinds[op] = isinstance(op, OpOverload) and computes and not draws, kind
+        matters, kind = self._kinds[op]
+        if not matters:
+            return op(*args, **kwargs)
+        # In inference mode, composite ops arrive whole. Elsewhere they arrive as their parts.
+        if (parts := decomposed(self, op, args, kwargs)) is not NotImplemented:
+            return parts
+        dtype = arithmetic_dtype(op, kind, args, kwargs)
+        return op(*args, **kwargs) if dtype is None else self.compute(op, args, kwargs, dtype, kind)
+
+    def compute(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype, kind: str | None
+    ) -> Any:
+        raise NotImplementedError

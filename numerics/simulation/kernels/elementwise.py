@@ -1,0 +1,116 @@
+"""Pointwise ops, ranges and casts."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._formats import FORMATS
+from numerics.simulation.kernels.call import OpCall
+from numerics.simulation.rounding import narrow, ulp
+from numerics.simulation.summation import divided
+
+_WITHIN_ONE = frozenset(("sin", "cos", "tanh", "erf", "sigmoid"))
+_MIXER = 0x9E3779B97F4A7C15 - 2**64
+
+
+def _scalar(value: Any) -> float | None:
+    """Devices treat a 0-D tensor as they treat a Python number only if it was one."""
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def pointwise(call: OpCall) -> Any:
+    given, how = call.given, call.how
+    if how.function_ulp and call.dtype != torch.float64 and not _is_special_power(call):
+        return _with_function_error(call, call.run_in(torch.float64, **_operands(call)))
+    divisor = (
+        _scalar(given.get("other")) if call.name == "div" and given.get("rounding_mode") is None else None
+    )
+    if divisor and how.divide == "reciprocal":
+        return divided(call.first.to(call.working), divisor, how)
+    if "steps" in how.rounds and call.name == "pow" and _scalar(given["exponent"]) == 3:
+        return call.rounded("steps", call.first.float().square()) * call.first
+    scaled = "self" if call.name == "rsub" else "other"
+    if "steps" in how.rounds and given.get("alpha", 1) != 1 and isinstance(given.get(scaled), Tensor):
+        product = call.rounded("steps", given[scaled].float() * given["alpha"])
+        return call.run_in(call.working, **{scaled: product, "alpha": 1})
+    return call.run_in(call.working, **_operands(call))
+
+
+def _operands(call: OpCall) -> dict[str, Any]:
+    if "scalar" not in call.how.rounds:
+        return {}
+    numbers = {key: _scalar(call.given.get(key)) for key in ("other", "exponent")}
+    return {
+        key: torch.tensor(value).to(call.dtype).item() for key, value in numbers.items() if value is not None
+    }
+
+
+def _is_special_power(call: OpCall) -> bool:
+    return call.name == "pow" and _scalar(call.given["exponent"]) in (0, 1, 2, 3, -1, -2, 0.5, -0.5)
+
+
+def _with_function_error(call: OpCall, exact: Any) -> Tensor:
+    """Off by up to the bound, mostly by far less, and always alike for one value.
+
+    A result that float32 holds exactly, such as exp(0), stays exact.
+    """
+    exact = (exact[0] if isinstance(exact, tuple) else exact).double()
+    size = exact.abs()
+    step = ulp(size, FORMATS["float32"])
+    chance = (size.view(torch.int64) * _MIXER).double().mul_(2.0**-63)
+    inexact = (size - size.float()).abs_() > step / 1024
+    noisy = torch.where(
+        inexact, size + chance.pow_(3).mul_(step).mul_(max(call.how.function_ulp - 0.5, 0)), size
+    )
+    return noisy.clamp_(0, 1 if call.name in _WITHIN_ONE else math.inf).copysign_(exact).float()
+
+
+def arange(call: OpCall) -> Tensor:
+    """start + step * index in the accumulator's format. `blocked` restarts each block from a stored value."""
+    given, dtype = call.given, getattr(torch, call.how.accumulate or "float64")
+    start, step = given.get("start", 0), given.get("step", 1)
+    index = torch.arange(math.ceil((given["end"] - start) / step), dtype=torch.float64)
+    start, step = (narrow(torch.tensor(each, dtype=torch.float64), dtype).item() for each in (start, step))
+    if call.how.order != "blocked":
+        return narrow(start + step * index, dtype)
+    offset = torch.where(index < len(index) - len(index) % (2 * call.how.block), index % call.how.block, 0)
+    base = narrow(start + step * (index - offset), dtype)
+    return torch.where(offset == 0, base, narrow(narrow(base, call.dtype).double() + step * offset, dtype))
+
+
+def linspace(call: OpCall) -> Tensor | None:
+    """Filled from both ends, with a step that is held in the op's dtype."""
+    count = call.given["steps"]
+    if count < 2:
+        return None
+    start, end = (torch.tensor(float(call.given[key]), dtype=call.dtype) for key in ("start", "end"))
+    step = ((end - start) / (count - 1)).double()
+    index = torch.arange(count, dtype=torch.float64)
+    rising, falling = call.rounded("steps", step * index), call.rounded("steps", step * (count - 1 - index))
+    return torch.where(index < count // 2, start + rising, end - falling)
+
+
+def float_to_int(call: OpCall) -> Tensor | None:
+    """Out of range, a cast is undefined. Types under 32 bits are cut from a wider integer."""
+    source = call.given.get("src", call.first)
+    target = call.first.dtype if "src" in call.given else call.given["dtype"]
+    if (
+        call.how.float_to_int is None
+        or target is None
+        or target == torch.bool
+        or not source.is_floating_point()
+    ):
+        return None
+    if target.is_floating_point or target.is_complex:
+        return None
+    through = torch.int64 if target in (torch.int64, torch.uint8, torch.uint32, torch.uint64) else torch.int32
+    limits, values = torch.iinfo(through), source.double().trunc()
+    outside = values.isnan() | (values < limits.min) | (values >= -float(limits.min))
+    result = values.masked_fill(outside, 0).to(through).masked_fill_(outside, limits.min)
+    if call.how.float_to_int == "saturate":
+        result.masked_fill_(outside & (values > 0), limits.max)
+        if through == torch.int32 and source.dtype != torch.float64:
+            result.masked_fill_(values.isnan(), 0)
+    return result.to(target).expand(call.first.shape)

@@ -1,0 +1,78 @@
+"""Ops that add into indexed places, and pooling and resampling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics.simulation.kernels.call import OpCall
+from numerics.simulation.summation import accumulator, reduce, scatter
+
+
+def scattered(call: OpCall) -> Tensor | None:
+    given, totals = call.given, call.first
+    if given.get("reduce", "sum") != "sum" or not given.get("include_self", True) or not totals.ndim:
+        return None
+    slots = torch.arange(totals.numel()).reshape(totals.shape)
+    if call.name == "index_put":
+        if not given["accumulate"]:
+            return None
+        places = torch.ops.aten.index(slots, given["indices"])
+        values = given["values"].reshape(given["values"].shape[max(given["values"].ndim - places.ndim, 0) :])
+        values = values.expand(places.shape)
+    elif call.name == "index_add":
+        places, values = slots.index_select(given["dim"], given["index"]), given["source"] * given["alpha"]
+    else:
+        places = slots.gather(given["dim"], given["index"])
+        values = given["src"][tuple(map(slice, places.shape))]
+    return scatter(totals.flatten(), places.flatten(), values.flatten(), call.how, call.generator)
+
+
+def average_pool(call: OpCall) -> Tensor:
+    """PyTorch's float32 kernel adds each window in sequence, so it serves unless the policy differs."""
+    values = call.first
+    if accumulator(call.how).itemsize > 2 and call.how.order in (None, "sequential"):
+        return call.run_in(call.working)
+    shares = call.run_in(torch.float64, self=torch.ones_like(values))
+    dims = 3 if "3d" in call.name else 2
+    windows, inside = values, torch.ones(values.shape[-dims:], dtype=torch.float64)
+    for dim in range(dims):
+        places, valid = _windows(call, dim, dims, values.shape[dim - dims], shares.shape[dim - dims])
+        # The dim becomes the results, and the window goes last.
+        windows, inside = (
+            each.movedim(-dims, -1)[..., places].where(valid, 0).movedim(-2, -dims - 1)
+            for each in (windows, inside)
+        )
+    sums = reduce(windows.flatten(-dims), call.how, call.generator)
+    return sums.double() * shares / inside.flatten(-dims).sum(-1)
+
+
+def _windows(call: OpCall, dim: int, dims: int, size: int, results: int) -> tuple[Tensor, Tensor]:
+    index = torch.arange(results)
+    if "adaptive" in call.name:
+        starts, ends = index * size // results, -(-(index + 1) * size // results)
+    else:
+        given = call.given
+        kernel, stride, padding = (
+            (list(each) * dims)[dim]
+            for each in (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
+        )
+        starts = index * stride - padding
+        starts, ends = starts.clamp(min=0), (starts + kernel).clamp(max=size)
+    places = starts[:, None] + torch.arange(int((ends - starts).max()))
+    return places.clamp(max=size - 1), places < ends[:, None]
+
+
+def resample(call: OpCall) -> Any:
+    """With `steps`, the width is resampled and stored before the other dims are."""
+    if "steps" not in call.how.rounds or call.first.ndim != 4:
+        return call.run_in(call.working)
+    height, width = call.given["output_size"]
+    wide = call.run_in(call.working, output_size=[call.first.shape[2], width], scales_h=None)
+    return call.run_in(
+        call.working, self=call.rounded("steps", wide), output_size=[height, width], scales_w=None
+    )
+
+
+def embedding_bag(call: OpCall) -> Any:
+    return call.run_in(call.working)[:1]

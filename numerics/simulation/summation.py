@@ -1,0 +1,142 @@
+"""Adding and multiplying in a given format and order, with every step rounded."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from numerics.policy.arithmetic import Arithmetic
+from numerics.simulation.rounding import narrow
+
+_NUMPY = {torch.add: np.add, torch.mul: np.multiply}
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def accumulator(how: Arithmetic) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, how.accumulate or "float64")
+    return dtype
+
+
+def _running(values: Tensor, dim: int, combine: object) -> Tensor:
+    """One after another along `dim`. NumPy's accumulate is a plain loop in the array's own dtype."""
+    result = torch.empty_like(values, memory_format=torch.contiguous_format)
+    with np.errstate(all="ignore"):
+        _NUMPY[combine].accumulate(_array(values), axis=dim, out=_array(result))  # type: ignore[index]
+    return result
+
+
+def padded(values: Tensor, length: int, fill: float = 0.0) -> Tensor:
+    missing = length - values.shape[-1]
+    return torch.nn.functional.pad(values, (0, missing), value=fill) if missing else values
+
+
+def power_of_two(count: float) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << max(math.ceil(count) - 1, 0).bit_length()
+
+
+def lanes_for(count: int, how: Arithmetic) -> int:
+    """How many interleaved partial sums a blocked reduction keeps: more, until none is longer than `run`."""
+    return min(how.block * power_of_two(count / (how.block * how.run)), power_of_two(count))
+
+
+def shuffled(values: Tensor, generator: torch.Generator | None) -> Tensor:
+    return values[
+        ..., torch.randperm(values.shape[-1], generator=generator or torch.Generator().manual_seed(0))
+    ]
+
+
+def reduce(
+    values: Tensor, how: Arithmetic, generator: torch.Generator | None = None, product: bool = False
+) -> Tensor:
+    """The sum or product over the last dim, in the accumulator's dtype."""
+    dtype, count = accumulator(how), values.shape[-1]
+    combine, neutral = (torch.mul, 1.0) if product else (torch.add, 0.0)
+    if how.order is None or count == 0:
+        if dtype.itemsize > 2 or count == 0:
+            return narrow(values.double().prod(-1) if product else values.sum(-1, dtype=torch.float64), dtype)
+        order = "blocked"  # A narrow accumulator rounds in any order, so take the usual one.
+    else:
+        order = how.order
+    values = narrow(values, dtype)
+    if order in ("sequential", "shuffled"):
+        return _running(shuffled(values, generator) if order == "shuffled" else values, -1, combine)[..., -1]
+    if order == "pairwise":
+        values = padded(values, power_of_two(count), neutral)
+        while values.shape[-1] > 1:
+            values = combine(values[..., 0::2], values[..., 1::2])
+        return values[..., 0]
+    lanes = lanes_for(count, how)
+    rows = padded(values, lanes * math.ceil(count / lanes), neutral).unflatten(-1, (-1, lanes))
+    if rows.shape[-2] > 64:
+        values = _running(rows, -2, combine)[..., -1, :]
+    else:
+        values = rows[..., 0, :]
+        for step in range(1, rows.shape[-2]):
+            values = combine(values, rows[..., step, :])
+    values = padded(values, power_of_two(lanes), neutral)
+    while (half := values.shape[-1] // 2) > 0:
+        values = combine(values[..., :half], values[..., half:])
+    return values[..., 0]
+
+
+def scan(values: Tensor, how: Arithmetic, product: bool = False) -> Tensor:
+    """Running sums or products over the last dim.
+
+    `pairwise` is one Sklansky tree. `blocked` is such a tree for each block, plus a carry.
+    """
+    combine, neutral = (torch.mul, 1.0) if product else (torch.add, 0.0)
+    count = values.shape[-1]
+    if how.order is None and accumulator(how).itemsize > 2:
+        return narrow(
+            values.double().cumprod(-1) if product else values.double().cumsum(-1), accumulator(how)
+        )
+    values = narrow(values, accumulator(how))
+    if how.order not in ("pairwise", "blocked"):
+        return _running(values, -1, combine)
+    size = power_of_two(count if how.order == "pairwise" else min(count, how.block))
+    blocks = padded(values, size * math.ceil(count / size), neutral).unflatten(-1, (-1, size)).clone()
+    for level in range(size.bit_length() - 1):
+        halves = blocks.unflatten(-1, (-1, 2, 1 << level))
+        halves[..., 1, :] = combine(halves[..., 1, :], halves[..., 0, -1:])
+    carries = _running(blocks[..., -1], -1, combine)
+    blocks[..., 1:, :] = combine(blocks[..., 1:, :], carries[..., :-1, None])
+    return blocks.flatten(-2)[..., :count]
+
+
+def scatter(
+    totals: Tensor, places: Tensor, values: Tensor, how: Arithmetic, generator: torch.Generator
+) -> Tensor:
+    """Add flat `values` into a copy of flat `totals`, at `places`."""
+    dtype = accumulator(how)
+    if how.order is None and dtype.itemsize > 2:
+        return narrow(totals.double().index_add(0, places, values.double()), dtype)
+    totals, values = narrow(totals, dtype).clone(), narrow(values, dtype)
+    if how.order in ("pairwise", "blocked") and len(places):
+        places, order = places.sort(stable=True)
+        slots, slot, counts = places.unique_consecutive(return_inverse=True, return_counts=True)
+        table = values.new_zeros(len(slots), int(counts.max()))
+        table[slot, torch.arange(len(places)) - (counts.cumsum(0) - counts)[slot]] = values[order]
+        return totals.index_put_((slots,), totals[slots] + reduce(table, how))
+    if how.order == "shuffled":
+        order = torch.randperm(len(places), generator=generator)
+        places, values = places[order], values[order]
+    with np.errstate(all="ignore"):
+        np.add.at(_array(totals), places.numpy(), _array(values))
+    return totals
+
+
+def divided(total: Tensor, count: float | Tensor, how: Arithmetic) -> Tensor:
+    """`total / count` in at least float32, by a true division or by the reciprocal."""
+    total = total if total.dtype.itemsize > 2 else total.float()
+    count = torch.as_tensor(count, dtype=torch.float64)
+    return (
+        total * (1 / count).to(total.dtype) if how.divide == "reciprocal" else total / count.to(total.dtype)
+    )

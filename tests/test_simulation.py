@@ -1,0 +1,246 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from examples.models import encoder, large_mean
+from numerics import NumericsError, compare, load_policy, measure, simulate
+from numerics.simulation import tensor_core_dot
+
+from .doubles import ROOT, require
+
+MEASURED = Path(ROOT.parent / "shared" / "tensor-core" / "measured.npz")
+
+
+@pytest.fixture
+def model_policy(policy_file):
+    return lambda settings: policy_file(f'[[rule]]\nrole = "model"\n{settings}')
+
+
+@pytest.mark.skipif(not MEASURED.exists(), reason="the GPU measurements are not distributed with the project")
+def test_tensor_cores_match_the_gpus_bit_for_bit():
+    with np.load(MEASURED) as sets:
+        assert len(sets.files) == 18
+        for name in sets.files:
+            table, (gpu, factors, result) = torch.from_numpy(sets[name]), name.split("_")
+            a, b = table[:, :-2].chunk(2, 1)
+            got = tensor_core_dot(a, b, table[:, -2], gpu=gpu, input=factors, output=result)
+            assert torch.equal(got.view(torch.int32), table[:, -1].view(torch.int32)), name
+
+
+def test_tensor_cores_on_odd_input():
+    a = torch.tensor([[1.0, torch.inf], [0, 0], [torch.inf, -torch.inf]])
+    got = tensor_core_dot(a, torch.ones(3, 2), torch.zeros(3), gpu="A100", input="bf16", output="fp32")
+    assert str(got.tolist()) == "[inf, 0.0, nan]"
+    with pytest.raises(NumericsError, match="v100 has no"):
+        tensor_core_dot(a, a, torch.zeros(3), gpu="v100", input="tf32", output="fp32")
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_products_use_tensor_cores_when_asked(model_policy, gpu):
+    policy = model_policy(
+        'class = ["matmul", "convolution"]\naccumulate = "float32"\ntf32 = true\ntensor_cores = true'
+    )
+    a, b = torch.randn(40, 36), torch.randn(36)
+    wanted = tensor_core_dot(a, b.expand(40, 36), torch.zeros(40), gpu=gpu, input="tf32", output="fp32")
+    with simulate(policy, gpu=gpu):
+        assert torch.equal(a @ b, wanted)
+        assert torch.equal(F.conv2d(a.view(40, 4, 3, 3), b.view(1, 4, 3, 3)).flatten(), wanted)
+
+
+def test_torch_flags_and_the_gpu_are_honoured(torch_flags):
+    a = torch.randn(32, 32)
+
+    def error(**options):
+        with simulate("pytorch-cuda", **options):
+            product = a @ a
+        return measure(product, a.double() @ a.double()).relative_l2
+
+    assert error() < 1e-6
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert error() > 1e-4
+        assert error(gpu="v100") < 1e-6
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def calls():
+    x, w = torch.randn(2, 4, 9, 10), torch.randn(4, 2, 3, 2)
+    index = torch.randint(4, (2, 4, 9, 10))
+    return {
+        "reductions": lambda: (
+            x.sum((1, 3)),
+            x.mean(),
+            x.prod(-1),
+            x.norm(3, 2),
+            x.logsumexp(1),
+            torch.std_mean(x, 2),
+        ),
+        "scans": lambda: (x.cumsum(1), x.cumsum(-1), x.flatten().cumsum(0), x.cumprod(2)),
+        "softmax": lambda: (
+            x.softmax(1),
+            x.log_softmax(-1),
+            F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        ),
+        "norms": lambda: (F.layer_norm(x, (9, 10)), F.group_norm(x, 2, w[:, 0, 0, 0]), F.instance_norm(x)),
+        "products": lambda: (
+            x @ x.mT,
+            torch.addmm(w[0, 0, 0, 0], x[0, 0], x[1, 1].t(), alpha=2, beta=3),
+            x[0, 0] @ x[0, 0, 0],
+        ),
+        "convolution": lambda: F.conv2d(x, w, w[:, 0, 0, 0], (2, 1), (1, 2), (1, 2), groups=2),
+        "transposed": lambda: F.conv_transpose2d(x, w, None, (2, 3), (1, 0), (1, 2), groups=2, dilation=2),
+        "pooling": lambda: (F.avg_pool2d(x, 3, 2, 1, True), F.adaptive_avg_pool3d(x, (3, 4, 7))),
+        "scatter": lambda: (x.scatter_add(1, index, x), x.index_add(2, index[0, 0, :, 0], x, alpha=2)),
+        "in-place": lambda: (x.clone().cumsum_(1).div_(3).exp_(), torch.sum(x, 1, out=torch.empty(0))),
+        "strided": lambda: F.group_norm(x.to(memory_format=torch.channels_last), 2),
+    }
+
+
+@pytest.mark.parametrize("order", ["sequential", "pairwise", "blocked", "shuffled"])
+@pytest.mark.parametrize("name", calls())
+def test_every_order_computes_the_same_function(model_policy, name, order):
+    call = calls()[name]
+    policy = model_policy(f'accumulate = "float32"\norder = "{order}"\nblock = 4\nvariance = "welford"')
+    with simulate(policy) as simulation:
+        got = call()
+    assert simulation.unmodelled == []
+    torch.testing.assert_close(got, call(), rtol=1e-4, atol=1e-4, check_stride=True)
+
+
+def test_inference_mode_autograd_and_errors():
+    x = torch.ones(4096, 2, dtype=torch.half, requires_grad=True)
+    with simulate("pytorch-cuda") as simulation:
+        with torch.inference_mode():
+            assert x.cumsum(0)[-1, 0] == 2048
+            assert F.conv1d(torch.full((1, 2, 1), 1 + 2**-12), torch.ones(1, 2, 1)) == 2
+        x.cumsum(0).float().sum().backward()
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            x @ x
+        with pytest.raises(RuntimeError, match="dtype"):
+            x.t() @ x.float()
+    assert x.grad[0, 0] == 2048
+    assert {each["evidence"] for each in simulation.evidence} <= {"source", "assumed"}
+    assert x.cumsum(0)[-1, 0] == 4096
+
+
+def test_function_error_is_bounded_repeatable_and_spares_exact_points():
+    x = torch.randn(20_000)
+    with simulate("pytorch-cuda"):
+        got, again, points = x.exp(), x.flip(0).exp().flip(0), torch.tensor([0.0, 20.0]).tanh()
+    assert 1 < measure(got, x.double().exp()).max_ulp <= 2
+    assert torch.equal(got, again)
+    assert points.tolist() == [0, 1]
+
+
+def test_atomics_vary_with_the_seed_and_not_in_deterministic_mode():
+    index, values = torch.zeros(5000).long(), torch.randn(5000)
+
+    def total(seed):
+        with simulate("pytorch-cuda", seed=seed):
+            return torch.zeros(1).index_add(0, index, values).item()
+
+    assert total(0) == total(0) != total(1)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert total(0) == total(1)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_out_of_range_casts():
+    values = torch.tensor([torch.inf, -torch.inf, torch.nan, 3e9, -1.5])
+    with simulate("pytorch-cuda"):
+        assert values.int().tolist() == [2**31 - 1, -(2**31), 0, 2**31 - 1, -1]
+    with simulate("pytorch-cpu"):
+        assert values.int().tolist() == [-(2**31)] * 4 + [-1]
+
+
+@pytest.mark.parametrize("backend", ["sim:pytorch-cpu", "sim:pytorch-cuda@a100", "sim:tensorrt"])
+def test_sound_models_pass_and_say_that_it_is_simulated(backend):
+    (result,) = compare(*encoder(), backends=backend, dtype="float16").results
+    assert (result.verdict, result.basis) == ("pass", "simulated")
+    assert result.details["evidence"]
+
+
+def test_tensorrt_says_which_choice_breaks():
+    args = torch.rand(4, 16384), torch.rand(16384, 4)
+
+    def model(a, b):
+        return (a @ b).mean(-1)
+
+    (result,) = compare(model, args, backends="sim:tensorrt", dtype="float16").results
+    assert result.verdict == "fail"
+    assert "float16-matmul" in result.reason
+    assert result.details["choices"]["float16-reduce"] == "pass"
+    assert compare(model, args, backends="sim:tensorrt+float16-reduce", dtype="float16").verdict == "pass"
+
+
+def test_what_is_not_modelled_is_no_pass():
+    (result,) = compare(torch.linalg.inv, torch.eye(3) * 2, backends="sim:pytorch-cuda").results
+    assert (result.verdict, "linalg_inv" in result.reason) == ("inconclusive", True)
+    with pytest.raises(NumericsError, match="no model rule"):
+        compare(torch.exp, torch.ones(1), backends="sim:default")
+
+
+def test_every_shipped_model_rule_names_its_evidence():
+    for name in ("pytorch-cpu", "pytorch-cuda", "tensorrt"):
+        assert all(rule.settings.get("source") for rule in load_policy(name).rules if rule.role == "model")
+    assert all(rule.settings.get("evidence") != "measured" for rule in load_policy("pytorch-cuda").rules)
+
+
+def probed(cli, backend, *options):
+    return {
+        (row["op"], row["dtype"]): row for row in cli("probe", "--backend", backend, *options).json["probes"]
+    }
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="the policy was measured with AVX2"
+)
+def test_the_cpu_policy_matches_the_real_cpu(cli):
+    options = ["--dtype", "float32,float16,bfloat16"]
+    real, modelled = (
+        probed(cli, backend, *options) | probed(cli, backend, "--op", "index_add,index_put")
+        for backend in ("cpu", "sim:pytorch-cpu")
+    )
+    assert len(real) == 39
+    for key, row in real.items():
+        assert row["accumulate"] == modelled[key]["accumulate"] != "unknown", key
+        if "matmul" not in key[0] and "convolution" not in key[0]:  # Their order is the BLAS's.
+            assert row["order"] == modelled[key]["order"], key
+
+
+@pytest.mark.parametrize("order", ["sequential", "pairwise", "blocked"])
+@pytest.mark.parametrize(
+    ("dtype", "accumulate"),
+    [("float32", "float32"), ("float16", "float16"), ("bfloat16", "float32"), ("float32", "float64")],
+)
+def test_probing_a_simulation_gives_its_policy_back(cli, model_policy, dtype, accumulate, order):
+    rows = probed(cli, f"sim:{model_policy(f'{accumulate = }{chr(10)}{order = }')}", "--dtype", dtype)
+    assert len(rows) == 11
+    for (op, _), row in rows.items():
+        hidden = any(word in op for word in ("var", "softmax", "norm"))
+        visible = not hidden or (accumulate == dtype and (dtype == "float32" or order == "sequential"))
+        assert (row["accumulate"], row["order"]) == (accumulate, order if visible else "unknown"), op
+        assert visible or row["note"]
+
+
+def test_a_narrow_accumulator_fails_the_policy_and_a_wide_one_is_noted(cli):
+    run = cli("probe", "--backend", "cpu", "--op", "var", "--dtype", "float32", "--policy", "default")
+    assert (run.status, "wider than required" in run.out) == (0, True)
+    options = ["--backend", "sim:pytorch-cuda", "--op", "cumsum", "--dtype", "half"]
+    assert (cli("probe", *options).status, cli("probe", *options, "--policy", "default").status) == (0, 1)
+    assert cli("probe", "--op", "summ").status == 2
+
+
+def test_the_policy_probed_from_mlir_gives_its_wrong_mean(cli, tmp_path):
+    require("mlir")
+    path = tmp_path / "mlir.toml"
+    cli("probe", "--backend", "mlir", "--op", "mean", "--dtype", "float32", "--write-policy", path)
+    comparison = compare(*large_mean(), backends=["mlir", f"sim:{path}"])
+    assert [each.verdict for each in comparison.results] == ["fail", "fail"]
+    assert comparison.pairs[0].max_abs_error == 0
