@@ -162,7 +162,7 @@ def test_linalg_vector_norm_order(near):
 
 @both
 def test_matmul_order(near):
-    a, b = torch.rand(8, 20_000), torch.rand(20_000, 8)
+    a, b = torch.rand(32, 20_000), torch.rand(20_000, 32)
     assert error(a @ b, a.double() @ b.double()) < (1e-4 if near else 1e-6)
 
 
@@ -215,18 +215,17 @@ def test_avg_pool3d(near):
 
 
 @both
-def test_logsumexp(near):
-    x = torch.randn(8, 100_000) / 10
-    assert error(x.logsumexp(1), x.double().logsumexp(1)) < (1e-4 if near else 1e-7)
+def test_logsumexp_weak(near):
+    assert torch.zeros(7000 if near else 70000, dtype=half).logsumexp(0).isfinite()
 
 
 @both
-def test_linspace(near):
-    values = torch.linspace(0, 64 if near else 0.7, 65, dtype=half)
-    assert values.tolist() == ([*range(65)] if near else PINNED_LINSPACE)
-
-
-PINNED_LINSPACE = torch.linspace(0, 0.7, 65, dtype=half).tolist()
+def test_linspace_weak(near):
+    end = 64 if near else 0.7
+    assert (
+        share_rounded_once(torch.linspace(0, end, 65, dtype=half), torch.tensor(np.linspace(0, end, 65)))
+        > 0.95
+    )
 
 
 @both

@@ -42,7 +42,8 @@ def test_each_known_difference_is_flagged_and_its_near_miss_is_not(rows):
     wrong = {
         name: (row["portability"], row["reason"])
         for name, row in rows.items()
-        if row["portability"] not in (FLAGS if "[hit]" in name else ["portable"])
+        if row["portability"]
+        not in (["portable"] if "[miss]" in name else ["unknown"] if "weak" in name else FLAGS)
     }
     assert wrong == {}
     assert {row["basis"] for row in rows.values()} == {"simulated"}

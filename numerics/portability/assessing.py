@@ -15,11 +15,12 @@ from numerics.portability.records import (
     Finding,
 )
 from numerics.portability.remedies import remedy
-from numerics.portability.variants import CONTROL, CUDA, ORDERS, Variant, too_narrow
+from numerics.portability.variants import CONTROL, CUDA, EXACT, ORDERS, Variant, too_narrow
 from numerics.portability.watching import Touched
 from numerics.simulation.interception import Use
 
 _CONFIRMATIONS = 3
+_FLAKY = "it is flaky: the same arithmetic does not always give the same outcome"
 
 
 class NoAnswerError(Exception):
@@ -55,7 +56,14 @@ def _portability(passed: bool, touched: Touched, rerun: Rerun, on_cuda: bool | N
         finding = Finding(NON_PORTABLE, basis, reason)
         return _blamed(finding, CUDA, trial, rerun) if trial.passed != passed else finding
     if not passed:
-        return Finding(UNKNOWN, basis, f"it fails anyway, on the CPU and on {there}")
+        if touched.differing and rerun(CONTROL).passed:
+            raise NoAnswerError(_FLAKY)
+        finding = Finding(UNKNOWN, basis, f"it fails anyway, on the CPU and on {there}")
+        if touched.half_precision() and (exact := rerun(EXACT)).passed:
+            return _blamed(
+                replace(finding, reason=f"{finding.reason}, which are both weak here"), EXACT, exact, rerun
+            )
+        return finding
     for variant in ORDERS if touched.sums else ():
         if not (reordered := rerun(variant)).passed:
             reason = f"passes on the CPU and on {there}, and fails when sums are {variant.order}"
@@ -72,7 +80,7 @@ def _blamed(finding: Finding, variant: Variant, trial: Trial, rerun: Rerun) -> F
     flipped = trial.passed
     for _ in range(_CONFIRMATIONS):
         if rerun(CONTROL).passed == flipped or rerun(variant).passed != flipped:
-            raise NoAnswerError("it is flaky: the same arithmetic does not always give the same outcome")
+            raise NoAnswerError(_FLAKY)
     uses = list(trial.uses)
     if not uses:
         return finding

@@ -48,7 +48,7 @@ class CapturedCase:
         )
 
     def _rerun(self, variant: Variant) -> Trial:
-        backend = Sim("sim:pytorch-cuda", self._cuda, adjust=variant.adjust, only=variant.only)
+        backend = Sim("sim:pytorch-cuda", self._cuda, adjust=variant.adjustment(), only=variant.only)
         passed = self._passes(backend)
         assert backend.simulation is not None
         return trial_of(passed, backend.simulation)

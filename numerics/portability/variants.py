@@ -8,11 +8,12 @@ from numerics._tensors import tensors_in
 from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.ops import op_class
 from numerics.portability.watching import SUMMING
+from numerics.simulation.engine import Adjustment
 from numerics.simulation.interception import Use
 from numerics.simulation.kernels.call import OpCall
 
 _MOST_PRODUCTS = 1 << 26
-"""A product with more multiplications than this keeps the order of the BLAS, which is far faster."""
+"""Past this many multiplications in one run, products keep the order of the BLAS, which is far faster."""
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,34 @@ class Variant:
     order: str | None = None
     narrowed: str | None = None
     """Sums of this dtype get an accumulator that is too narrow."""
+    exact: bool = False
+    """Each op rounds only its result."""
     only: frozenset[Use] | None = None
     """Where set, all other ops run on the CPU's own kernels."""
 
-    def adjust(self, call: OpCall) -> Arithmetic:
+    def adjustment(self) -> Adjustment:
+        """For one run, since it counts the products that it has reordered."""
+        left = float(_MOST_PRODUCTS)
+
+        def adjust(call: OpCall) -> Arithmetic:
+            nonlocal left
+            how, cost = self._changed(call), _multiplications(call)
+            if cost > left:
+                return replace(how, order=call.how.order)
+            left -= cost
+            return how
+
+        return adjust
+
+    def _changed(self, call: OpCall) -> Arithmetic:
         how, kind = call.how, op_class(str(call.op))
+        if self.exact:
+            return Arithmetic(accumulate="float64")
         if kind not in SUMMING:
             return how
         if self.narrowed == name_of(call.dtype):
             how = replace(how, accumulate=too_narrow(self.narrowed))
         elif self.order is None:
-            return how
-        if _multiplications(call, kind) > _MOST_PRODUCTS:
             return how
         return replace(how, order=self.order or "sequential", variance="two_pass")
 
@@ -41,6 +58,7 @@ class Variant:
 CUDA = Variant()
 CONTROL = Variant(only=frozenset())
 """Nothing is simulated, so only a flaky test can change its outcome."""
+EXACT = Variant(exact=True)
 ORDERS = tuple(Variant(order) for order in ("sequential", "pairwise", "shuffled"))
 
 
@@ -48,8 +66,8 @@ def too_narrow(dtype: str) -> str:
     return {"float64": "float32", "float32": "float16"}.get(dtype, dtype)
 
 
-def _multiplications(call: OpCall, kind: str | None) -> float:
-    tensors = tensors_in(call.args)
+def _multiplications(call: OpCall) -> float:
+    tensors, kind = tensors_in(call.args), op_class(str(call.op))
     if kind == "matmul":
         return tensors[-2].numel() * (tensors[-1].shape[-1] if tensors[-1].ndim > 1 else 1)
     if kind == "convolution":

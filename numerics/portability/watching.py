@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from numerics._formats import HALVES
 from numerics._torch import Args, Kwargs, OpOverload, pure_form
 from numerics.program.sources import is_inside_torch_testing
 from numerics.simulation.device import Device, device_for
@@ -22,13 +23,18 @@ class Touched:
     sums: set[tuple[str, str]] = field(default_factory=set)
     """Each op that accumulates, with its dtype."""
 
-    def __bool__(self) -> bool:
-        return bool(self.differing or self.unmodelled or self.sums)
+    weak: set[str] = field(default_factory=set)
+    """Ops that both devices round more than once."""
+
+    def half_precision(self) -> bool:
+        """Whether an op may lose more than one rounding of a 16-bit format."""
+        return bool(self.weak) or any(dtype in HALVES for _, dtype in self.sums)
 
     def add(self, other: "Touched") -> None:
         self.differing |= other.differing
         self.unmodelled |= other.unmodelled
         self.sums |= other.sums
+        self.weak |= other.weak
 
 
 class Watch(Interceptor):
@@ -42,10 +48,13 @@ class Watch(Interceptor):
     ) -> Any:
         site = self._cuda.site(pure_form(op) or op, args, kwargs, dtype, None)
         there, rules = self._cuda.arithmetic(site)
+        here, _ = self._cpu.arithmetic(site)
         if not rules:
             self.touched.unmodelled.update([site.op] if kind not in SAME_EVERYWHERE else [])
-        elif (kind in SUMMING or there != self._cpu.arithmetic(site)[0]) and not is_inside_torch_testing():
+        elif (kind in SUMMING or there != here) and not is_inside_torch_testing():
             self.touched.differing.add(site.op)
             if kind in SUMMING:
                 self.touched.sums.add((site.op, site.dtype))
+        if dtype.itemsize == 2 and there == here and there.rounds:
+            self.touched.weak.add(site.op)
         return op(*args, **kwargs)

@@ -71,7 +71,7 @@ class Reruns:
         """Under `variant`, or with no dispatch mode at all."""
 
         def rerun() -> Trial:
-            simulation = variant and Simulation(self._cuda, 0, variant.adjust, variant.only, trace=True)
+            simulation = variant and Simulation(self._cuda, 0, variant.adjustment(), variant.only, trace=True)
             self._mode, state = simulation or contextlib.nullcontext(), RandomState.now()
             try:
                 with (

@@ -28,12 +28,12 @@ def verdict_lines(rows: Sequence[Mapping[str, Any]], question: str) -> list[Text
     bases = " and ".join(sorted({details["basis"] for _, details in found}))
     lines = [safe(f"{', '.join(f'{count} {word}' for word, count in sorted(counts.items()))} ({bases})")]
     for row, details in found:
-        if row[question] in FLAGS:
+        if row[question] in FLAGS or details["remedy"]:
             lines += finding_lines(row["id"], row[question], details)
             lines += [field("accepted", row["accepted"])] if row["accepted"] else []
     reasons: dict[str, list[str]] = {}
     for row, details in found:
-        if row[question] == UNKNOWN:
+        if row[question] == UNKNOWN and not details["remedy"]:
             reasons.setdefault(details["reason"], []).append(row["id"])
     for reason, tests in sorted(reasons.items(), key=lambda each: (-len(each[1]), each[0]))[:_UNKNOWN_SHOWN]:
         others = f" and {len(tests) - 1} more" if len(tests) > 1 else ""

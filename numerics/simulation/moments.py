@@ -1,5 +1,6 @@
 """The mean and the summed squared deviations, by each of the usual algorithms."""
 
+import functools
 import math
 
 import torch
@@ -41,17 +42,27 @@ def _welford(values: Tensor, lanes: int, neighbours: bool) -> tuple[Tensor, Tens
         delta = row - means
         means += delta / (step + 1)
         sums += delta * (row - means)
-    width = power_of_two(lanes)
-    counts = padded(((count - torch.arange(lanes, dtype=torch.float64)) / lanes).ceil().clamp(min=0), width)
-    mean, squares = padded(mean, width), padded(squares, width)
-    while (half := counts.shape[-1] // 2) > 0:
+    mean, squares = padded(mean, power_of_two(lanes)), padded(squares, power_of_two(lanes))
+    for left, right, share, weight in _merges(count, lanes, neighbours, dtype):
+        delta = mean[..., right] - mean[..., left]
+        squares = squares[..., left] + squares[..., right] + delta * weight * delta
+        mean = mean[..., left] + delta * share
+    return mean[..., 0], torch.where(mean[..., 0].isfinite(), squares[..., 0], math.nan)
+
+
+@functools.lru_cache(maxsize=16)
+def _merges(
+    count: int, lanes: int, neighbours: bool, dtype: torch.dtype
+) -> list[tuple[slice, slice, Tensor, Tensor]]:
+    """For each level of the tree: the two sides, and the weights that their counts give."""
+    counts = ((count - torch.arange(lanes, dtype=torch.float64)) / lanes).ceil().clamp(min=0)
+    counts, levels = padded(counts, power_of_two(lanes)), []
+    while (half := len(counts) // 2) > 0:
         left, right = (
             (slice(0, None, 2), slice(1, None, 2)) if neighbours else (slice(half), slice(half, None))
         )
         total = counts[left] + counts[right]
         share = counts[right] / total.clamp(min=1)
-        delta = (mean[..., right] - mean[..., left]).masked_fill_(share == 0, 0)
-        squares = squares[..., left] + squares[..., right] + delta * delta * (counts[left] * share).to(dtype)
-        mean, counts = mean[..., left] + delta * share.to(dtype), total
-    finite = values.isfinite().all(-1)
-    return mean[..., 0], torch.where(finite, squares[..., 0], math.nan)
+        levels.append((left, right, share.to(dtype), (counts[left] * share).to(dtype)))
+        counts = total
+    return levels

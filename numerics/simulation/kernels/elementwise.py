@@ -9,7 +9,7 @@ from torch import Tensor
 from numerics._formats import FORMATS
 from numerics.simulation.kernels.call import OpCall
 from numerics.simulation.rounding import narrow, ulp
-from numerics.simulation.summation import divided
+from numerics.simulation.summation import accumulator, divided
 
 _WITHIN_ONE = frozenset(("sin", "cos", "tanh", "erf", "sigmoid"))
 _MIXER = 0x9E3779B97F4A7C15 - 2**64
@@ -69,7 +69,7 @@ def _with_function_error(call: OpCall, exact: Any) -> Tensor:
 
 def arange(call: OpCall) -> Tensor:
     """start + step * index in the accumulator's format. `blocked` restarts each block from a stored value."""
-    given, dtype = call.given, getattr(torch, call.how.accumulate or "float64")
+    given, dtype = call.given, accumulator(call.how)
     start, step = given.get("start", 0), given.get("step", 1)
     index = torch.arange(math.ceil((given["end"] - start) / step), dtype=torch.float64)
     start, step = (narrow(torch.tensor(each, dtype=torch.float64), dtype).item() for each in (start, step))
@@ -81,11 +81,13 @@ def arange(call: OpCall) -> Tensor:
 
 
 def linspace(call: OpCall) -> Tensor | None:
-    """Filled from both ends, with a step that is held in the op's dtype."""
+    """Filled from both ends, with a step that is held in the accumulator's format."""
     count = call.given["steps"]
     if count < 2:
         return None
-    start, end = (torch.tensor(float(call.given[key]), dtype=call.dtype) for key in ("start", "end"))
+    start, end = (
+        torch.tensor(float(call.given[key]), dtype=accumulator(call.how)) for key in ("start", "end")
+    )
     step = ((end - start) / (count - 1)).double()
     index = torch.arange(count, dtype=torch.float64)
     rising, falling = call.rounded("steps", step * index), call.rounded("steps", step * (count - 1 - index))
