@@ -4,8 +4,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test check
 
+# The model has a fault, so the command's own status is 1.
 demo: .venv/core
-	$(BIN)/numerics compare examples/models.py:encoder --backend cpu --dtype float16 --per-op
+	$(BIN)/numerics diagnose examples/models.py:outlier --backend cpu --dtype float16; test $$? -eq 1
 
 test: .venv/all
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto

@@ -13,14 +13,28 @@ if TYPE_CHECKING:
     from numerics.comparison.asserting import assert_close
     from numerics.comparison.comparing import compare
     from numerics.comparison.measuring import measure
+    from numerics.diagnosis.diagnosing import diagnose
     from numerics.policy.loading import load_policy
+    from numerics.rewriting.applying import apply_policy
     from numerics.simulation.simulating import simulate
 
-__all__ = ["NumericsError", "__version__", "assert_close", "compare", "load_policy", "measure", "simulate"]
+__all__ = [
+    "NumericsError",
+    "__version__",
+    "apply_policy",
+    "assert_close",
+    "compare",
+    "diagnose",
+    "load_policy",
+    "measure",
+    "simulate",
+]
 
 _HOMES = {
     "assert_close": "comparison.asserting",
     "compare": "comparison.comparing",
+    "apply_policy": "rewriting.applying",
+    "diagnose": "diagnosis.diagnosing",
     "load_policy": "policy.loading",
     "measure": "comparison.measuring",
     "simulate": "simulation.simulating",

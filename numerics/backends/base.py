@@ -59,6 +59,10 @@ class Backend:
         """The other ways in which the same backend may run `program`, by name."""
         return {}
 
+    def repro_source(self, options: Options) -> str | None:
+        """Source that defines `run(model, inputs)` with only torch and the runtime, for a bug report."""
+        return None
+
     def load(self) -> None:
         """Import what is needed. Raises `NumericsError` where the backend's name is at fault."""
 

@@ -6,6 +6,12 @@ from torch import Tensor, fx
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.program.graph import Program
 
+REPRO = """\
+def run(model, inputs):
+    torch.backends.cuda.matmul.allow_tf32 = {0.tf32_matmul}
+    torch.backends.cudnn.allow_tf32 = {0.tf32_convolution}
+    return model.cuda()(*(each.cuda() for each in inputs))"""
+
 
 def missing_gpu() -> str | None:
     if torch.version.cuda is None:
@@ -52,6 +58,9 @@ class Cuda(Backend):
 
     def unavailable(self) -> str | None:
         return missing_gpu()
+
+    def repro_source(self, options: Options) -> str | None:
+        return REPRO.format(options)
 
     def compile(self, program: Program, options: Options) -> Compiled:
         device = torch.device("cuda", torch.cuda.current_device())

@@ -14,6 +14,10 @@ from numerics._torch import dynamo_backend, fresh_dynamo
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.program.graph import Program
 
+REPRO = """\
+def run(model, inputs):
+    return torch.compile(model, backend={!r}, fullgraph=True)(*inputs)"""
+
 
 class Dynamo(Backend):
     def __init__(self, compiler: str) -> None:
@@ -24,6 +28,9 @@ class Dynamo(Backend):
         known = torch.compiler.list_backends(exclude_tags=())
         if self.compiler not in known:
             raise NumericsError(unknown("torch.compile backend", self.compiler, known))
+
+    def repro_source(self, options: Options) -> str | None:
+        return REPRO.format(self.compiler)
 
     def compile(self, program: Program, options: Options) -> Compiled:
         graphs = []

@@ -8,11 +8,12 @@ from torch import Tensor
 from numerics._errors import NumericsError
 from numerics._formats import HALVES
 from numerics.backends.base import Backend, Options
+from numerics.backends.pieces import run_in_pieces
 from numerics.backends.pool import perform_isolated, warm
 from numerics.backends.stages import Job, Ran, Stopped, perform
 from numerics.policy.lookup import Policy
 from numerics.policy.rules import Site
-from numerics.program.graph import Program, op_of, site_of
+from numerics.program.graph import Program, info, op_of, site_of
 
 Progress = Callable[[str], None]
 
@@ -43,7 +44,14 @@ class Executor:
         def announce(stage: str) -> None:
             self.progress(f"{self.backend.name}: {stage}")
 
-        job = Job(self.backend, program, self.options(program), tuple(feeds or [program.inputs]))
+        if any(info(node).eager for node in program.nodes[:-1]):
+            return run_in_pieces(program, lambda piece: self._run(piece, [piece.inputs], announce))
+        return self._run(program, feeds or [program.inputs], announce)
+
+    def _run(
+        self, program: Program, feeds: Sequence[tuple[Tensor, ...]], announce: Progress
+    ) -> Ran | Stopped:
+        job = Job(self.backend, program, self.options(program), tuple(feeds))
         outcome = (
             perform_isolated(job, self.timeout, announce) if self.backend.isolated else perform(job, announce)
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib.metadata import EntryPoint
+from pathlib import Path
 from typing import Any
 
 from numerics._errors import NumericsError
@@ -13,6 +14,14 @@ from numerics.program.graph import Program
 from numerics.program.importing import load_attribute
 
 Compiler = Callable[..., Any]
+REPRO = """\
+def run(model, inputs):
+    import importlib
+
+    sys.path.append({folder!r})
+    backend = importlib.import_module({module!r}).{name}
+    exported = torch.export.export(model, inputs).module(check_guards=False)
+    return backend(exported, list(inputs))(*inputs)"""
 
 
 class Function(Backend):
@@ -51,6 +60,14 @@ class Imported(Function):
     def __init__(self, spec: str) -> None:
         self.name = spec
 
+    def repro_source(self, options: Options) -> str | None:
+        location, _, name = self.name.rpartition(":")
+        if not location.endswith(".py"):
+            return REPRO.format(folder=str(Path.cwd()), module=location, name=name)
+        return REPRO.format(
+            folder=str(Path(location).resolve().parent), module=Path(location).stem, name=name
+        )
+
     def function(self) -> Compiler:
         try:
             return load_attribute(self.name)
@@ -67,6 +84,9 @@ class Registered(Function):
     def __init__(self, entry: EntryPoint) -> None:
         self.name, self._value = entry.name, entry.value
         self._versions = {entry.dist.name: entry.dist.version} if entry.dist else {}
+
+    def repro_source(self, options: Options) -> str | None:
+        return Imported(self._value).repro_source(options)
 
     def versions(self) -> dict[str, str]:
         return self._versions

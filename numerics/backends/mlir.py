@@ -11,6 +11,17 @@ from numerics.backends.arrays import from_bits, to_bits
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.program.graph import Program
 
+REPRO = """\
+def run(model, inputs):
+    from iree import compiler, runtime
+    from torch_mlir import fx
+
+    source = str(fx.export_and_import(model, *inputs, output_type="linalg-on-tensors"))
+    options = dict(target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args={!r})
+    module = runtime.load_vm_flatbuffer(compiler.compile_str(source, **options), driver="local-sync")
+    outputs = module.main(*(each.contiguous().numpy() for each in inputs))
+    return [each.to_host().copy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]"""
+
 _FLAGS = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
 
 
@@ -28,6 +39,9 @@ class Mlir(Backend):
         "iree.compiler": "iree-base-compiler",
         "iree.runtime": "iree-base-runtime",
     }
+
+    def repro_source(self, options: Options) -> str | None:
+        return REPRO.format(_FLAGS)
 
     def compile(self, program: Program, options: Options) -> Compiled:
         from iree import compiler, runtime

@@ -15,6 +15,10 @@ from numerics.backends.base import Backend, Compiled, Options
 from numerics.backends.onnx_export import export_onnx
 from numerics.program.graph import Program, info
 
+REPRO = """\
+def run(model, inputs):
+    return torch.onnx.export(model, inputs, dynamo=True, verbose=False)(*inputs)"""
+
 _BFLOAT16 = 16
 """onnx.TensorProto.BFLOAT16"""
 _WIDENING_CAST = "InsertedPrecisionFreeCast"
@@ -24,6 +28,9 @@ _WIDENING_CAST = "InsertedPrecisionFreeCast"
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     packages: ClassVar = {"onnxruntime": "onnxruntime", "onnx": "onnx", "onnxscript": "onnxscript"}
+
+    def repro_source(self, options: Options) -> str | None:
+        return REPRO
 
     def compile(self, program: Program, options: Options) -> Compiled:
         import onnx

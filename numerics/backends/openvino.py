@@ -10,12 +10,24 @@ from numerics.backends.arrays import from_bits, to_bits
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.program.graph import Program
 
+REPRO = """\
+def run(model, inputs):
+    import openvino
+
+    converted = openvino.convert_model(torch.export.export(model, inputs))
+    converted.reshape({port: list(each.shape) for port, each in enumerate(inputs)})
+    compiled = openvino.Core().compile_model(converted, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
+    return compiled([each.contiguous().numpy() for each in inputs]).to_tuple()"""
+
 _PRECISIONS = {"float16": "f16", "bfloat16": "bf16"}
 
 
 class OpenVino(Backend):
     name = "openvino"
     packages: ClassVar = {"openvino": "openvino"}
+
+    def repro_source(self, options: Options) -> str | None:
+        return REPRO
 
     def compile(self, program: Program, options: Options) -> Compiled:
         import openvino

@@ -26,14 +26,14 @@ _CHANGING = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR")
 """Variables that libraries set as they go. A change in any other needs a new worker."""
 
 
-def _environment() -> dict[str, str]:
+def worker_environment() -> dict[str, str]:
     """The caller's environment. Telemetry is off unless that says otherwise."""
     return _NO_TELEMETRY | {name: value for name, value in os.environ.items() if name not in _CHANGING}
 
 
 class Worker:
     def __init__(self) -> None:
-        self.environment, self.verbose = _environment(), is_verbose()
+        self.environment, self.verbose = worker_environment(), is_verbose()
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         self._replies: queue.Queue[bytes | None] = queue.Queue()
         package = str(Path(__file__).parents[2])
@@ -57,7 +57,7 @@ class Worker:
 
     def is_usable(self) -> bool:
         return self._process.poll() is None and (self.environment, self.verbose) == (
-            _environment(),
+            worker_environment(),
             is_verbose(),
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from numerics._torch import Args, Kwargs, OpOverload
+from numerics.backends import cpu
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.policy.rules import Site
 from numerics.program.graph import Program, info, site_of
@@ -80,6 +81,9 @@ class Sim(Backend):
         return {
             "+".join(each): Sim(self.name, replace(self.device, choices=frozenset(each))) for each in sets
         }
+
+    def repro_source(self, options: Options) -> str | None:
+        return cpu.REPRO  # A fault of the dtype shows in eager too. One of the simulation alone will not.
 
     def compile(self, program: Program, options: Options) -> Compiled:
         # The flags are those that the real backend would be given under the same policy.

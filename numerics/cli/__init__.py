@@ -9,7 +9,7 @@ import typer
 from numerics._errors import NumericsError, summarize
 from numerics._logging import is_verbose
 from numerics._version import __version__
-from numerics.cli import backends, compare, policy, probe
+from numerics.cli import backends, compare, diagnose, policy, probe
 from numerics.cli.common import BAD_INPUT, EXIT_STATUS
 from numerics.reporting.text import console, safe
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(compare.compare)
+app.command()(diagnose.diagnose)
 app.command()(probe.probe)
 app.add_typer(policy.app, name="policy")
 app.command()(backends.backends)

@@ -117,19 +117,7 @@ def run_comparison(
         try:
             subject = Subject(call, request.dtype, request.seed, request.progress)
         except NoReferenceError as error:
-            dtype = request.dtype or call.dtype()
-            results = [
-                replace(blank_result(case, each, dtype), stage=error.stage, reason=str(error))
-                for each in request.executors
-            ]
-            return Comparison(
-                case,
-                request.policy.name,
-                request.seed,
-                INCONCLUSIVE,
-                tuple(results),
-                warnings=warnings_for(call, request, None),
-            )
+            return unreachable(call, request, case, error)
         checked = [check_backend(subject, executor, case, per_op) for executor in request.executors]
         if visit:
             visit(subject)
@@ -138,32 +126,43 @@ def run_comparison(
             case=case,
             policy=request.policy.name,
             seed=request.seed,
-            verdict=worst_verdict(result.verdict for result, _ in checked),
-            results=tuple(result for result, _ in checked),
-            pairs=_pairs({result.backend: outputs for result, outputs in checked}),
+            verdict=worst_verdict(result.verdict for result, _, _ in checked),
+            results=tuple(result for result, _, _ in checked),
+            pairs=_pairs({result.backend: outputs for result, outputs, _ in checked}),
             unclassified=subject.unclassified(request.policy),
             warnings=warnings_for(call, request, subject),
         )
 
 
+def unreachable(call: Call, request: Request, case: str, error: NoReferenceError) -> Comparison:
+    """The comparison of a model that has no truth."""
+    blanks = [blank_result(case, each, request.dtype or call.dtype()) for each in request.executors]
+    results = tuple(replace(blank, stage=error.stage, reason=str(error)) for blank in blanks)
+    warnings = warnings_for(call, request, None)
+    return Comparison(case, request.policy.name, request.seed, INCONCLUSIVE, results, warnings=warnings)
+
+
 def check_backend(
     subject: Subject, executor: Executor, case: str, per_op: bool = False
-) -> tuple[Result, dict[str, Any]]:
-    """The backend's result, and its outputs by name."""
+) -> tuple[Result, dict[str, Any], Executor]:
+    """The backend's result, its outputs by name, and the executor of the run that decided it."""
     blank = blank_result(case, executor, subject.dtype)
     try:
         prepared = subject.prepared(executor.policy, executor.backend.name)
     except NoReferenceError as error:
-        return replace(blank, stage=error.stage, reason=str(error)), {}
+        return replace(blank, stage=error.stage, reason=str(error)), {}, executor
     blank = replace(blank, applied=tuple(map(str, prepared.applied)))
     try:
         result, ran, executor = run_and_judge(blank, prepared.program, executor, judges_of(subject, prepared))
-        result = add_op_results(result, prepared, executor, per_op)
+        result = add_op_results(result, prepared.program, executor, per_op)
     except (RuntimeError, IndexError) as error:
-        return replace(blank, stage="reference", reason=f"the reference failed: {summarize(error)}"), {}
-    return result, dict(zip(prepared.program.output_names, ran.outputs, strict=False)) if isinstance(
-        ran, Ran
-    ) else {}
+        return (
+            replace(blank, stage="reference", reason=f"the reference failed: {summarize(error)}"),
+            {},
+            executor,
+        )
+    outputs = ran.outputs if isinstance(ran, Ran) else ()
+    return result, dict(zip(prepared.program.output_names, outputs, strict=False)), executor
 
 
 def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple[str, ...]:

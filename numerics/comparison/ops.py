@@ -76,8 +76,11 @@ def hides_overflow(seen: Observation) -> bool:
     return any(each.dtype == torch.float16 and bool(each.isposinf().any()) for each in inputs)
 
 
-def check_op(seen: Observation, replay: Replay, fused: bool) -> Excess | str:
-    """The worst of the op's results, or how one is malformed."""
+def check_op(seen: Observation, replay: Replay, fused: bool, reading: str | None = None) -> Excess | str:
+    """The worst of the op's results, or how one is malformed.
+
+    With `reading`, a fused op is forgiven only for reading inputs of that dtype unrounded.
+    """
     assert isinstance(seen.node.target, OpOverload)
     worst = Excess(0.0)
     for index, (actual, exact) in enumerate(zip(seen.results, replay.results, strict=False)):
@@ -97,29 +100,33 @@ def check_op(seen: Observation, replay: Replay, fused: bool) -> Excess | str:
         allowed = replay.allowed(index, dtype)
         found = excess(actual, exact, allowed, may_overflow=True)
         if found.over and fused:
-            found = excess(actual, exact, allowed + _unseen_rounding(seen, replay, index), may_overflow=True)
+            found = excess(
+                actual, exact, allowed + _unseen_rounding(seen, replay, index, reading), may_overflow=True
+            )
         worst = max(worst, found, key=lambda each: each.used)
     return worst
 
 
-def _unseen_rounding(seen: Observation, replay: Replay, index: int) -> Tensor:
+def _unseen_rounding(seen: Observation, replay: Replay, index: int, reading: str | None) -> Tensor:
     """How far the result moves when each computed input moves by the half step that rounding hides."""
     exact = replay.results[index]
     generator = torch.Generator().manual_seed(0)
-    sources: list[fx.Node] = []
-    fx.node.map_arg((seen.node.args, seen.node.kwargs), sources.append)
-    tensors = tensors_in((seen.args, seen.kwargs))
-    sources = [each for each in sources if any(info(each).dtypes)]
     elementwise = replay.tolerance.op_class in ("pointwise", *EXACT_CLASSES)
     total = torch.zeros(exact.shape, dtype=torch.float64)
-    for source, tensor in zip(sources, tensors, strict=False):
+    for source, tensor in seen.inputs().items():
         form = format_of(tensor.dtype)
-        if source.op != "call_function" or form is None or tensor.is_complex():
+        if (
+            source.op != "call_function"
+            or form is None
+            or tensor.is_complex()
+            or reading not in (None, form.name)
+        ):
             continue
-        # A fused kernel may also reach the value by another formula, which agrees only normwise.
-        step = ulp(size_of(tensor.double()), form) / 2 + 4 * min(form.roundoff, 2.0**-24) * rms(
-            tensor.double()
-        )
+        step = ulp(size_of(tensor.double()), form) / 2
+        if (
+            reading is None
+        ):  # A fused kernel may also reach the value by another formula, which agrees normwise.
+            step += 4 * min(form.roundoff, 2.0**-24) * rms(tensor.double())
         move = torch.zeros_like(total)
         random = [torch.rand(tensor.shape, generator=generator).round() * 2 - 1 for _ in range(4)]
         for signs in (torch.tensor(1), torch.tensor(-1), *random):

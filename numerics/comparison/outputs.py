@@ -17,6 +17,8 @@ from numerics.simulation.rounding import ulp
 
 _DRAWS = 1, 12
 """How many draws are looked at first, and before any failure is declared."""
+_MANY = 100
+"""With this many elements, one draw describes an output well enough once it has failed its gate."""
 _GIANT = 1024.0
 _NOISE = 1e-6
 """A truth this far below the run's own rounding noise is zero."""
@@ -61,7 +63,8 @@ class OutputJudge:
         self.tables = sound.policy.tables
         self.factor = self.tables["conformance.factor"].value
 
-    def judge(self, actual: Any) -> OutputResult:
+    def judge(self, actual: Any, thorough: bool = True) -> OutputResult:
+        """Unless `thorough`, a failure may be one that more draws would have excused."""
         if problem := malformed(actual, self.expected.value.shape, self.lineage.dtype):
             return OutputResult(self.name, FAIL, problem)
         truth = self.truth_for(actual)
@@ -69,7 +72,8 @@ class OutputJudge:
         adequate = self.adequacy(actual, found)
         conformant = Check(math.inf if found.nonfinite_mismatches else 0.0, "")
         if found.max_abs_error and not found.nonfinite_mismatches:
-            for draws in _DRAWS:
+            settled = not thorough or (not adequate.holds and found.elements >= _MANY)
+            for draws in _DRAWS[:1] if settled else _DRAWS:
                 conformant = self._conformance(actual, truth, draws)
                 if conformant.holds:
                     break

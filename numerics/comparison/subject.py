@@ -1,9 +1,10 @@
 """The model under test, with its truth and baselines."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from numerics._errors import summarize
 from numerics.backends.execution import Progress
@@ -35,6 +36,7 @@ class Prepared:
     program: Program
     sound: Sound
     applied: tuple[Applied, ...]
+    changed: Mapping[fx.Node, str]
 
 
 class Subject:
@@ -108,7 +110,7 @@ class Subject:
                 "capture", f"the model has other outputs in {self.dtype} than before the cast"
             )
         sound = Sound(program, policy, backend, self.seed)
-        return Prepared(program, sound, rewritten.applied)
+        return Prepared(program, sound, rewritten.applied, rewritten.changed)
 
     def unclassified(self, policy: Policy) -> tuple[str, ...]:
         ops = {op_of(node) for node in self.captures.original.ops()}

@@ -120,9 +120,15 @@ def _discount_wider_run(result: Result, judges: Sequence[OutputJudge]) -> Result
     return result
 
 
-def add_op_results(result: Result, prepared: Prepared, executor: Executor, every_op: bool) -> Result:
+def failing_overrides(program: Program, executor: Executor) -> bool:
+    """Whether an op misses a tolerance that the policy gives it."""
+    blank = Result("", "", "", None, PASS, "compare", "")
+    return add_op_results(blank, program, executor, every_op=False).verdict != PASS
+
+
+def add_op_results(result: Result, program: Program, executor: Executor, every_op: bool) -> Result:
     """Judge every op, or else those that the policy gives a tolerance of their own."""
-    program, backend = prepared.program, executor.backend
+    backend = executor.backend
     tolerances = {
         node: executor.policy.tolerance_at(site_of(node, backend.name))
         for node in program.nodes

@@ -70,7 +70,7 @@ def _load(path: Path) -> Policy:
                 tables[f"{name}.{key}"] = Decision(value, file.origin(f"[{name}]", *name.split("."), key))
     labels = tuple(file.label for file in files.values())
     name = path.stem if path.parent == shipped("policies") else top.label
-    return Policy(name, top.content.description, labels, tuple(rules), tables)
+    return Policy(name, top.content.description, path.resolve(), labels, tuple(rules), tables)
 
 
 _load_shipped = functools.cache(_load)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from numerics._formats import float_name
@@ -55,6 +57,7 @@ class Policy:
 
     name: str
     description: str
+    path: Path
     files: tuple[str, ...]
     """Lowest precedence first."""
     rules: tuple[Rule, ...] = field(repr=False)
@@ -91,21 +94,37 @@ class Policy:
 
     def class_of(self, op: str) -> str | None:
         """The class that a `treat_as` rule gives `op`, or else its own."""
-        for rule in reversed(self.rules):
-            if "treat_as" in rule.settings and set(lineage(op)) & set(rule.selectors["op"]):
+        for rule in self._reclassing:
+            if set(lineage(op)) & set(rule.selectors["op"]):
                 return str(rule.settings["treat_as"])
         return op_class(op)
 
     def setting(self, role: str, key: str, site: Site) -> Decision[Any]:
         return self.decide(role, site).get(key, _UNSET)
 
+    @cached_property
+    def _index(self) -> dict[tuple[str, str | None], list[tuple[int, Rule]]]:
+        """Rules by role, and by module where they name exact places. A fix may hold thousands of those."""
+        index: dict[tuple[str, str | None], list[tuple[int, Rule]]] = {}
+        for place, rule in enumerate(self.rules):
+            for module in set(rule.selectors["module"]) if "occurrence" in rule.selectors else [None]:
+                index.setdefault((rule.role, module), []).append((place, rule))
+        return index
+
+    @cached_property
+    def _reclassing(self) -> list[Rule]:
+        return [rule for rule in reversed(self.rules) if "treat_as" in rule.settings]
+
     def matching(self, role: str, site: Site) -> list[Rule]:
         """The rules of one role that select `site`, strongest first."""
         kind = self.class_of(site.op)
         ranked = [
             (rank, index, rule)
-            for index, rule in enumerate(self.rules)
-            if rule.role == role and (rank := rule.rank(site, kind)) is not None
+            for index, rule in (
+                *self._index.get((role, None), ()),
+                *self._index.get((role, site.module or ""), ()),
+            )
+            if (rank := rule.rank(site, kind)) is not None
         ]
         return [rule for _, _, rule in sorted(ranked, key=lambda entry: entry[:2], reverse=True)]
 

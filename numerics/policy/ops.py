@@ -17,6 +17,10 @@ _PREFIX = re.compile(r"^(torch\.ops\.|torch\.nn\.functional\.|torch\.tensor\.|to
 CLASSES = tuple(_TABLE["classes"])
 EXACT_CLASSES = frozenset({"movement", "cast", "integer", "comparison"})
 """Classes whose result is the exact one, rounded once at most."""
+SUMMING = frozenset(
+    ("reduction", "scan", "scatter", "matmul", "convolution", "pooling", "norm", "softmax", "attention")
+)
+"""Classes whose sums the simulation can reorder and narrow."""
 
 
 @functools.cache

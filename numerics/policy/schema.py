@@ -30,7 +30,7 @@ SETTINGS = {
         "treat_as",
     ),
     "model": (*Arithmetic.__dataclass_fields__, "evidence", "source"),
-    "apply": ("compute",),
+    "apply": ("compute", "eager"),
 }
 """The settings that a rule of each role may hold."""
 OVERRIDES = ("atol", "rtol", "ulp")
@@ -161,6 +161,7 @@ class RuleTable(Table):
     source: str | None = None
 
     compute: Dtype | None = None
+    eager: Flag | None = None
 
     def settings(self) -> dict[str, Any]:
         every = {key for keys in SETTINGS.values() for key in keys}

@@ -1,8 +1,7 @@
 """What to do about a flagged test."""
 
 from numerics._formats import HALVES
-from numerics.policy.ops import family, op_class
-from numerics.portability.watching import SUMMING
+from numerics.policy.ops import SUMMING, family, op_class
 from numerics.simulation.interception import Use
 
 _DERIVE = "compare with a float64 reference by numerics.assert_close(actual, expected, op={name!r}, args=...)"

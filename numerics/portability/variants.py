@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from numerics._formats import name_of
 from numerics._tensors import tensors_in
 from numerics.policy.arithmetic import Arithmetic
-from numerics.policy.ops import op_class
-from numerics.portability.watching import SUMMING
+from numerics.policy.ops import SUMMING, op_class
 from numerics.simulation.engine import Adjustment
 from numerics.simulation.interception import Use
 from numerics.simulation.kernels.call import OpCall

@@ -7,13 +7,10 @@ import torch
 
 from numerics._formats import HALVES
 from numerics._torch import Args, Kwargs, OpOverload, pure_form
+from numerics.policy.ops import SUMMING
 from numerics.program.sources import is_inside_torch_testing
 from numerics.simulation.device import Device, device_for
 from numerics.simulation.interception import SAME_EVERYWHERE, Interceptor
-
-SUMMING = frozenset(
-    ("reduction", "scan", "scatter", "matmul", "convolution", "pooling", "norm", "softmax", "attention")
-)
 
 
 @dataclass

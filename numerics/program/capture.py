@@ -1,6 +1,7 @@
 """From a model and its inputs to a `Program`, through torch.export."""
 
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,8 @@ class Call:
     model: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    origin: tuple[str, int] | None = None
+    """The file and line of the factory that made it."""
 
     @classmethod
     def checked(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Call":
@@ -51,9 +54,12 @@ class Call:
             args, kwargs = model.example_inputs
         return cls(getattr(model, "_orig_mod", model), tuple(args), dict(kwargs or {}))
 
+    def runnable(self) -> "Call":
+        return replace(self, model=self.model.module()) if isinstance(self.model, ExportedProgram) else self
+
     def parameter_names(self) -> list[str]:
         """The names of the model's positional parameters, where it shows them."""
-        model = self.model.module() if isinstance(self.model, ExportedProgram) else self.model
+        model = self.runnable().model
         try:
             parameters = inspect.signature(
                 model.forward if isinstance(model, nn.Module) else model
@@ -84,6 +90,15 @@ class Call:
         return isinstance(self.model, nn.Module) and any(each.training for each in self.model.modules())
 
 
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any], referred: list[nn.Module]) -> None:
+        super().__init__()
+        self.function, self.referred = function, nn.ModuleList(referred)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 class Flat(nn.Module):
     """A private copy of a call, which takes flat tensors and returns flat tensors."""
 
@@ -91,15 +106,16 @@ class Flat(nn.Module):
         super().__init__()
         copier = Copier(dtype)
         model = copier.model(call.model)
-        self.model = model
-        if not isinstance(model, nn.Module):
-            self.referred = nn.ModuleList(copier.modules.values())
-        roots = {"": model} if isinstance(model, nn.Module) else copier.modules
-        theirs = {id(m): name for top, root in roots.items() for name, m in root.named_modules(prefix=top)}
+        self.model = (
+            model if isinstance(model, nn.Module) else _Function(model, list(copier.modules.values()))
+        )
+        modules = dict(self.model.named_modules())
+        if not isinstance(model, nn.Module):  # A function's modules go by the names that it has for them.
+            referred = (root.named_modules(prefix=name) for name, root in copier.modules.items())
+            modules = {"": self.model, **dict(itertools.chain(*referred))}
+        theirs = {id(module): name for name, module in modules.items()}
         if prepare:
-            prepare(
-                {name: m for top, root in roots.items() for name, m in root.named_modules(prefix=top)}, copier
-            )
+            prepare(modules, copier)
         paths = self.named_modules(remove_duplicate=False)
         self.module_names = {path: theirs[id(each)] for path, each in paths if id(each) in theirs}
 
@@ -114,12 +130,16 @@ class Flat(nn.Module):
         others = [Tensor if isinstance(leaf, Tensor) else copier.value(leaf) for _, leaf in entries]
         self.inputs, self._others = (lambda: inputs), (lambda: others)
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def call(self, *tensors: Tensor) -> Any:
+        """The model's own output."""
         feed = iter(tensors)
         args, kwargs = tree_unflatten(
             [next(feed) if each is Tensor else each for each in self._others()], self._layout
         )
-        leaves = named_leaves(self.model(*args, **kwargs), "output")
+        return self.model(*args, **kwargs)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        leaves = named_leaves(self.call(*tensors), "output")
         outputs = {name: tensor for name, leaf in leaves if (tensor := _as_tensor(leaf)) is not None}
         self.output_names()[:] = outputs
         return tuple(outputs.values())
@@ -142,9 +162,7 @@ def _as_tensor(leaf: Any) -> Tensor | None:
 
 def run_eagerly(call: Call) -> dict[str, Tensor]:
     """What a copy of the model itself returns, by output name."""
-    if isinstance(call.model, ExportedProgram):
-        call = replace(call, model=call.model.module())
-    flat = Flat(call, None)
+    flat = Flat(call.runnable(), None)
     try:
         outputs = flat(*flat.inputs())
     except Exception as error:

@@ -1,7 +1,7 @@
 """A captured program: a pure ATen graph with flat inputs and outputs."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,8 @@ class NodeInfo:
     line: int | None = None
     size: int = 0
     """The bytes of its results, where their shapes are known."""
+    eager: bool = False
+    """Whether a policy sends it to eager PyTorch, whatever the backend."""
     label: str | None = None
     """The user's name for an input or a weight."""
 
@@ -109,6 +111,14 @@ class Program:
         for name, value in self.attributes.items():
             _attach(root, name, value.module(weight) if isinstance(value, Program) else _like(value, weight))
         return fx.GraphModule(root, graph).eval()
+
+    def with_eager(self, nodes: Collection[fx.Node]) -> "Program":
+        """A copy in which `nodes` are marked to run in eager PyTorch."""
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph.output(graph.graph_copy(self.graph, copies))
+        for node in nodes:
+            copies[node].meta[INFO] = replace(info(node), eager=True)
+        return replace(self, graph=graph)
 
     def exported(self) -> torch.export.ExportedProgram:
         """The program as a compiler's front end takes it, on dense inputs."""

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ def with_inputs(call: Call, path: Path, replace_all: bool = False) -> Call:
         kwargs = {
             name: value for name, value in kwargs.items() if name in named or not isinstance(value, Tensor)
         }
-    return Call(call.model, tuple(args), kwargs)
+    return replace(call, args=tuple(args), kwargs=kwargs)
 
 
 def _takes_keyword(call: Call, name: str) -> bool:

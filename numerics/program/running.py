@@ -34,7 +34,7 @@ class Runner:
                 if node.op == "placeholder":
                     value = self.leaf(node, next(feed))
                 elif node.op == "get_attr":
-                    value = self._attribute(node, program.attributes[str(node.target)])
+                    value = self.attribute(node, program.attributes[str(node.target)])
                 else:
                     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                     value = self.call(node, args, kwargs)
@@ -51,7 +51,7 @@ class Runner:
             self.op(node, target, args, kwargs) if isinstance(target, OpOverload) else target(*args, **kwargs)
         )
 
-    def _attribute(self, node: fx.Node, value: Any) -> Any:
+    def attribute(self, node: fx.Node, value: Any) -> Any:
         if not isinstance(value, Program):
             return self.leaf(node, value)
         return lambda *inputs: self.run(value, inputs)

@@ -26,7 +26,7 @@ def source_line(node: fx.Node) -> tuple[str | None, int | None]:
     return None, None
 
 
-def calling_line() -> tuple[str | None, int | None]:
+def calling_line() -> tuple[str, int]:
     """The innermost running frame that is outside torch and outside this package."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_RUNNING_USER_CODE):

@@ -1,5 +1,7 @@
 """From a target on the command line to a model and its inputs."""
 
+import inspect
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,8 @@ def _call_factory(spec: str, **keywords: Any) -> Call:
         size = f" of {len(made)}" if isinstance(made, tuple | list) else ""
         raise TargetError(f"{spec} returned a {type(made).__name__}{size}. {wanted}")
     try:
-        return Call.checked(*made)
+        code = getattr(inspect.unwrap(factory), "__code__", None)
+        return replace(Call.checked(*made), origin=code and (code.co_filename, code.co_firstlineno))
     except TargetError as error:
         raise TargetError(f"{spec}: {error}") from None
 

@@ -15,6 +15,7 @@ from numerics._version import __version__
 SCHEMAS = {
     "backends": 1,
     "compare": 1,
+    "diagnose": 1,
     "policy-check": 1,
     "policy-diff": 1,
     "policy-explain": 1,

@@ -35,6 +35,17 @@ def keep_ops(program: Program, kept: Mapping[fx.Node, str], original: Program) -
     return _Rewriter(program, kept, original).rewritten() if kept else program
 
 
+def uncast_weight(name: str, program: Program, original: Program) -> Tensor | None:
+    """The weight as it was before the cast, if the cast changed it."""
+    cast, whole = program.attributes[name], original.attributes.get(name)
+    if not (isinstance(cast, Tensor) and isinstance(whole, Tensor)) or whole.shape != cast.shape:
+        return None
+    # Constants are numbered as they are met, so one name may mean two things in two captures.
+    if whole.dtype == cast.dtype or ("lifted_tensor" in name and not torch.equal(whole.to(cast.dtype), cast)):
+        return None
+    return whole
+
+
 def _is_float(node: fx.Node) -> bool:
     return any(name_of(dtype) in FLOATS for dtype in info(node).dtypes)
 
@@ -108,13 +119,7 @@ class _Rewriter:
 
     def _original_weight(self, node: fx.Node) -> None:
         name = str(node.target)
-        cast, whole = self.program.attributes[name], self.original.attributes.get(name)
-        if not (_is_float(node) and isinstance(whole, Tensor) and whole.shape == cast.shape):
-            return
-        # Constants are numbered as they are met, so one name may mean two things in two captures.
-        if whole.dtype != cast.dtype and (
-            "lifted_tensor" not in name or torch.equal(whole.to(cast.dtype), cast)
-        ):
+        if (whole := uncast_weight(name, self.program, self.original)) is not None:
             self.attributes[f"{name}_uncast"] = whole
             self.best[node] = self.graph.get_attr(f"{name}_uncast")
             self.best[node].meta[INFO] = replace(info(node), dtypes=(whole.dtype,))
@@ -134,7 +139,8 @@ class _Rewriter:
         if (value, dtype) not in self.casts:
             cast = self.graph.call_function(torch.ops.aten._to_copy.default, (value,), {"dtype": dtype})
             cast.meta.update(
-                value.meta, **{INFO: replace(info(value), dtypes=(dtype,), occurrence=-1, label=None)}
+                value.meta,
+                **{INFO: replace(info(value), dtypes=(dtype,), occurrence=-1, label=None, eager=False)},
             )
             self.casts[value, dtype] = cast
         return self.casts[value, dtype]

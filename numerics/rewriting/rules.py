@@ -1,13 +1,15 @@
 """Capturing a model as a policy's `apply` rules want it."""
 
 import functools
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import fx
 
 from numerics._formats import FLOATS
 from numerics.policy.lookup import Policy
-from numerics.policy.rules import Origin, Site
+from numerics.policy.rules import Origin, Rule, Site
 from numerics.program.capture import Call, capture
 from numerics.program.graph import Program, float_dtypes, is_op, site_of
 from numerics.rewriting.casts import is_cast, keep_ops
@@ -31,6 +33,8 @@ class Applied:
 class Rewritten:
     program: Program
     applied: tuple[Applied, ...] = ()
+    changed: Mapping[fx.Node, str] = field(default_factory=dict)
+    """The ops that the rules select, each with its dtype or `eager`."""
 
 
 class Captures:
@@ -61,7 +65,8 @@ class Captures:
             return Rewritten(self.cast())
         program = self.cast(self._whole_modules(policy, backend))
         kept: dict[fx.Node, str] = {}
-        counts: dict[Origin | None, int] = {}
+        eager: set[fx.Node] = set()
+        counts: Counter[Origin | None] = Counter()
         for node in filter(is_op, program.nodes):
             site = site_of(node, backend)
             decision = policy.setting("apply", "compute", site)
@@ -69,28 +74,40 @@ class Captures:
                 decision = policy.setting("apply", "compute", Site("", self.dtype, backend, site.module))
             if decision.value and site.dtype in FLOATS:
                 kept[node] = decision.value
-                counts[decision.origin] = counts.get(decision.origin, 0) + (not is_cast(node))
+                counts[decision.origin] += not is_cast(node)
+            if (decision := policy.setting("apply", "eager", site)).value:
+                eager.add(node)
+                counts[decision.origin] += 1
         applied = [
-            Applied(
-                rule.origin,
-                rule.describe(),
-                f"compute in {rule.settings['compute']}",
-                counts.get(rule.origin, 0),
-            )
+            Applied(rule.origin, rule.describe(), _action(rule), counts[rule.origin])
             for rule in policy.rules
             if rule.role == "apply"
         ]
-        return Rewritten(keep_ops(program, kept, self.original), tuple(applied))
+        changed = {node: kept.get(node, "eager") for node in program.nodes if node in kept or node in eager}
+        if eager:
+            marked = program.with_eager(eager)
+            kept = {
+                new: kept[old] for old, new in zip(program.nodes, marked.nodes, strict=True) if old in kept
+            }
+            program = marked
+        return Rewritten(keep_ops(program, kept, self.original), tuple(applied), changed)
 
     def _whole_modules(self, policy: Policy, backend: str | None) -> dict[str, str]:
         """The modules that a rule with no op or class keeps in another dtype."""
-        stacks = (node.meta["nn_module_stack"].values() for node in self.cast().ops())
-        names = {path for stack in stacks for path, _ in stack}
+        # Either capture may have ops in a module where the other has none.
+        nodes = (*self.cast().ops(), *self.original.ops())
+        stacks = (node.meta["nn_module_stack"].values() for node in nodes)
+        names = {"", *(path for stack in stacks for path, _ in stack)}
         wanted = {
             name: policy.setting("apply", "compute", Site("", self.dtype, backend, name)).value
             for name in names
         }
         return {name: dtype for name, dtype in wanted.items() if dtype not in (None, self.dtype)}
+
+
+def _action(rule: Rule) -> str:
+    compute = rule.settings.get("compute")
+    return f"compute in {compute}" if compute else "run in eager" if rule.settings["eager"] else "compile"
 
 
 def _is_all(program: Program, dtype: str) -> bool:

@@ -43,7 +43,7 @@ def attention(call: WideCall) -> list[Spread]:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scale = given["scale"] if given["scale"] is not None else 1 / math.sqrt(max(query.shape[-1], 1))
     scores, reach = query @ key.mT * scale, query.abs() @ key.abs().mT * abs(scale)
-    masked = _masked(scores, given.get("attn_mask", given.get("attn_bias")), given["is_causal"])
+    masked = masked_scores(scores, given.get("attn_mask", given.get("attn_bias")), given["is_causal"])
     weights = masked.softmax(-1).nan_to_num_(0)
     size, sizes = size_of(call.results[0]), value.abs()
 
@@ -67,7 +67,7 @@ def attention(call: WideCall) -> list[Spread]:
     return [of_weights + summed(key.shape[-2], magnitude + size, size)]
 
 
-def _masked(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+def masked_scores(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     if causal:
         scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     if mask is None:

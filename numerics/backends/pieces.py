@@ -1,0 +1,78 @@
+"""Running a program in pieces: some ops in eager PyTorch, and the rest on a backend."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from numerics.backends.stages import Ran, Stopped
+from numerics.program.graph import Program, info, source_of
+from numerics.program.running import Runner
+
+
+def is_tensor(node: fx.Node) -> bool:
+    return not info(node).several and any(info(node).dtypes)
+
+
+def leaves_of(program: Program) -> dict[fx.Node, Any]:
+    inputs = dict(
+        zip((node for node in program.nodes if node.op == "placeholder"), program.inputs, strict=True)
+    )
+    return inputs | {
+        node: program.attributes[str(node.target)] for node in program.nodes if node.op == "get_attr"
+    }
+
+
+def run_piece(
+    program: Program,
+    nodes: list[fx.Node],
+    wanted: list[fx.Node],
+    values: dict[fx.Node, Any],
+    run: Callable[[Program], Ran | Stopped],
+) -> Ran | Stopped | None:
+    """Add the values of `wanted` to `values`. None if no tensor is wanted."""
+    numbers = [node for node in nodes if not any(info(node).dtypes) and not info(node).several and node.users]
+    inside = set(nodes)
+    wanted = [*wanted, *(each for node in numbers for each in node.all_input_nodes if each in inside)]
+    tensors, outcome = list(dict.fromkeys(filter(is_tensor, wanted))), None
+    if tensors:
+        outcome = run(program.piece(nodes, tensors, values))
+        if isinstance(outcome, Stopped):
+            return outcome
+        if len(outcome.outputs) != len(tensors) or not all(
+            isinstance(each, Tensor) for each in outcome.outputs
+        ):
+            return Stopped("run", f"{len(tensors)} tensors were asked for, and others came back")
+        values.update(zip(tensors, outcome.outputs, strict=True))
+    for node in numbers:  # Sizes and other numbers are no backend's work, and follow from the tensors.
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = Runner().call(node, args, kwargs)
+    return outcome
+
+
+def run_in_pieces(program: Program, run: Callable[[Program], Ran | Stopped]) -> Ran | Stopped:
+    def eagerly(piece: Program) -> Ran | Stopped:
+        try:
+            return Ran((tuple(Runner().run(piece)),), None, {})
+        except (RuntimeError, IndexError) as error:
+            return Stopped("run", f"in eager PyTorch: {error}")
+
+    # An op's several results are picked in the piece that makes them.
+    place = {node: index for index, node in enumerate(program.nodes)}
+    computed = sorted(
+        (node for node in program.nodes if node.op == "call_function"), key=lambda n: place[source_of(n)]
+    )
+    values, last, segments = leaves_of(program), Ran((), None, {}), 0
+    for in_eager, group in itertools.groupby(computed, key=lambda node: info(source_of(node)).eager):
+        nodes = list(group)
+        inside = set(nodes)
+        leaving = [node for node in nodes if not inside.issuperset(node.users)]
+        outcome = run_piece(program, nodes, leaving, values, eagerly if in_eager else run)
+        if isinstance(outcome, Stopped):
+            return outcome
+        if outcome and not in_eager:
+            last, segments = outcome, segments + 1
+    outputs = tuple(values[node] for node in program.outputs)
+    return replace(last, runs=(outputs,), details={**last.details, "segments": segments})

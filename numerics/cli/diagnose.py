@@ -1,0 +1,74 @@
+"""`numerics diagnose`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numerics._errors import NumericsError
+from numerics._files import write_atomically
+from numerics.cli import common
+from numerics.reporting.diagnosis import diagnosis_lines
+from numerics.reporting.documents import write_document
+
+
+def diagnose(
+    target: common.Target,
+    backend: common.Backend = None,
+    dtype: common.Dtype = None,
+    policy: common.PolicyName = None,
+    fix: Annotated[
+        Path | None,
+        typer.Option(metavar="F.toml", callback=common.writable, help="Write the fix as a policy."),
+    ] = None,
+    repro: Annotated[
+        Path | None,
+        typer.Option(metavar="F.py", callback=common.writable, help="Write a script that shows the fault."),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", callback=common.writable, help="Write one offline page.")
+    ] = None,
+    memory_budget: Annotated[
+        float | None,
+        typer.Option(metavar="MIB", help="Intermediate values to hold at once. 1024 by default."),
+    ] = None,
+    search_time: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="For confirming and shrinking. 300 by default.")
+    ] = None,
+    inputs: common.Inputs = None,
+    seed: common.Seed = None,
+    timeout: common.Timeout = None,
+    json: common.Json = None,
+    verbose: common.Verbose = False,
+) -> None:
+    """Name the op behind an accuracy drop, its cause, and the smallest verified fix."""
+    with common.working() as progress:
+        progress("importing torch")
+        from numerics.comparison.comparing import Request
+        from numerics.diagnosis.diagnosing import Limits, run_diagnosis
+        from numerics.program.targets import load_target
+
+        request, limits = (
+            Request.of(backend, dtype, policy, seed, timeout, progress),
+            Limits.of(memory_budget, search_time),
+        )
+        sources = [*request.policy.files, *(each.rpartition(":")[0] for each in (target, backend or ""))]
+        for output in filter(None, (fix, repro, html)):
+            if any(output.resolve() == Path(each).resolve() for each in sources):
+                raise NumericsError(f"{output} is one of this command's own inputs. Write to another file.")
+        request.warm()
+        progress(f"loading {target}")
+        call = load_target(target, request.seed, inputs)
+        diagnosis = run_diagnosis(call, request, target, limits, fix and fix.parent, repro)
+    written = [diagnosis.repro] if diagnosis.repro else []
+    if fix and diagnosis.fix and diagnosis.fix.verified:
+        write_atomically(fix, diagnosis.fix.policy)
+        written.append(str(fix))
+    if html:
+        from numerics.reporting.page import diagnosis_page
+
+        write_atomically(html, diagnosis_page(diagnosis))
+        written.append(str(html))
+    common.show(diagnosis_lines(diagnosis, written))
+    write_document(json, "diagnose", diagnosis)
+    raise typer.Exit(common.EXIT_STATUS[diagnosis.verdict])

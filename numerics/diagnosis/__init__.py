@@ -1,0 +1,1 @@
+"""The op behind an accuracy drop, its cause, and the smallest verified fix."""

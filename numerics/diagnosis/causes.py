@@ -1,0 +1,186 @@
+"""Why an op's result is outside its tolerance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from numerics._formats import HALVES, format_of, name_of
+from numerics._tensors import results_of, tensors_in
+from numerics._torch import OpOverload, named_arguments
+from numerics.comparison.elements import Excess
+from numerics.comparison.measuring import measure
+from numerics.comparison.observing import Observation
+from numerics.diagnosis.suspects import Suspect
+from numerics.policy.arithmetic import Arithmetic
+from numerics.policy.ops import SUMMING, family, op_class
+from numerics.program.graph import op_of
+from numerics.reference.spreads.softmax import masked_scores
+from numerics.reference.spreads.spread import size_of
+from numerics.simulation.device import device_for
+from numerics.simulation.engine import Simulation
+from numerics.simulation.kernels.call import OpCall
+
+PRECISION_CAUSES = frozenset(("narrow_accumulation", "accumulation_order", "cancellation", "overflow"))
+"""Wrong results that a wider dtype mends."""
+_ALIKE = 2.5
+
+Explanation = tuple[str, str] | None
+
+
+def explain(seen: Observation, actual: Tensor, exact: Tensor, found: Excess | str) -> Suspect:
+    if isinstance(found, str):
+        return Suspect(seen.node, "wrong_kernel", found, math.inf, wrong=True)
+    error = measure(actual, exact).relative_l2
+    tests = (
+        _dropped,
+        _masked_row,
+        _nan_handling,
+        _integer_narrowing,
+        _accumulation,
+        _cancellation,
+        _unstable,
+    )
+    cause, why = next(filter(None, (test(seen, actual, exact) for test in tests)), ("wrong_kernel", ""))
+    numbers = f"{found.over:,} of {found.elements:,} results are wrong, such as {found.worst}"
+    return Suspect(seen.node, cause, f"{why}; {numbers}" if why else numbers, error, wrong=True)
+
+
+def _dropped(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    for each in tensors_in(seen.args):
+        if each.shape == actual.shape and each.dtype == actual.dtype and torch.equal(each, actual):
+            return "graph_rewrite", "the op was removed: its result is its input"
+    return None
+
+
+def _masked_row(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    op, kind = seen.node.target, op_class(op_of(seen.node))
+    if kind not in ("attention", "softmax") or not isinstance(op, OpOverload):
+        return None
+    given = named_arguments(op, seen.args, seen.kwargs)
+    if kind == "softmax":
+        empty = (given["self"] == -math.inf).all(given["dim"], keepdim=True)
+    else:
+        scores = torch.zeros(given["query"].shape[-2], given["key"].shape[-2], dtype=torch.float64)
+        empty = (masked_scores(scores, given.get("attn_mask"), given["is_causal"]) < -1e4).all(
+            -1, keepdim=True
+        )
+    empty = empty.expand(actual.shape)
+    if (
+        bool(empty.any())
+        and measure(actual[~empty], exact[~empty]).relative_l2 < 64 * torch.finfo(actual.dtype).eps
+    ):
+        return "masked_row", "only rows that are fully masked differ"
+    return None
+
+
+def _nan_handling(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    count = sum(int(each.isnan().sum()) for each in tensors_in(seen.args))
+    if count and not (exact.is_floating_point() and torch.equal(actual.isnan(), exact.isnan())):
+        return "nan_handling", f"{count:,} of its inputs are NaN, and it treats them otherwise than PyTorch"
+    return None
+
+
+def _integer_narrowing(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    integers = [
+        each for each in (*tensors_in(seen.args), exact) if format_of(each.dtype) is None and each.numel()
+    ]
+    largest = max((float(size_of(each).max()) for each in integers), default=0)
+    if largest > 2**24:
+        return (
+            "integer_narrowing",
+            f"integers reach {largest:,.0f}, more than {'int32' if largest >= 2**31 else 'float32'} holds",
+        )
+    return None
+
+
+def _errs_alike(
+    seen: Observation, actual: Tensor, exact: Tensor, change: Callable[[Arithmetic], Arithmetic]
+) -> float:
+    """How far the simulated error is from the observed one in size, as a factor."""
+
+    def adjust(call: OpCall) -> Arithmetic:
+        return change(call.how) if op_class(str(call.op)) in SUMMING else call.how
+
+    with Simulation(replace(device_for("pytorch-cuda"), flags=frozenset()), adjust=adjust):
+        results = results_of(seen.node.target(*seen.args, **seen.kwargs))  # type: ignore[operator]
+    simulated = next(
+        (each for each in results if isinstance(each, Tensor) and each.shape == exact.shape), exact
+    )
+    ours, theirs = measure(simulated, exact).relative_l2, measure(actual, exact).relative_l2
+    return 1.0 if ours == theirs else max(ours, theirs) / min(ours, theirs) if min(ours, theirs) else math.inf
+
+
+def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    """Try the usual bad accumulators, and see whether one errs as much."""
+    kind, dtype = op_class(op_of(seen.node)), name_of(actual.dtype)
+    if kind not in SUMMING or not actual.is_floating_point() or _is_scaled(actual, exact, kind):
+        return None
+    narrow = [dtype] if dtype in HALVES else ["float16", "bfloat16"]
+    slow = kind in ("matmul", "convolution", "attention") and exact.numel() > 1 << 16
+    guesses: dict[tuple[str, str], dict[str, object]] = {}
+    if not slow:
+        guesses["accumulation_order", "a float32 sum taken one term at a time"] = {"order": "sequential"}
+    for name in narrow:
+        for order in [None] if slow else ["sequential", None]:
+            how = "taken one term at a time" if order else "taken in blocks"
+            guesses["narrow_accumulation", f"a {name} sum {how}"] = {"accumulate": name, "order": order}
+    if dtype == "float32" and kind in ("matmul", "convolution", "attention"):
+        guesses["narrow_accumulation", "a product of TF32 factors"] = {"tf32": True}
+    if kind == "norm" or family(op_of(seen.node)).startswith(("var", "std")):
+        guesses["cancellation", "a variance taken as E[x^2] - E[x]^2"] = {
+            "variance": "mean_of_squares",
+            "block": 1,
+            "run": 256,
+        }
+    fits = {
+        key: _errs_alike(
+            seen,
+            actual,
+            exact,
+            lambda how, settings=settings: replace(how, **{"variance": "two_pass"} | settings),
+        )  # type: ignore[misc]
+        for key, settings in guesses.items()
+    }
+    cause, text = best = min(fits, key=fits.__getitem__)
+    return (cause, f"it errs as {text} does") if fits[best] < _ALIKE else None
+
+
+def _is_scaled(actual: Tensor, exact: Tensor, kind: str | None) -> bool:
+    """Rounding errors are noisy. A result that is the right one times a constant has another cause."""
+    if exact.numel() < 8 or kind not in ("matmul", "convolution", "attention", "norm"):
+        return False
+    error = actual.double() - exact
+    return abs(measure(error, exact).cosine) > 0.9 and bool((exact < 0).any())
+
+
+def _cancellation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    """Is the error one rounding of the squares that the op subtracts from each other?"""
+    if family(op_of(seen.node)) not in ("cdist", "pdist") or not actual.is_floating_point():
+        return None
+    squares = max(float(size_of(each.double()).square().sum(-1).max()) for each in tensors_in(seen.args))
+    lost = float(size_of(actual.double().square() - exact.square()).max())
+    if lost < 8 * torch.finfo(actual.dtype).eps * squares:
+        return (
+            "cancellation",
+            f"squared lengths of up to {squares:.4g} cancel to about {float(exact.square().median()):.3g}",
+        )
+    return None
+
+
+def _unstable(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    if op_class(op_of(seen.node)) != "pointwise" or not actual.is_floating_point():
+        return None
+    blown = ~actual.isfinite() & exact.isfinite()
+    inputs = [float(size_of(each).max()) for each in tensors_in(seen.args) if each.numel()]
+    gap, eps = float(size_of(actual.double() - exact).max()), torch.finfo(actual.dtype).eps
+    if gap <= 4 * eps * max(1.0, *inputs, 0.0) and not bool(blown.any()):
+        return "unstable_lowering", f"its absolute error of {gap:.2g} is that of a formula that cancels"
+    if bool(blown.any()) and measure(actual, exact).finite_relative_l2 < 8 * eps:
+        return (
+            "unstable_lowering",
+            f"a step inside it overflows for inputs of up to {max(inputs, default=0):.4g}",
+        )
+    return None

@@ -1,0 +1,129 @@
+"""From suspects to culprits, by mending them on the real backend."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from numerics.diagnosis.plans import Change, Plan, Trials
+from numerics.diagnosis.records import Culprit
+from numerics.diagnosis.searching import Search
+from numerics.diagnosis.suspects import Suspect, computes, consumers
+from numerics.program.graph import Program, info, is_op, op_of
+
+_ONE_BY_ONE = 6
+"""More wrong ops of one kind than this are confirmed together."""
+_MOST_UNCONFIRMED = 5
+_MOST_DIFFUSE = 3
+
+
+def culprit(suspect: Suspect, confirmed: bool, effect: float | None = None) -> Culprit:
+    node, details = suspect.node, info(suspect.node)
+    return Culprit(
+        op_of(node),
+        details.module,
+        details.file,
+        details.line,
+        suspect.cause,
+        confirmed,
+        suspect.evidence,
+        node.name,
+        effect,
+    )
+
+
+def _groups(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
+    kinds: dict[str, list[Suspect]] = {}
+    for each in suspects:
+        kinds.setdefault(op_of(each.node) if each.wrong else "", []).append(each)
+    together = [group for kind, group in kinds.items() if kind and len(group) > _ONE_BY_ONE]
+    return together + [[each] for each in suspects if not any(each in group for group in together)]
+
+
+def _own_changes(group: Sequence[Suspect], plan: Plan) -> Plan:
+    """The changes that mend these suspects themselves. A cast or a view is mended by its neighbours."""
+    nodes = [each.node for each in group]
+    nodes += [
+        reader
+        for each in group
+        if not each.wrong and not computes(each.node)
+        for reader in consumers(each.node)
+    ]
+    places = {replace(Change.of(node, ""), action="") for node in nodes}
+    modules = {info(node).module for node in nodes}
+    return frozenset(
+        each for each in plan if (replace(each, action="") in places if each.op else each.module in modules)
+    )
+
+
+def confirmed_culprits(suspects: Sequence[Suspect], plan: Plan, trials: Trials) -> tuple[list[Culprit], Plan]:
+    """Leave each fault in while all others are mended. One that then does no harm is a bystander.
+
+    Also gives the plan without the bystanders' changes.
+    """
+    found: list[tuple[Suspect, bool, float | None]] = []
+    harmless: list[tuple[list[Suspect], Plan]] = []
+    for group in _groups(suspects):
+        own = _own_changes(group, plan)
+        if not trials.has_time(plan - own):
+            found += [(each, False, None) for each in group]
+        elif own and (outcome := trials(plan - own)).passed:
+            harmless.append((group, own))
+        elif own:
+            ran = not math.isnan(outcome.error)
+            found += [(each, ran, outcome.error if ran else None) for each in group]
+    # Faults that are each too small to fail may still add up.
+    if not trials(rest := plan.difference(*(own for _, own in harmless))).passed:
+        rest, mended = plan, trials(plan).error
+        for group, own in sorted(harmless, key=lambda each: trials(plan - each[1]).error):
+            if trials.has_time(rest - own) and trials(rest - own).passed:
+                rest -= own
+            else:
+                effect = trials(plan - own).error
+                found += [(each, effect > mended, effect) for each in group]
+    # An op that only a confirmed fault's own mend needs is part of that fault.
+    parts = {node for each, confirmed, _ in found if confirmed for node in each.others}
+    found = [
+        entry for entry in found if entry[0].node not in parts or entry[0].size == math.inf or entry[0].wrong
+    ]
+    found.sort(key=lambda entry: (not entry[1], -(entry[2] or 0), -entry[0].size))
+    return [culprit(*entry) for entry in found], rest
+
+
+def partly_confirmed(search: Search, before: float) -> list[Culprit]:
+    """With no plan that passes, a suspect is confirmed if mending it alone halves the error."""
+    found = []
+    for group in _groups(sorted(search.scan.suspects, key=lambda each: -each.size)):
+        plan = search.nearest_plan(group)
+        helps = bool(plan) and search.trials.has_time(plan) and search.trials(plan).error < before / 2
+        found += [culprit(each, helps) for each in group]
+    confirmed = [each for each in found if each.confirmed]
+    return (
+        confirmed
+        + [each for each in found if not each.confirmed][: _MOST_UNCONFIRMED if not confirmed else 0]
+    )
+
+
+def diffuse_culprits(program: Program, plan: Plan, trials: Trials) -> list[Culprit]:
+    """Where no op stands out, those whose rounding costs the most are the ones that the fix keeps."""
+    nodes = {Change.of(node, ""): node for node in program.nodes if is_op(node)}
+    found = []
+    for change in sorted(plan):
+        own = [
+            node
+            for key, node in nodes.items()
+            if key == replace(change, action="") or (not change.op and key.module == change.module)
+        ]
+        if own and trials.has_time(plan - {change}) and not (outcome := trials(plan - {change})).passed:
+            node = next(filter(computes, own), own[0])
+            cause = "accumulated_rounding" if change.op else "dtype_branch"
+            text = (
+                "no op stands out"
+                if change.op
+                else f"the module's code takes another path in {program.dtype}"
+            )
+            text += (
+                f"; the error is {outcome.error:.2g} without this change, "
+                f"and {trials(plan).error:.2g} with it"
+            )
+            found.append(culprit(Suspect(node, cause, text, 0.0), True, outcome.error))
+    return sorted(found, key=lambda each: -(each.effect or 0))[:_MOST_DIFFUSE]

@@ -1,0 +1,78 @@
+"""The frozen records of a diagnosis."""
+
+from dataclasses import dataclass
+
+from numerics.comparison.records import Result
+
+
+@dataclass(frozen=True)
+class Culprit:
+    op: str
+    module: str
+    file: str | None
+    line: int | None
+    cause: str
+    confirmed: bool
+    """Whether mending it on the real backend was seen to lower the output's error."""
+    evidence: str
+    node: str
+    effect: float | None = None
+    """The output's relative L2 with this fault left in and every other one mended."""
+
+
+@dataclass(frozen=True)
+class FixedOp:
+    op: str
+    module: str
+    file: str | None
+    line: int | None
+    action: str
+    """The dtype that it is kept in, or `eager`."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    ops: tuple[FixedOp, ...]
+    modules: tuple[str, ...]
+    """Modules whose own code is captured in the wider dtype, because it branches on the dtype."""
+    verified: bool
+    minimal: bool
+    """Whether dropping any one rule was seen to fail. False where the search ran out of time."""
+    after: Result
+    policy: str
+    """The text of a policy file."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One op along the graph. Errors are relative L2."""
+
+    node: str
+    op: str
+    module: str
+    dtype: str
+    error: float
+    """Against the same graph in float64: what the op inherits, amplifies and makes."""
+    local_error: float
+    """Against float64 on the backend's own inputs: what the op makes."""
+    largest: float
+    smallest: float
+    """The smallest magnitude that is not zero. Both are those of the float64 values."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` found. `verdict` and `results` are those of `compare`, before any fix."""
+
+    case: str
+    policy: str
+    seed: int
+    verdict: str
+    results: tuple[Result, ...]
+    culprits: tuple[Culprit, ...] = ()
+    fix: Fix | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    steps: tuple[Step, ...] = ()
+    repro: str | None = None
+    """The script that was written, and seen to show the fault."""

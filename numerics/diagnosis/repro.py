@@ -1,0 +1,233 @@
+"""A small script that shows a fault with nothing but torch and the backend."""
+
+import io
+import math
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._files import write_atomically
+from numerics._tensors import copy_of
+from numerics.backends.pool import worker_environment
+from numerics.comparison.measuring import measure
+from numerics.diagnosis.records import Culprit
+from numerics.diagnosis.searching import Search
+from numerics.diagnosis.shadow import Shadow, uncast_leaves
+from numerics.diagnosis.suspects import Suspect, consumers, upstream
+from numerics.program.graph import Program, info, is_op, op_of
+from numerics.reference.baseline import Draw
+from numerics.reference.truth import Truth
+from numerics.simulation.nodes import as_declared
+from numerics.simulation.rounding import roundoff
+
+_SHOWN = "FAULT"
+_SCRIPT = '''\
+"""Shows a numerical fault. It exits with status 1 while the fault is there."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+ABOUT = {about!r}
+LIMIT = {limit:.3g}  # The relative L2 error to allow.
+data = torch.load(Path(__file__).with_name({data!r}), weights_only=True)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, weight in data["weights"].items():
+            self.register_buffer(name, weight)
+
+{forward}
+
+
+{run}
+
+
+def error(actual, expected):
+    actual, expected = torch.as_tensor(actual).cpu().double(), expected.double()
+    if actual.shape != expected.shape:
+        return float("inf")
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    difference = (actual - expected).masked_fill(same, 0).nan_to_num(float("inf"), float("inf"), float("inf"))
+    return float(difference.norm() / expected.nan_to_num(0, 0, 0).norm().clamp(min=1e-300))
+
+
+with torch.no_grad():
+    eager = max(map(error, Model()(*data["inputs"]), data["float64"]))
+    tested = max(map(error, run(Model().eval(), tuple(data["inputs"])), data["float64"]))
+print(ABOUT)
+print(f"relative L2 against float64: {{tested:.3g}} on the backend, {{eager:.3g}} in eager on the CPU")
+print("{shown}" if tested > LIMIT else "no fault")
+sys.exit(int(tested > LIMIT))
+'''
+
+
+def data_path(script: Path) -> Path:
+    return script.with_name(script.stem + "_data.pt")
+
+
+def write_repro(path: Path, culprits: Sequence[Culprit], search: Search) -> str | None:
+    """Write the smallest script that is seen to show the first culprit's fault, or say why there is none."""
+    executor = search.trials.executor
+    source = executor.backend.repro_source(executor.options(search.program))
+    suspects = {each.node.name: each for each in (*search.scan.suspects, *search.found_by_bisecting)}
+    if source is None:
+        return f"{executor.backend.name} cannot be called from a script of its own"
+    if any(op_of(node).startswith("higher_order.") for node in search.program.ops()):
+        return "the graph has control flow"
+    suspect = suspects.get(culprits[0].node) if culprits else None
+    about = (
+        f"{culprits[0].cause} in {culprits[0].op}: {culprits[0].evidence}" if culprits else "an accuracy drop"
+    )
+    for nodes in _regions(search.program, suspect):
+        executor.progress(f"trying a repro of {len(nodes)} ops")
+        piece, data, limit = _cut_out(nodes, search)
+        script = _SCRIPT.format(
+            about=about,
+            limit=limit,
+            data=data_path(path).name,
+            forward=_forward(piece),
+            run=source,
+            shown=_SHOWN,
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            trial = Path(folder) / path.name
+            trial.write_text(script, encoding="utf-8")
+            data_path(trial).write_bytes(data)
+            if _shows_fault(trial, executor.timeout):
+                write_atomically(data_path(path), data)
+                write_atomically(path, script)
+                return None
+    return "no script with only torch and the backend showed the fault"
+
+
+def _shows_fault(script: Path, timeout: float) -> bool:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", script],
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            env=worker_environment(),
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return done.returncode == 1 and _SHOWN in done.stdout.splitlines()
+
+
+def _regions(program: Program, suspect: Suspect | None) -> Iterator[list[fx.Node]]:
+    """Ever larger runs of the graph: the culprit, its neighbours, and the whole."""
+    computed = [node for node in program.nodes if node.op == "call_function"]
+    groups = []
+    if suspect is not None:
+        readers = [each for node in suspect.nodes for each in consumers(node)]
+        further = [each for node in readers for each in consumers(node)]
+        groups = [
+            set(suspect.nodes),
+            upstream(suspect.nodes, 1) | set(readers),
+            upstream(suspect.nodes, 3) | {*readers, *further},
+        ]
+    tried = []
+    for group in [*groups, set(computed)]:
+        after, before = set(group), set(group)
+        for node in computed:
+            after.update([node] if after.intersection(node.all_input_nodes) else [])
+        for node in reversed(computed):
+            before.update([node] if before.intersection(node.users) else [])
+        inside = after & before
+        nodes = [
+            node
+            for node in computed
+            if node in inside or (not is_op(node) and inside.intersection(node.all_input_nodes))
+        ]
+        if nodes not in tried:
+            tried.append(nodes)
+            yield nodes
+
+
+def _cut_out(nodes: list[fx.Node], search: Search) -> tuple[Program, bytes, float]:
+    """The region as a program on true inputs, its data file, and the error to allow it."""
+    program, policy = search.program, search.trials.executor.policy
+    original, inside = search.trials.subject.captures.original, set(nodes)
+    shadow, leaves = Shadow(program, original), uncast_leaves(program, original)
+    values: dict[fx.Node, Any] = {}
+    for node in nodes:
+        shadow.advance(node)
+        values |= {each: shadow.values[each] for each in node.all_input_nodes if each not in inside}
+    stored = {
+        node: as_declared(node, value) if isinstance(value, Tensor) else value
+        for node, value in values.items()
+    }
+    outputs = [
+        node
+        for node in nodes
+        if any(info(node).dtypes) and not info(node).several and not inside.issuperset(node.users)
+    ]
+    piece = program.piece(nodes, outputs, stored)
+    uncast = {
+        str(node.target): value
+        for node, value in leaves.items()
+        if str(node.target) in piece.attributes and node.op == "get_attr"
+    }
+    exact = replace(piece, attributes=uncast)
+    if len(inside) == sum(node.op == "call_function" for node in program.nodes):
+        truths = search.trials.subject.truths.outputs
+        expected = [truths[program.output_names[program.outputs.index(node)]].value for node in outputs]
+    else:
+        expected = list(Truth(exact).outputs().values())
+    sound = max(
+        measure(a, e).relative_l2
+        for a, e in zip(Draw(piece, policy, None, 0).run(piece), expected, strict=True)
+    )
+    limit = min(
+        policy.tables[f"gate.{program.dtype}.relative_l2"].value, 8 * max(sound, roundoff(program.dtype))
+    )
+    weights = {f"w{index}": each.clone() for index, each in enumerate(piece.attributes.values())}
+    buffer = io.BytesIO()
+    content = {
+        "weights": weights,
+        "inputs": list(map(copy_of, piece.inputs)),
+        "float64": [e.clone() for e in expected],
+    }
+    torch.save(content, buffer)
+    return piece, buffer.getvalue(), limit
+
+
+def _forward(piece: Program) -> str:
+    weights = {name: f"self.w{index}" for index, name in enumerate(piece.attributes)}
+
+    def text(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return weights[str(value.target)] if value.op == "get_attr" else f"v_{value.name}"
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else repr(value)
+
+    inputs = "".join(f", {text(node)}" for node in piece.nodes if node.op == "placeholder")
+    lines = [f"    def forward(self{inputs}):"]
+    for node in piece.nodes:
+        if node.op == "call_function":
+            arguments = [
+                *map(text, node.args),
+                *(f"{key}={text(value)}" for key, value in node.kwargs.items()),
+            ]
+            home = "torch.ops" if is_op(node) else f"__import__({node.target.__module__!r})"
+            call = (
+                f"{arguments[0]}[{arguments[1]}]"
+                if op_of(node) == "getitem"
+                else f"{home}.{op_of(node)}({', '.join(arguments)})"
+            )
+            lines.append(f"        {text(node)} = {call}")
+    return "\n".join([*lines, f"        return {text(piece.outputs)}"])

@@ -1,0 +1,216 @@
+"""One pass along the graph, separating the error that each op makes, inherits and amplifies."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._tensors import results_of
+from numerics._torch import OpOverload
+from numerics.backends.execution import Executor
+from numerics.comparison.measuring import measure
+from numerics.comparison.observing import Observation, observe
+from numerics.comparison.ops import check_op, has_defined_values, hides_overflow
+from numerics.diagnosis import hazards
+from numerics.diagnosis.causes import explain
+from numerics.diagnosis.records import Step
+from numerics.diagnosis.rewrites import is_right_alone, skipped_producer
+from numerics.diagnosis.shadow import Shadow
+from numerics.diagnosis.suspects import Suspect, computes
+from numerics.policy.lookup import Policy
+from numerics.program.graph import Program, float_dtypes, info, is_op, op_of, site_of
+from numerics.reference.replay import Replay
+from numerics.reference.spreads.spread import size_of
+from numerics.simulation.rounding import roundoff
+
+_CLEAN = 16
+"""An input within this many roundoffs of float64 carries rounding error, and no fault."""
+_COSTLY = ("matmul", "convolution", "attention")
+
+
+@dataclass
+class Scan:
+    suspects: list[Suspect] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    too_large: set[fx.Node] = field(default_factory=set)
+    """Nodes whose true values the run's dtype cannot hold."""
+    outputs: tuple[Any, ...] | None = None
+    """The program's outputs while every value was exposed."""
+
+
+class Scanner:
+    def __init__(self, program: Program, original: Program, policy: Policy) -> None:
+        self._program, self._policy = program, policy
+        self._shadow = Shadow(program, original)
+        self._least = max(
+            policy.tables[f"gate.{program.dtype}.relative_l2"].value / 8, 4 * roundoff(program.dtype)
+        )
+        self._recent: dict[fx.Node, Observation] = {}
+        self._right_alone: dict[str, bool] = {}
+        self._errors: dict[fx.Node, float] = {}
+        self.scan = Scan(list(hazards.damaged_leaves(self._shadow.values)))
+        self.scan.too_large.update(
+            node for node, value in self._shadow.values.items() if self._is_too_large(value)
+        )
+
+    def without_backend(self) -> Scan:
+        """Only the hazards of the dtype, which no backend is needed to find."""
+        for node in filter(is_op, self._program.nodes):
+            self._step(node, None, None)
+        return self._finished()
+
+    def on(self, executor: Executor, budget: int) -> Scan:
+        total = sum(map(is_op, self._program.nodes))
+        for index, seen in enumerate(observe(self._program, executor, budget, finished=self._keep_outputs)):
+            executor.progress(f"{executor.backend.name}: op {index + 1} of {total}")
+            self._step(seen.node, seen, executor)
+            if executor.backend.fuses:  # Keep what each op read, until its own readers have been checked.
+                self._recent = {n: each for n, each in self._recent.items() if max(n.users) > seen.node}
+                self._recent.update({seen.node: seen} if seen.node.users else {})
+        return self._finished()
+
+    def _keep_outputs(self, outputs: tuple[Any, ...]) -> None:
+        self.scan.outputs = outputs
+
+    def _finished(self) -> Scan:
+        """One suspect for each op. A wrong result says more than a hazard does."""
+        merged: dict[fx.Node, Suspect] = {}
+        for each in sorted(self.scan.suspects, key=lambda each: not each.wrong):
+            first = merged.setdefault(each.node, each)
+            if not first.wrong:
+                merged[each.node] = replace(first, others=tuple(dict.fromkeys((*first.others, *each.others))))
+        self.scan.suspects = sorted(merged.values(), key=lambda each: each.node)
+        return self.scan
+
+    def _is_too_large(self, value: Any) -> bool:
+        first = hazards.first_float(value)
+        return (
+            first is not None and hazards.overflowing(first, getattr(torch, self._program.dtype)) is not None
+        )
+
+    def _step(self, node: fx.Node, seen: Observation | None, executor: Executor | None) -> None:
+        value = self._shadow.advance(node)
+        if not isinstance(node.target, OpOverload) or not has_defined_values(node):
+            return
+        replay = None
+        if seen and executor:
+            replay = Replay(
+                node, seen.args, seen.kwargs, self._policy.tolerance_at(site_of(node, executor.backend.name))
+            )
+            try:
+                self._check(seen, replay, executor)
+            except (
+                RuntimeError,
+                IndexError,
+            ):  # An earlier op gave it a wrong index or shape, and is a suspect.
+                replay = None
+        index = next((i for i, each in enumerate(seen.results) if each is not None), 0) if seen else 0
+        exact = results_of(value)[index]
+        if self._is_too_large(value):
+            self.scan.too_large.add(node)
+        if isinstance(exact, Tensor) and exact.numel():
+            with contextlib.suppress(RuntimeError, IndexError):
+                self._hazards(node, exact, index, seen, replay)
+            if seen:
+                self._record(seen, index, exact, replay)
+
+    def _check(self, seen: Observation, replay: Replay, executor: Executor) -> None:
+        pairs = [
+            (a, e)
+            for a, e in zip(seen.results, replay.results, strict=False)
+            if a is not None and isinstance(e, Tensor)
+        ]
+        if not pairs or (
+            replay.tolerance.op_class in _COSTLY and all(_is_plainly_right(*pair) for pair in pairs)
+        ):
+            return
+        fused = executor.backend.fuses
+        found = check_op(seen, replay, fused, reading=self._program.dtype)
+        if not isinstance(found, str) and (not found.over or (fused and hides_overflow(seen))):
+            return
+        actual, exact = max(pairs, key=lambda pair: _error(*pair))
+        suspect = explain(seen, actual, exact, found)
+        if fused and suspect.cause != "graph_rewrite":
+            suspect = self._as_rewrite(suspect, seen, replay, executor) or suspect
+        self.scan.suspects.append(suspect)
+
+    def _as_rewrite(
+        self, suspect: Suspect, seen: Observation, replay: Replay, executor: Executor
+    ) -> Suspect | None:
+        if skipped := skipped_producer(seen, replay, self._recent):
+            return replace(skipped, size=suspect.size)
+        op = op_of(seen.node)
+        if op not in self._right_alone:  # One compile for each kind of op.
+            self._right_alone[op] = is_right_alone(seen, replay, self._program, executor)
+        if not self._right_alone[op]:
+            return None
+        return replace(
+            suspect,
+            cause="graph_rewrite",
+            evidence=f"it is right when compiled alone; here {suspect.evidence}",
+        )
+
+    def _hazards(
+        self, node: fx.Node, exact: Tensor, index: int, seen: Observation | None, replay: Replay | None
+    ) -> None:
+        sources = [each for each in node.all_input_nodes if float_dtypes(each) and not info(each).several]
+        if suspect := hazards.overflow(node, exact):
+            inherited = (
+                hazards.overflowing(self._shadow.values[each], info(each).dtypes[0]) for each in sources
+            )
+            if all(lost is None for lost in inherited):
+                self.scan.suspects.append(suspect)
+        if not (computes(node) or (sources and not float_dtypes(node))) or not sources:
+            return
+        wide = {each: self._shadow.values[each] for each in sources}
+        clean = all(
+            self._errors.get(each, 0) <= _CLEAN * roundoff(info(each).dtypes[0])
+            for each in node.all_input_nodes
+        )
+        if seen and replay and clean and not self.scan.too_large.intersection(sources):
+            stored, shaken = seen.inputs(), replay.results[index]
+        else:  # A fault upstream would hide what this op does to mere rounding, so round the true inputs.
+            stored = {each: hazards.as_stored(value, info(each).dtypes[0]) for each, value in wide.items()}
+            args, kwargs = fx.node.map_arg(
+                (node.args, node.kwargs), lambda n: stored.get(n, self._shadow.values[n])
+            )
+            shaken = Replay(node, args, kwargs, self._policy.tolerance_at(site_of(node))).results[index]
+        inputs = {each: (wide[each], stored[each]) for each in sources if wide[each].is_floating_point()}
+        if suspect := hazards.amplification(node, exact, shaken, inputs, self._least):
+            self.scan.suspects.append(suspect)
+
+    def _record(self, seen: Observation, index: int, exact: Tensor, replay: Replay | None) -> None:
+        node, actual = seen.node, seen.results[index]
+        error = _error(actual, exact)
+        self._errors.update(dict.fromkeys([node, *(node.users if info(node).several else ())], error))
+        if computes(node) or (self.scan.suspects and self.scan.suspects[-1].node is node):
+            sizes = size_of(exact)
+            smallest = float(sizes.masked_fill(sizes == 0, math.inf).min())
+            local = _error(actual, replay.results[index]) if replay else math.nan
+            site = site_of(node)
+            step = Step(
+                node.name, site.op, info(node).module, site.dtype, error, local, float(sizes.max()), smallest
+            )
+            self.scan.steps.append(step)
+
+
+def _error(actual: Any, exact: Tensor) -> float:
+    return (
+        measure(actual, exact).relative_l2
+        if isinstance(actual, Tensor) and actual.shape == exact.shape
+        else math.inf
+    )
+
+
+def _is_plainly_right(actual: Tensor, exact: Tensor) -> bool:
+    """Spares working out a product's bound, which costs a second product."""
+    if actual.shape != exact.shape or not actual.is_floating_point() or not exact.numel():
+        return False
+    found, unit = (
+        measure(actual, exact),
+        max(roundoff(actual.dtype), 8 * 2.0**-24 * (actual.dtype.itemsize == 4)),
+    )
+    return found.relative_l2 <= unit and found.max_abs_error <= 2 * unit * float(size_of(exact).max())

@@ -1,0 +1,179 @@
+"""From suspects to a plan that passes, and from that to the smallest one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from numerics._formats import HALVES
+from numerics.diagnosis.causes import PRECISION_CAUSES
+from numerics.diagnosis.plans import EAGER, Change, Plan, Trials, changes
+from numerics.diagnosis.scanning import Scan, Scanner
+from numerics.diagnosis.suspects import Suspect, computes, consumers, upstream
+from numerics.program.capture import CaptureError
+from numerics.program.graph import Program, float_dtypes, info, is_op, op_of
+from numerics.rewriting.casts import is_cast
+
+_MOST_BISECTIONS = 64
+
+
+@dataclass
+class Search:
+    program: Program
+    scan: Scan
+    trials: Trials
+    found_by_bisecting: list[Suspect] = field(default_factory=list)
+
+    @property
+    def wide(self) -> str:
+        return "float32" if self.program.dtype in HALVES else "float64"
+
+    def passing_plan(self) -> Plan | None:
+        """The first that passes, of plans that reach further and further from the suspects."""
+        return next((plan for plan in self._plans() if plan and self.trials(plan).passed), None)
+
+    def nearest_plan(self, suspects: Iterable[Suspect]) -> Plan:
+        return frozenset().union(*(self._mend(each, self.scan, 1) for each in suspects))
+
+    def _plans(self) -> Iterator[Plan]:
+        suspects, backend = self.scan.suspects, self.trials.executor.backend
+        wrong = [each for each in suspects if each.wrong]
+        near = self.nearest_plan(suspects)
+        yield near
+        eager = (
+            changes((node for each in wrong for node in each.nodes), EAGER)
+            if backend.name != "cpu"
+            else frozenset()
+        )
+        yield near | eager
+        if backend.name != "cpu" and (bisected := self._bisected(near | eager)):
+            yield bisected
+        base = near | eager | self._branching_modules(near)
+        yield base
+        narrow = [node for each in suspects if self._needs_width(each) for node in each.nodes]
+        yield base | self._widened(upstream(narrow, 3))
+        owners = {info(node).module for node in narrow}
+        while owners - {""}:
+            inside = tuple(f"{name}." for name in owners if name)
+            yield base | self._widened(
+                n for n in self.program.nodes[:-1] if f"{info(n).module}.".startswith(inside)
+            )
+            owners = {name.rpartition(".")[0] for name in owners}
+        everything = base | self._widened(self.program.nodes[:-1])
+        yield everything
+        yield everything | {Change.of_module(name, self.wide) for name in self._dtype_dependent()}
+
+    def _needs_width(self, suspect: Suspect) -> bool:
+        """A compiler's float32 op is best left to eager PyTorch, since float64 is seldom deployable."""
+        eager_is_no_help = self.trials.executor.backend.name == "cpu" or self.program.dtype in HALVES
+        return (
+            not suspect.wrong
+            or (eager_is_no_help and suspect.cause in PRECISION_CAUSES)
+            or self.trials.executor.backend.name == "cpu"
+        )
+
+    def _widened(self, nodes: Iterable[fx.Node]) -> Plan:
+        narrow = (
+            n
+            for n in nodes
+            if computes(n) and any(self.program.dtype in float_dtypes(e) for e in (n, *n.all_input_nodes))
+        )
+        return changes(narrow, self.wide)
+
+    def _mend(self, suspect: Suspect, scan: Scan, depth: int) -> Plan:
+        if not self._needs_width(suspect):
+            return changes(suspect.nodes, EAGER)
+        nodes = (
+            set(suspect.nodes)
+            if suspect.wrong or (suspect.size == float("inf") and not suspect.others)
+            else upstream(suspect.nodes, depth)
+        )
+        # A value that does not fit must stay wide until an op has made it small again.
+        pending = [
+            node for node in nodes if node in scan.too_large or (node is suspect.node and not suspect.wrong)
+        ]
+        while pending:
+            for reader in set(consumers(pending.pop())) - nodes:
+                nodes.add(reader)
+                pending += [reader] if reader in scan.too_large else []
+        return self._widened(nodes)
+
+    def _dtype_dependent(self) -> set[str]:
+        """Modules whose code gives another graph in the run's dtype, through a branch or `finfo`."""
+
+        def outline(program: Program) -> dict[str, list[object]]:
+            ops: dict[str, list[object]] = {}
+            for node in program.nodes:
+                if is_op(node) and not is_cast(node):
+                    numbers = [
+                        each for each in (*node.args, *node.kwargs.values()) if isinstance(each, float)
+                    ]
+                    ops.setdefault(info(node).module, []).append((op_of(node), repr(numbers)))
+            return ops
+
+        captures = self.trials.subject.captures
+        before, after = outline(captures.original), outline(captures.cast())
+        return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+
+    def _branching_modules(self, near: Plan) -> Plan:
+        """Such modules as lie in a fault's way, with the hazards that show once their branches are gone."""
+        dependent = self._dtype_dependent()
+        if not dependent & {each.module for each in near}:
+            return frozenset()
+        try:
+            program = self.trials.program(frozenset(Change.of_module(name, self.wide) for name in dependent))
+        except CaptureError:
+            return frozenset(
+                Change.of_module(name, self.wide) for name in dependent & {each.module for each in near}
+            )
+        scan = Scanner(
+            program, self.trials.subject.captures.original, self.trials.executor.policy
+        ).without_backend()
+        plan = frozenset().union(*(self._mend(each, scan, 1) for each in scan.suspects))
+        in_the_way = {each.module for each in near | plan} | {info(node).module for node in scan.too_large}
+        return plan | {Change.of_module(name, self.wide) for name in dependent & in_the_way}
+
+    def _bisected(self, base: Plan) -> Plan | None:
+        """For a fault that no exposed value shows: run ever more of the graph's start in eager PyTorch."""
+        ops = [node for node in self.program.nodes if is_op(node)]
+        if not self.trials(base | changes(ops, EAGER)).passed:
+            return None
+        plan, high = base, len(ops)
+        while not self.trials(plan).passed and high and len(self.found_by_bisecting) < _MOST_BISECTIONS:
+            low = 0
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (
+                    (low, middle)
+                    if self.trials(plan | changes(ops[:middle], EAGER)).passed
+                    else (middle, high)
+                )
+            high -= 1
+            text = "no exposed value shows the fault; it goes when this op is taken out of the compiled graph"
+            self.found_by_bisecting.append(Suspect(ops[high], "graph_rewrite", text, 0.0, wrong=True))
+            plan |= changes([ops[high]], EAGER)
+        return plan | changes(ops[:high], EAGER) if not self.trials(plan).passed else plan
+
+
+def smallest(plan: Plan, trials: Trials, order: Sequence[str]) -> tuple[Plan, bool]:
+    """Drop runs of changes, then single ones, while the plan passes. Also says whether it got to the end.
+
+    `order` lists the modules along the graph, so that a run is a region.
+    """
+    place = {name: index for index, name in enumerate(dict.fromkeys(order))}
+    # Modules last: they are the costliest to try, and make changes to their own ops idle.
+    kept = sorted(plan, key=lambda each: (not each.op, place.get(each.module, 0), each))
+    size = max(len(kept) // 2, 1) if len(kept) > 8 else 1
+    while True:
+        before, start = len(kept), 0
+        while start < len(kept):
+            rest = kept[:start] + kept[start + size :]
+            if not trials.has_time(frozenset(rest)):
+                return frozenset(kept), False
+            if rest and trials(frozenset(rest)).passed:
+                kept = rest
+            else:
+                start += size
+        if size == 1 and len(kept) == before:
+            return frozenset(kept), True
+        size = max(size // 2, 1)

@@ -1,0 +1,100 @@
+"""A diagnosis on one screen of a terminal."""
+
+import linecache
+from collections import Counter
+
+from rich.text import Text
+
+from numerics.comparison.records import FAIL, PASS, Result
+from numerics.diagnosis.records import Culprit, Diagnosis, Fix
+from numerics.reporting.comparison import result_lines, simulation_lines, warning_lines
+from numerics.reporting.text import field, number, safe, source, table, verdict
+
+_IN_FULL, _IN_BRIEF, _FIX_ROWS = 2, 5, 3
+
+
+def figures(result: Result) -> Text:
+    return verdict(result.verdict) + safe(
+        f", cosine {number(result.cosine, 7)}, relative L2 {number(result.relative_l2)}"
+    )
+
+
+def diagnosis_lines(diagnosis: Diagnosis, written: list[str]) -> list[Text]:
+    (result,) = diagnosis.results
+    title = f"  {result.backend}, {result.dtype}, {result.basis}, policy {diagnosis.policy}"
+    lines = [safe(diagnosis.case, "bold") + safe(title)]
+    if result.verdict == PASS:
+        lines += [
+            figures(result) + Text(": there is nothing to diagnose."),
+            *simulation_lines(result.details),
+        ]
+    elif result.verdict != FAIL:
+        lines += result_lines(result)
+    else:
+        lines += [figures(result), *simulation_lines({"choices": result.details.get("choices", {})}), Text()]
+        lines += _culprit_lines(diagnosis.culprits)
+        lines += [Text(), *_fix_lines(diagnosis.fix)] if diagnosis.fix else []
+    lines += [Text("note: ", "yellow") + safe(note) for note in diagnosis.notes]
+    return [
+        *lines,
+        *warning_lines(diagnosis.warnings),
+        *([safe(f"wrote {', '.join(written)}")] if written else []),
+    ]
+
+
+def _status(culprit: Culprit) -> Text:
+    return Text("confirmed", "green") if culprit.confirmed else Text("unconfirmed", "yellow")
+
+
+def _culprit_lines(culprits: tuple[Culprit, ...]) -> list[Text]:
+    if not culprits:
+        return [Text("No op was found to blame.")]
+    lines = []
+    full = culprits[: _IN_FULL if len(culprits) <= _IN_FULL else 1]
+    for rank, each in enumerate(full, start=1):
+        lines.append(
+            safe(f"{rank}. {each.cause} in {each.op}, module {each.module or '(root)'}  ", "bold")
+            + _status(each)
+        )
+        if each.file:
+            lines.append(field("at", source(each.file, each.line)))
+            lines += (
+                [field("", code)]
+                if (code := linecache.getline(each.file, each.line or 0).strip()[:100])
+                else []
+            )
+        lines.append(field("evidence", each.evidence))
+    brief = culprits[len(full) : len(full) + _IN_BRIEF]
+    rows = [
+        (f"{n}.", c.cause, c.op, c.module or "(root)", _status(c)) for n, c in enumerate(brief, len(full) + 1)
+    ]
+    lines += table([""] * 5, rows)[1:]
+    if more := len(culprits) - len(full) - len(brief):
+        lines.append(Text(f"and {more} more, listed by --json and --html"))
+    return lines
+
+
+def _fix_lines(fix: Fix) -> list[Text]:
+    counts = Counter(each.action for each in fix.ops)
+    steps = [
+        f"{'run' if action == 'eager' else 'keep'} {count} op{'s' * (count != 1)} in {action}"
+        for action, count in counts.items()
+    ]
+    steps += (
+        [f"capture {len(fix.modules)} module{'s' * (len(fix.modules) != 1)} uncast"] if fix.modules else []
+    )
+    state = Text("verified", "green") if fix.verified else Text("not verified", "yellow")
+    lines = [
+        safe(f"fix: {', '.join(steps)}  ", "bold")
+        + state
+        + ("" if fix.minimal else ", perhaps not the smallest")
+    ]
+    modules: dict[str, list[str]] = {}
+    for each in fix.ops:
+        modules.setdefault(each.module or "(root)", []).append(each.op.split(".")[1])
+    lines += [
+        field("in", f"{name}: {', '.join(ops)}"[:100]) for name, ops in list(modules.items())[:_FIX_ROWS]
+    ]
+    lines += [field("", f"and {len(modules) - _FIX_ROWS} more modules")] if len(modules) > _FIX_ROWS else []
+    lines.append(field("after", "") + figures(fix.after))
+    return lines if fix.verified else [*lines, field("reason", fix.after.reason)]

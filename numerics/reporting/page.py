@@ -1,0 +1,95 @@
+"""A diagnosis as one offline HTML page, with no script in it."""
+
+import linecache
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+
+from numerics._formats import FORMATS
+from numerics.diagnosis.records import Culprit, Diagnosis
+from numerics.reporting import charts
+from numerics.reporting.text import number, source
+
+_CONTEXT = 3
+
+
+@dataclass
+class Branch:
+    """A module, with the worst of what is inside it."""
+
+    ops: int = 0
+    error: float = 0.0
+    largest: float = 0.0
+    guilty: bool = False
+    causes: list[str] = field(default_factory=list)
+    children: dict[str, "Branch"] = field(default_factory=dict)
+
+    def path(self, module: str) -> list["Branch"]:
+        branches = [self]
+        for part in filter(None, module.split(".")):
+            branches.append(branches[-1].children.setdefault(part, Branch()))
+        return branches
+
+
+def _tree(diagnosis: Diagnosis) -> Branch:
+    root = Branch()
+    for step in diagnosis.steps:
+        for branch in root.path(step.module):
+            branch.ops += 1
+            branch.error, branch.largest = max(branch.error, step.error), max(branch.largest, step.largest)
+    for culprit in diagnosis.culprits:
+        for branch in (path := root.path(culprit.module)):
+            branch.guilty = True
+        path[-1].causes.append(culprit.cause)
+    return root
+
+
+def _listing(culprit: Culprit) -> list[tuple[int, str]]:
+    if culprit.file is None or culprit.line is None:
+        return []
+    numbers = range(max(culprit.line - _CONTEXT, 1), culprit.line + _CONTEXT)
+    return [(each, text.rstrip()) for each in numbers if (text := linecache.getline(culprit.file, each))]
+
+
+def diagnosis_page(diagnosis: Diagnosis) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["number"] = number
+    template = environment.from_string(
+        Path(__file__).with_name("diagnosis.html.j2").read_text(encoding="utf-8")
+    )
+    steps, (result,) = diagnosis.steps, diagnosis.results
+    form = FORMATS[result.dtype]
+    sizes = [size for step in steps for size in (step.largest, step.smallest)]
+    # A limit that is far from every value would only flatten the chart.
+    near = charts.Axes.around(len(steps), sizes, 600)
+    limits = [
+        (f"{form.name} {name}", value)
+        for name, value in (("max", form.max), ("smallest normal", form.smallest_normal))
+    ]
+    shown = [
+        (name, value)
+        for name, value in limits
+        if 10.0 ** (near.low - 6) < value < 10.0 ** min(near.high + 6, 308)
+    ]
+    place = {step.node: index for index, step in enumerate(steps)}
+    return template.render(
+        diagnosis=diagnosis,
+        result=result,
+        charts=charts,
+        errors=charts.Axes.around(len(steps), [form.roundoff / 10, 1.0, *(step.error for step in steps)]),
+        ranges=charts.Axes.around(len(steps), [*sizes, *(value for _, value in shown)]),
+        limits=limits,
+        shown_limits=shown,
+        form=form,
+        marks=[
+            (rank, place[each.node])
+            for rank, each in enumerate(diagnosis.culprits, start=1)
+            if each.node in place
+        ],
+        tree=_tree(diagnosis),
+        listing=_listing,
+        source=source,
+    )
