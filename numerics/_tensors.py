@@ -2,13 +2,12 @@
 
 import dataclasses
 import enum
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from numerics._torch import keystr, tree_flatten_with_path
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -52,26 +51,25 @@ def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def named_leaves(value: Any, path: str = "", _inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each leaf of a model's output with its path. Dataclasses and cache objects are opened too."""
-    for keys, leaf in tree_flatten_with_path(value)[0]:
-        here = path + keystr(keys)
-        parts = None if id(leaf) in _inside else _parts(leaf)
-        if parts is None:
-            yield here, leaf
-        else:
-            for name, part in parts.items():
-                yield from named_leaves(part, here + name, (*_inside, id(leaf)))
+    """Each leaf of a nested value with its path. Dataclasses and cache objects are opened too."""
+    parts = None if id(value) in _inside else _parts(value)
+    if parts is None:
+        yield path, value
+    else:
+        for name, part in parts.items():
+            yield from named_leaves(part, path + name, (*_inside, id(value)))
 
 
-def _parts(leaf: Any) -> dict[str, Any] | None:
-    if isinstance(leaf, (Tensor, type, enum.Enum, torch.nn.Module, *_SCALARS)) or callable(leaf):
+def _parts(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, (Tensor, type, enum.Enum, *_SCALARS)) or callable(value):
         return None
-    if isinstance(leaf, Mapping):
-        return {f"[{key!r}]": part for key, part in leaf.items()}
-    if isinstance(leaf, list | tuple):
-        return {f"[{index}]": part for index, part in enumerate(leaf)}
-    if dataclasses.is_dataclass(leaf):
-        return {f".{field.name}": getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
-    if hasattr(leaf, "__dict__"):
-        return {f".{name}": part for name, part in vars(leaf).items()}
-    return None
+    if isinstance(value, Mapping):
+        return {f"[{key!r}]": part for key, part in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {f".{name}": part for name, part in zip(value._fields, value, strict=True)}
+    if isinstance(value, list | tuple | deque):
+        return {f"[{index}]": part for index, part in enumerate(value)}
+    if dataclasses.is_dataclass(value):
+        return {f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
+    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+    return {f".{name}": getattr(value, name) for name in names if hasattr(value, name)} or None

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = [
     "HigherOrderOperator",
     "OpOverload",
-    "keystr",
     "tree_flatten",
-    "tree_flatten_with_path",
     "tree_unflatten",
 ]
 

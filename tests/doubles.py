@@ -36,15 +36,20 @@ def changing_outputs(change):
 
 
 def miscompiling(op, change, module=None):
-    """A backend in which `op` gives `change(right result, *args)`, in one module or in all."""
+    """A backend in which `op` gives `change(right result, *args)`, in one module or in all.
+
+    `change` may also be a dict with one for each module.
+    """
+    changes = change if isinstance(change, dict) else {module: change}
 
     def backend(graph_module, inputs):
         class Wrong(fx.Interpreter):
             def run_node(self, node):
                 result = super().run_node(node)
-                paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-                if str(node.target).startswith(op + ".") and (module is None or paths[-1:] == [module]):
-                    return change(result, *self.fetch_args_kwargs_from_env(node)[0])
+                paths = [None, *(path for path, _ in node.meta.get("nn_module_stack", {}).values())]
+                wrong = changes.get(None) or changes.get(paths[-1])
+                if wrong and str(node.target).startswith(op + "."):
+                    return wrong(result, *self.fetch_args_kwargs_from_env(node)[0])
                 return result
 
         return Wrong(graph_module).run

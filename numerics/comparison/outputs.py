@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._formats import format_of, name_of
+from numerics._formats import HALVES, format_of, name_of
 from numerics.comparison.measuring import measure, real_parts
 from numerics.comparison.records import FAIL, PASS, Measurement, OutputResult
 from numerics.reference.bounds import underflow
@@ -18,7 +18,7 @@ from numerics.simulation.rounding import ulp
 _DRAWS = 1, 12
 """How many draws are looked at first, and before any failure is declared."""
 _MANY = 100
-"""With this many elements, one draw describes an output well enough once it has failed its gate."""
+"""With this many elements, an error is seldom small by luck."""
 _GIANT = 1024.0
 _NOISE = 1e-6
 """A truth this far below the run's own rounding noise is zero."""
@@ -73,7 +73,9 @@ class OutputJudge:
         conformant = Check(math.inf if found.nonfinite_mismatches else 0.0, "")
         if found.max_abs_error and not found.nonfinite_mismatches:
             settled = not thorough or (not adequate.holds and found.elements >= _MANY)
-            for draws in _DRAWS[:1] if settled else _DRAWS:
+            # In 16 bits, rounding the results is most of the error, and the baseline alone describes that.
+            rounds = [0] * (self.lineage.gate in HALVES and found.elements >= _MANY) + list(_DRAWS)
+            for draws in rounds[:-1] if settled else rounds:
                 conformant = self._conformance(actual, truth, draws)
                 if conformant.holds:
                     break

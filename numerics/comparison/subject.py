@@ -40,14 +40,16 @@ class Prepared:
 
 
 class Subject:
-    def __init__(self, call: Call, dtype: str | None, seed: int, progress: Progress) -> None:
+    def __init__(
+        self, call: Call, dtype: str | None, seed: int, progress: Progress, captures: Captures | None = None
+    ) -> None:
         self.seed, self.progress = seed, progress
         progress("running the model")
         with seeded(seed):
             eager = run_eagerly(call)
         progress("capturing the graph")
         try:
-            self.captures = Captures(call, dtype, seed)
+            self.captures = captures or Captures(call, dtype, seed)
         except CaptureError as error:
             raise NoReferenceError("capture", str(error)) from error
         self.dtype = self.captures.dtype

@@ -26,6 +26,7 @@ from numerics.simulation.kernels.call import OpCall
 PRECISION_CAUSES = frozenset(("narrow_accumulation", "accumulation_order", "cancellation", "overflow"))
 """Wrong results that a wider dtype mends."""
 _ALIKE = 2.5
+_BEYOND_FLOAT32 = 2e-5
 
 Explanation = tuple[str, str] | None
 
@@ -110,7 +111,17 @@ def _errs_alike(
         (each for each in results if isinstance(each, Tensor) and each.shape == exact.shape), exact
     )
     ours, theirs = measure(simulated, exact).relative_l2, measure(actual, exact).relative_l2
+    if actual.dtype.itemsize > 2 and theirs > _BEYOND_FLOAT32 and not _leaves_trace(actual, simulated, exact):
+        return math.inf
     return 1.0 if ours == theirs else max(ours, theirs) / min(ours, theirs) if min(ours, theirs) else math.inf
+
+
+def _leaves_trace(actual: Tensor, simulated: Tensor, exact: Tensor) -> bool:
+    """In float32, many faults err as much as a narrow sum. That one errs the same way, or has few digits."""
+    few_digits = any(
+        torch.equal(actual.to(dtype).to(actual.dtype), actual) for dtype in (torch.half, torch.bfloat16)
+    )
+    return few_digits or measure(actual - exact, simulated - exact).cosine > 0.3
 
 
 def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
@@ -128,7 +139,11 @@ def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanati
             how = "taken one term at a time" if order else "taken in blocks"
             guesses["narrow_accumulation", f"a {name} sum {how}"] = {"accumulate": name, "order": order}
     if dtype == "float32" and kind in ("matmul", "convolution", "attention"):
-        guesses["narrow_accumulation", "a product of TF32 factors"] = {"tf32": True}
+        for mode in ("nearest", "truncate"):
+            guesses["narrow_accumulation", f"a product of TF32 factors ({mode})"] = {
+                "tf32": True,
+                "tf32_rounding": mode,
+            }
     if kind == "norm" or family(op_of(seen.node)).startswith(("var", "std")):
         guesses["cancellation", "a variance taken as E[x^2] - E[x]^2"] = {
             "variance": "mean_of_squares",

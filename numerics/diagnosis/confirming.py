@@ -55,11 +55,12 @@ def _own_changes(group: Sequence[Suspect], plan: Plan) -> Plan:
     )
 
 
-def confirmed_culprits(suspects: Sequence[Suspect], plan: Plan, trials: Trials) -> tuple[list[Culprit], Plan]:
+def confirmed_culprits(search: Search, plan: Plan) -> tuple[list[Culprit], Plan]:
     """Leave each fault in while all others are mended. One that then does no harm is a bystander.
 
     Also gives the plan without the bystanders' changes.
     """
+    suspects, trials = [*search.scan.suspects, *search.found_by_bisecting], search.trials
     found: list[tuple[Suspect, bool, float | None]] = []
     harmless: list[tuple[list[Suspect], Plan]] = []
     for group in _groups(suspects):
@@ -82,6 +83,11 @@ def confirmed_culprits(suspects: Sequence[Suspect], plan: Plan, trials: Trials) 
                 found += [(each, effect > mended, effect) for each in group]
     # An op that only a confirmed fault's own mend needs is part of that fault.
     parts = {node for each, confirmed, _ in found if confirmed for node in each.others}
+    overflows = [
+        each for each, confirmed, _ in found if confirmed and each.size == math.inf and not each.wrong
+    ]
+    region = search.nearest_plan(overflows)
+    parts |= {each.node for each, _, _ in found if Change.of(each.node, search.wide) in region}
     found = [
         entry for entry in found if entry[0].node not in parts or entry[0].size == math.inf or entry[0].wrong
     ]

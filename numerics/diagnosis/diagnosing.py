@@ -126,9 +126,7 @@ def diagnose_subject(
         culprits = confirming.partly_confirmed(search, result.relative_l2)
         notes.append(f"no fix was found: it still fails with every op in {search.wide}, or in eager PyTorch.")
     else:
-        culprits, plan = confirming.confirmed_culprits(
-            [*scan.suspects, *search.found_by_bisecting], plan, trials
-        )
+        culprits, plan = confirming.confirmed_culprits(search, plan)
         plan, minimal = smallest(plan, trials, [info(node).module for node in program.ops()])
         culprits = culprits or confirming.diffuse_culprits(program, plan, trials)
         fix = _verified(plan, minimal, subject, named, result, fix_folder)

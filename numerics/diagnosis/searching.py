@@ -15,6 +15,7 @@ from numerics.program.graph import Program, float_dtypes, info, is_op, op_of
 from numerics.rewriting.casts import is_cast
 
 _MOST_BISECTIONS = 64
+_SHORTEST_RUN = 4
 
 
 @dataclass
@@ -130,7 +131,9 @@ class Search:
             program, self.trials.subject.captures.original, self.trials.executor.policy
         ).without_backend()
         plan = frozenset().union(*(self._mend(each, scan, 1) for each in scan.suspects))
-        in_the_way = {each.module for each in near | plan} | {info(node).module for node in scan.too_large}
+        in_the_way = {each.module for each in near | plan} | {
+            info(node).module for node in scan.too_large if is_cast(node)
+        }
         return plan | {Change.of_module(name, self.wide) for name in dependent & in_the_way}
 
     def _bisected(self, base: Plan) -> Plan | None:
@@ -161,19 +164,24 @@ def smallest(plan: Plan, trials: Trials, order: Sequence[str]) -> tuple[Plan, bo
     `order` lists the modules along the graph, so that a run is a region.
     """
     place = {name: index for index, name in enumerate(dict.fromkeys(order))}
-    # Modules last: they are the costliest to try, and make changes to their own ops idle.
-    kept = sorted(plan, key=lambda each: (not each.op, place.get(each.module, 0), each))
-    size = max(len(kept) // 2, 1) if len(kept) > 8 else 1
-    while True:
-        before, start = len(kept), 0
-        while start < len(kept):
-            rest = kept[:start] + kept[start + size :]
+    kept = sorted(plan, key=lambda each: (place.get(each.module, 0), each))
+
+    def drop(runs: Iterable[list[Change]]) -> bool:
+        for run in runs:
+            rest = [each for each in kept if each not in run]
             if not trials.has_time(frozenset(rest)):
-                return frozenset(kept), False
+                return False
             if rest and trials(frozenset(rest)).passed:
-                kept = rest
-            else:
-                start += size
-        if size == 1 and len(kept) == before:
-            return frozenset(kept), True
-        size = max(size // 2, 1)
+                kept[:] = rest
+        return True
+
+    # Each set of modules costs a capture, so they go first and singly, and later trials reuse the captures.
+    in_time, size = drop([[each] for each in kept if not each.op]), len(kept) // 2
+    while in_time and size >= _SHORTEST_RUN:
+        ops = [each for each in kept if each.op]
+        in_time, size = drop([ops[start : start + size] for start in range(0, len(ops), size)]), size // 2
+    before = None
+    while in_time and before != len(kept):
+        before = len(kept)
+        in_time = drop([[each] for each in kept])
+    return frozenset(kept), in_time

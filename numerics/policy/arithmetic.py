@@ -38,6 +38,7 @@ CONDITIONS = (
     "one_result",
     "scalar_divisor",
     "short",
+    "small_filter",
     "training",
     "wide_slices",
     "transposed",

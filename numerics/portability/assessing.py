@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from numerics._formats import FORMATS
+from numerics.policy.ops import op_class
 from numerics.portability.records import (
     INSENSITIVE,
     NON_PORTABLE,
@@ -64,7 +65,8 @@ def _portability(passed: bool, touched: Touched, rerun: Rerun, on_cuda: bool | N
                 replace(finding, reason=f"{finding.reason}, which are both weak here"), EXACT, exact, rerun
             )
         return finding
-    for variant in ORDERS if touched.sums else ():
+    scatters = any(op_class(op) == "scatter" for op, _ in touched.sums)
+    for variant in [each for each in ORDERS if touched.sums and (scatters or each.order != "shuffled")]:
         if not (reordered := rerun(variant)).passed:
             reason = f"passes on the CPU and on {there}, and fails when sums are {variant.order}"
             return _blamed(Finding(ORDER_SENSITIVE, reason=reason), variant, reordered, rerun)

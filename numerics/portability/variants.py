@@ -49,7 +49,7 @@ class Variant:
             return how
         if self.narrowed == name_of(call.dtype):
             how = replace(how, accumulate=too_narrow(self.narrowed))
-        elif self.order is None:
+        elif self.order is None or (self.order == "shuffled" and kind != "scatter"):  # Only atomics race.
             return how
         return replace(how, order=self.order or "sequential", variance="two_pass")
 

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from numerics._errors import TargetError, summarize
 from numerics._formats import FLOATS, format_of, name_of
 from numerics._tensors import named_leaves
-from numerics._torch import keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
+from numerics._torch import tree_flatten, tree_unflatten
 from numerics.program.copying import Copier
 from numerics.program.flattening import flatten
 from numerics.program.graph import Program
@@ -119,15 +119,14 @@ class Flat(nn.Module):
         paths = self.named_modules(remove_duplicate=False)
         self.module_names = {path: theirs[id(each)] for path, each in paths if id(each) in theirs}
 
-        entries, self._layout = tree_flatten_with_path((call.args, dict(call.kwargs)))
-        tensors = [(keys, leaf) for keys, leaf in entries if isinstance(leaf, Tensor)]
-        positional = call.parameter_names()
-        self.input_names = [_input_name(keys, positional) for keys, _ in tensors]
+        leaves, self._layout = tree_flatten((call.args, dict(call.kwargs)))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.input_names = list(_input_names(call))
         # Held in closures, since torch.export takes a module's attributes for its state and resets them.
         returned: list[str] = []
         self.output_names = lambda: returned
-        inputs = tuple(copier.tensor(leaf).detach() for _, leaf in tensors)
-        others = [Tensor if isinstance(leaf, Tensor) else copier.value(leaf) for _, leaf in entries]
+        inputs = tuple(copier.tensor(leaf).detach() for leaf in tensors)
+        others = [Tensor if isinstance(leaf, Tensor) else copier.value(leaf) for leaf in leaves]
         self.inputs, self._others = (lambda: inputs), (lambda: others)
 
     def call(self, *tensors: Tensor) -> Any:
@@ -145,11 +144,13 @@ class Flat(nn.Module):
         return tuple(outputs.values())
 
 
-def _input_name(keys: tuple[Any, ...], positional: list[str]) -> str:
-    group, key, *rest = keys
-    if group.idx == 1:
-        return str(key.key) + keystr(tuple(rest))
-    return (positional[key.idx] if key.idx < len(positional) else f"args[{key.idx}]") + keystr(tuple(rest))
+def _input_names(call: Call) -> Iterator[str]:
+    """A name for each tensor: that of its argument, with a number where the argument holds several."""
+    positional = [*call.parameter_names(), *[None] * len(call.args)]
+    named = [(positional[index] or f"args{index}", value) for index, value in enumerate(call.args)]
+    for name, value in (*named, *call.kwargs.items()):
+        count = sum(isinstance(leaf, Tensor) for leaf in tree_flatten(value)[0])
+        yield from [name] if isinstance(value, Tensor) else (f"{name}[{index}]" for index in range(count))
 
 
 def _as_tensor(leaf: Any) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import pickle
 import select
@@ -41,6 +42,7 @@ def apart(function: Callable[[], T], timeout: float) -> T:
         warnings.simplefilter("ignore", DeprecationWarning)  # About other threads, such as xdist's.
         child = os.fork()
     if not child:
+        gc.freeze()  # A collection would touch, and so copy, every page of the parent.
         _answer(function, writing)
     os.close(writing)
     try:

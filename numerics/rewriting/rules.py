@@ -3,9 +3,10 @@
 import functools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from numerics._formats import FLOATS
 from numerics.policy.lookup import Policy
@@ -53,11 +54,12 @@ class Captures:
         key = frozenset((modules or {}).items())
         if key not in self._made:
             prepare = functools.partial(keep_modules, kept=modules.get, dtype=self.dtype) if modules else None
-            self._made[key] = (
+            program = (
                 capture(self.call, self.dtype, prepare, self._seed)
                 if self._cast or prepare
                 else self.original
             )
+            self._made[key] = _sharing(program, [self.original, self.cast()]) if prepare else program
         return self._made[key]
 
     def rewritten(self, policy: Policy, backend: str | None) -> Rewritten:
@@ -103,6 +105,23 @@ class Captures:
             for name in names
         }
         return {name: dtype for name, dtype in wanted.items() if dtype not in (None, self.dtype)}
+
+
+def _sharing(program: Program, others: list[Program]) -> Program:
+    """`program` with the weights that other captures already hold, in place of its own copies."""
+
+    def shared(name: str, own: object) -> object:
+        for held in (other.attributes.get(name) for other in others):
+            if (
+                isinstance(own, Tensor)
+                and isinstance(held, Tensor)
+                and held.dtype == own.dtype
+                and torch.equal(held, own)
+            ):
+                return held
+        return own
+
+    return replace(program, attributes={name: shared(name, own) for name, own in program.attributes.items()})
 
 
 def _action(rule: Rule) -> str:

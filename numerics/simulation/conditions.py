@@ -69,6 +69,8 @@ def call_traits(name: str, given: dict[str, Any]) -> Iterator[str]:
         yield "transposed"
     elif name == "convolution" and given["groups"] == values.shape[1] > 1:
         yield "depthwise"
+    elif name == "convolution" and given["weight"].shape[:2] == (1, 1) and given["weight"].numel() <= 512:
+        yield "small_filter"
     if name == "index_add" and (
         values.ndim == 1 or given["index"].dtype != torch.int64 or given["alpha"] != 1
     ):

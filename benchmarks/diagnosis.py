@@ -1,0 +1,159 @@
+"""`diagnose` on a transformer with one norm that overflows float16, beside Polygraphy.
+
+Run: python benchmarks/diagnosis.py [peer] [depth] [memory] [smollm]
+The `peer` part needs Polygraphy: pip install polygraphy onnx-graphsurgeon
+"""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from examples.models import Encoder
+from numerics.backends.execution import quietly
+from numerics.comparison.comparing import Request
+from numerics.comparison.subject import Subject
+from numerics.diagnosis.diagnosing import Limits, diagnose_subject
+from numerics.program.capture import Call
+from numerics.program.state import contained
+from numerics.program.targets import load_target
+from numerics.rewriting.rules import Captures
+
+
+class Outlier(nn.Module):
+    """Gives a norm one channel whose square passes 65504."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+        self.register_buffer("gain", torch.ones(64).index_fill(0, torch.tensor(5), 400))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x * self.gain)
+
+
+def transformer(depth: int, batch: int = 2, tokens: int = 16) -> Call:
+    torch.manual_seed(0)
+    model = Encoder(depth=depth)
+    block = model.get_submodule(f"blocks.{depth // 2}")
+    block.norm2 = Outlier(block.get_submodule("norm2"))
+    with torch.no_grad():
+        block.get_parameter("mlp.2.weight").mul_(30)
+    return Call(model.eval(), (torch.randn(batch, tokens, 64),))
+
+
+def diagnosed(label: str, call: Call, limits: Limits | None = None) -> float:
+    """The CPU seconds after capture. They include the float64 truth and the check of the fix."""
+    with contained(0):
+        start = time.process_time()
+        captures = Captures(call, "float16", 0)
+        nodes = len(captures.cast().nodes)
+        captured = time.process_time()
+        subject = Subject(call, "float16", 0, quietly, captures)
+        found = diagnose_subject(subject, Request.of("cpu").executors[0], label, limits or Limits())
+    seconds = time.process_time() - captured
+    blamed = ", ".join(f"{each.op} in {each.module} ({each.cause})" for each in found.culprits)
+    fix = f"{len(found.fix.ops)} ops, verified: {found.fix.verified}" if found.fix else "none"
+    print(
+        f"{label}, {nodes} nodes: {seconds:.1f} CPU s after "
+        f"{captured - start:.1f} s of capture; {blamed}; fix: {fix}"
+    )
+    return seconds
+
+
+def polygraphy(folder: Path, *arguments: str) -> tuple[float, str]:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["polygraphy", *arguments], cwd=folder, capture_output=True, text=True, env=os.environ | path
+    )
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout + done.stderr
+
+
+def peer() -> None:
+    """Polygraphy holds the float16 ONNX graph against the float32 one, both on ONNX Runtime."""
+    import onnx
+    from polygraphy.json import save_json
+
+    call = transformer(12)
+    ours = diagnosed("12 blocks", call)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for dtype, file in ((torch.float32, "wide"), (torch.float16, "half")):
+            inputs = call.args[0].to(dtype)
+            torch.onnx.export(
+                call.model.to(dtype), (inputs,), folder / f"{file}.onnx", external_data=False, verbose=False
+            )
+            save_json([{"x": np.asarray(inputs)}], str(folder / f"{file}.json"))
+        marked = ["--onnxrt", "--onnx-outputs", "mark", "all"]
+        golden, _ = polygraphy(
+            folder, "run", "wide.onnx", *marked, "--load-inputs", "wide.json", "--save-outputs", "golden.json"
+        )
+        check = ["--load-outputs", "golden.json", "--atol", "1e-2", "--rtol", "1e-2"]
+        seconds, log = polygraphy(folder, "run", "half.onnx", *marked, "--load-inputs", "half.json", *check)
+        failing = len(re.findall(r"FAILED \| Output", log))
+        print(
+            f"polygraphy run: {golden + seconds:.1f} CPU s, "
+            f"{(golden + seconds) / ours:.1f} times ours; {failing} tensors fail"
+        )
+        rerun = ["polygraphy", "run", "polygraphy_debug.onnx", *marked, "--load-inputs", "half.json", *check]
+        options = ["-o", "reduced.onnx", "--load-inputs", "half.json", "--no-reduce-inputs"]
+        seconds, log = polygraphy(folder, "debug", "reduce", "half.onnx", *options, "--check", *rerun)
+        nodes = onnx.load(folder / "reduced.onnx").graph.node if (folder / "reduced.onnx").exists() else []
+        ending = f"{len(nodes)} nodes, ending in {nodes[-1].op_type}" if nodes else log[-300:]
+        print(f"polygraphy debug reduce: {seconds:.1f} CPU s, {seconds / ours:.1f} times ours; {ending}")
+
+
+def depth() -> None:
+    shallow, deep = (diagnosed(f"{blocks} blocks", transformer(blocks)) for blocks in (12, 120))
+    print(f"10 times the depth takes {deep / shallow:.1f} times as long")
+
+
+def memory() -> None:
+    call = transformer(24, batch=32, tokens=64)
+    with contained(0):
+        total = sum(node.meta["numerics"].size for node in Captures(call, "float16", 0).cast().ops()) / 2**20
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    diagnosed("24 blocks, 16 MiB budget", call, Limits(memory=16 * 2**20))
+    rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    print(f"peak memory rose by {rise:.0f} MiB; every value in float64 would take {4 * total:.0f} MiB")
+
+
+def smollm() -> None:
+    """The model is sound in float16, so one norm is made to square in float16."""
+    call = load_target("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
+    norm = call.model.get_submodule("model.layers.15.input_layernorm")
+
+    def narrow(self: nn.Module, x: Tensor) -> Tensor:
+        return self.get_parameter("weight") * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
+
+    norm.__class__ = type("NarrowNorm", (type(norm),), {"forward": narrow})
+    start = time.perf_counter()
+    diagnosed("SmolLM2-135M", call)
+    print(
+        f"{time.perf_counter() - start:.1f} s by the clock, "
+        f"capture included, on {torch.get_num_threads()} threads"
+    )
+
+
+PARTS: dict[str, Callable[[], None]] = {"memory": memory, "depth": depth, "peer": peer, "smollm": smollm}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        torch.set_num_threads(
+            os.cpu_count() or 1 if part == "smollm" else 1
+        )  # Idle threads count as CPU time.
+        PARTS[part]()

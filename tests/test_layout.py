@@ -1,0 +1,73 @@
+"""The shape of the project: its imports, its wheel and its manual."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+
+import numerics
+
+from .doubles import ROOT
+
+LAYERS = ["policy", "program", "rewriting", "simulation", "reference", "backends", "comparison"]
+LAYERS += ["diagnosis portability probing", "reporting", "cli pytest_plugin"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_imports_run_one_way():
+    level = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+    wrong = []
+    for path in (ROOT / "numerics").glob("*/**/*.py"):
+        home = path.relative_to(ROOT).parts[1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            parts = node.module.split(".") if isinstance(node, ast.ImportFrom) else []
+            if parts[:1] == ["numerics"] and parts[1] != home and level.get(parts[1], -1) >= level[home]:
+                wrong.append(f"{path.name} imports {node.module}")
+    assert wrong == []
+
+
+def test_every_public_name_resolves_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    for name in set(numerics.__all__) - {"__version__"}:
+        assert callable(getattr(numerics, name))
+        assert name in manual
+
+
+def test_the_wheel_has_one_top_level_name_and_its_data(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"numerics"}
+    data = [
+        "policies/default.toml",
+        "suites/test_reductions.py",
+        "policy/aten_ops.txt",
+        "reporting/diagnosis.html.j2",
+    ]
+    assert {f"numerics/{name}" for name in data} <= set(names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_runs(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    text = page.read_text()
+    assert [
+        link for link in re.findall(r"\]\(([^)#:]+)[#)]", text) if not (page.parent / link).exists()
+    ] == []
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), {})
+        elif language == "toml" and "schema" in tomllib.loads(code):
+            (tmp_path / "sample.toml").write_text(code)
+            assert cli("policy", "check", "sample.toml").status == 0
+        for line in code.splitlines() if language == "sh" else ():
+            if line.startswith("numerics ") and "hf:" not in line:
+                run = cli(*shlex.split(line)[1:])
+                assert run.status == (1 if " diagnose " in line else 0), run.out + run.err
