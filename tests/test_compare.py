@@ -359,3 +359,10 @@ def test_backends_are_set_against_each_other():
 def test_bad_input(call, word):
     with pytest.raises(NumericsError, match=word):
         call()
+
+
+def test_widening_half_data_to_float64_gets_a_warning():
+    x = torch.rand(8)
+    (warning,) = compare(lambda x: x.double().sum(), x, dtype="float16").warnings
+    assert "no-half-to-float64" in warning
+    assert compare(lambda x: x.double().sum(), x).warnings == ()

@@ -361,3 +361,15 @@ def test_t5_in_float16(cli):
     }
     assert found == {("aten.linear.default", True, "overflow"), ("aten.add.Tensor", False, "overflow")}
     assert run.json["fix"]["verified"]
+
+
+def test_a_fault_inside_the_bound_of_a_long_sum():
+    model = nn.Sequential(nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 64)).eval()
+    backend = miscompiling("aten.linear", lambda y, *_: y * (1 + 4e-5), "0")
+    assert blamed(diagnose(model, torch.randn(4, 2048), backend=backend)) == [("linear", "0", "wrong_kernel")]
+
+
+def test_a_half_precision_region_in_a_float32_model():
+    diagnosis = diagnose(lambda x: (x.half() * 300).square().mean(-1).sqrt().float(), torch.randn(8, 64) / 2)
+    assert blamed(diagnosis) == [("square", "", "overflow")]
+    assert {each.action for each in diagnosis.fix.ops} == {"float32"}

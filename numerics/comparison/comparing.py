@@ -181,6 +181,7 @@ def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple
             f"no class is known for {', '.join(ops)}: held to one rounding. "
             "Give it a class with treat_as in a policy."
         )
+    found += subject.upcasts(request.policy)
     if ops := subject.truths.unlifted:
         found.append(f"{', '.join(ops)} cannot run in float64, so the truth has it in its own precision.")
     return tuple(found)

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from numerics._errors import summarize
 from numerics._formats import format_of
-from numerics._tensors import is_inexact, map_tensors, results_of, tensors_in
+from numerics._tensors import is_inexact, results_of, tensors_in
 from numerics._torch import OpOverload
 from numerics.comparison.elements import Excess, excess
 from numerics.comparison.observing import Observation
@@ -130,14 +129,9 @@ def _unseen_rounding(seen: Observation, replay: Replay, index: int, reading: str
         move = torch.zeros_like(total)
         random = [torch.rand(tensor.shape, generator=generator).round() * 2 - 1 for _ in range(4)]
         for signs in (torch.tensor(1), torch.tensor(-1), *random):
-            moved = _moved(seen, replay, tensor, tensor.double() + signs * step)[index]
+            moved = replay.with_input(tensor, tensor.double() + signs * step).results[index]
             if moved.shape == exact.shape:
                 gap = moved - exact if is_inexact(moved) else moved.double() - exact.double()
                 move = move.maximum(size_of(gap))
         total += move if elementwise else 2 * (move + move.mean())
     return total
-
-
-def _moved(seen: Observation, replay: Replay, old: Tensor, new: Tensor) -> tuple[Any, ...]:
-    args, kwargs = map_tensors(lambda each: new if each is old else each, (seen.args, seen.kwargs))
-    return Replay(seen.node, args, kwargs, replay.tolerance).results

@@ -1,17 +1,18 @@
 """The model under test, with its truth and baselines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx
 
 from numerics._errors import summarize
+from numerics._formats import is_wider
 from numerics.backends.execution import Progress
 from numerics.comparison.measuring import measure
 from numerics.policy.lookup import Policy
 from numerics.program.capture import Call, CaptureError, run_eagerly
-from numerics.program.graph import Program, op_of
+from numerics.program.graph import Program, float_dtypes, info, op_of, site_of
 from numerics.program.randomness import random_ops
 from numerics.program.running import Runner
 from numerics.program.state import seeded
@@ -119,3 +120,15 @@ class Subject:
         return tuple(
             sorted(op for op in ops if policy.class_of(op) is None and not op.startswith("higher_order."))
         )
+
+    def upcasts(self, policy: Policy) -> list[str]:
+        """Each place at which the graph widens data further than the policy allows."""
+        found = []
+        for node in (node for each in self._prepared.values() for node in each.program.ops()):
+            results = float_dtypes(node)
+            for source in {name for each in node.all_input_nodes for name in float_dtypes(each)} - {*results}:
+                limit = policy.setting("require", "widest", replace(site_of(node), dtype=source))
+                if limit.value and results and is_wider(results[0], limit.value):
+                    where = f"{op_of(node)} in {info(node).module or 'the model'}"
+                    found.append(f"{where} widens {source} to {results[0]}, which {limit.origin} forbids.")
+        return list(dict.fromkeys(found))

@@ -108,14 +108,13 @@ def _discount_wider_run(result: Result, judges: Sequence[OutputJudge]) -> Result
     A backend need not admit to it. Being far better than a baseline that fails is proof enough.
     """
     admitted = result.ran_dtype is not None and is_wider(result.ran_dtype, result.dtype)
-    if not admitted and result.dtype not in HALVES:
-        return result
     for judge, output in zip(judges, result.outputs, strict=True):
         narrow = judge.baseline_adequacy()
         if not narrow.holds and (admitted or narrow.used > judge.factor):
-            ran = result.ran_dtype if admitted else "float32"
-            how = f"it ran in {ran}" if admitted else f"it kept values wider than {result.dtype}"
-            reason = f"{how}; in {result.dtype}, {output.name} would be {narrow.text}"
+            gate = judge.lineage.gate
+            ran = result.ran_dtype if admitted else "float32" if gate in HALVES else "float64"
+            how = f"it ran in {ran}" if admitted else f"it kept values wider than {gate}"
+            reason = f"{how}; in {gate}, {output.name} would be {narrow.text}"
             return replace(result, verdict=INCONCLUSIVE, ran_dtype=ran, reason=reason)
     return result
 

@@ -1,8 +1,8 @@
 """Why an op's result is outside its tolerance."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,13 +97,12 @@ def _integer_narrowing(seen: Observation, actual: Tensor, exact: Tensor) -> Expl
     return None
 
 
-def _errs_alike(
-    seen: Observation, actual: Tensor, exact: Tensor, change: Callable[[Arithmetic], Arithmetic]
-) -> float:
+def _errs_alike(seen: Observation, actual: Tensor, exact: Tensor, settings: dict[str, Any]) -> float:
     """How far the simulated error is from the observed one in size, as a factor."""
 
     def adjust(call: OpCall) -> Arithmetic:
-        return change(call.how) if op_class(str(call.op)) in SUMMING else call.how
+        changed = replace(call.how, **{"variance": "two_pass", **settings})
+        return changed if op_class(str(call.op)) in SUMMING else call.how
 
     with Simulation(replace(device_for("pytorch-cuda"), flags=frozenset()), adjust=adjust):
         results = results_of(seen.node.target(*seen.args, **seen.kwargs))  # type: ignore[operator]
@@ -121,7 +120,7 @@ def _leaves_trace(actual: Tensor, simulated: Tensor, exact: Tensor) -> bool:
     few_digits = any(
         torch.equal(actual.to(dtype).to(actual.dtype), actual) for dtype in (torch.half, torch.bfloat16)
     )
-    return few_digits or measure(actual - exact, simulated - exact).cosine > 0.3
+    return few_digits or measure(actual - exact, simulated - exact).cosine > 0.6
 
 
 def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
@@ -131,7 +130,7 @@ def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanati
         return None
     narrow = [dtype] if dtype in HALVES else ["float16", "bfloat16"]
     slow = kind in ("matmul", "convolution", "attention") and exact.numel() > 1 << 16
-    guesses: dict[tuple[str, str], dict[str, object]] = {}
+    guesses: dict[tuple[str, str], dict[str, Any]] = {}
     if not slow:
         guesses["accumulation_order", "a float32 sum taken one term at a time"] = {"order": "sequential"}
     for name in narrow:
@@ -150,15 +149,7 @@ def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanati
             "block": 1,
             "run": 256,
         }
-    fits = {
-        key: _errs_alike(
-            seen,
-            actual,
-            exact,
-            lambda how, settings=settings: replace(how, **{"variance": "two_pass"} | settings),
-        )  # type: ignore[misc]
-        for key, settings in guesses.items()
-    }
+    fits = {key: _errs_alike(seen, actual, exact, settings) for key, settings in guesses.items()}
     cause, text = best = min(fits, key=fits.__getitem__)
     return (cause, f"it errs as {text} does") if fits[best] < _ALIKE else None
 

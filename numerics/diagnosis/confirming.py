@@ -83,13 +83,11 @@ def confirmed_culprits(search: Search, plan: Plan) -> tuple[list[Culprit], Plan]
                 found += [(each, effect > mended, effect) for each in group]
     # An op that only a confirmed fault's own mend needs is part of that fault.
     parts = {node for each, confirmed, _ in found if confirmed for node in each.others}
-    overflows = [
-        each for each, confirmed, _ in found if confirmed and each.size == math.inf and not each.wrong
-    ]
+    overflows = [each for each, confirmed, _ in found if confirmed and each.out_of_range]
     region = search.nearest_plan(overflows)
-    parts |= {each.node for each, _, _ in found if Change.of(each.node, search.wide) in region}
+    parts |= {each.node for each, _, _ in found if search.widened([each.node]) & region}
     found = [
-        entry for entry in found if entry[0].node not in parts or entry[0].size == math.inf or entry[0].wrong
+        entry for entry in found if entry[0].node not in parts or entry[0].out_of_range or entry[0].wrong
     ]
     found.sort(key=lambda entry: (not entry[1], -(entry[2] or 0), -entry[0].size))
     return [culprit(*entry) for entry in found], rest

@@ -116,7 +116,9 @@ def diagnose_subject(
     named, (result, _, executor) = executor, check_backend(subject, executor, case)
     diagnosis = Diagnosis(case, executor.policy.name, subject.seed, result.verdict, (result,))
     if result.verdict != FAIL:
-        return diagnosis
+        hidden = result.verdict != PASS and result.ran_dtype not in (None, result.dtype)
+        advice = f"to see the fault, diagnose on a backend that keeps to {result.dtype}: cpu or sim:tensorrt."
+        return replace(diagnosis, notes=(advice,) * hidden)
     prepared = subject.prepared(executor.policy, executor.backend.name)
     program, trials = prepared.program, Trials(subject, named, judges_of(subject, prepared), limits.seconds)
     scan, notes = _scan(subject, program, executor, limits, trials, result)

@@ -64,7 +64,7 @@ def overflow(node: fx.Node, value: Tensor) -> Suspect | None:
         return Suspect(
             node, "masked_row", f"{rows:,} rows become all -inf before a softmax: {text}", math.inf
         )
-    return Suspect(node, "overflow", text, math.inf)
+    return Suspect(node, "overflow", text, math.inf, out_of_range=True)
 
 
 def damaged_leaves(leaves: Mapping[fx.Node, Any]) -> Iterator[Suspect]:
@@ -79,7 +79,7 @@ def damaged_leaves(leaves: Mapping[fx.Node, Any]) -> Iterator[Suspect]:
             cause = "constant_out_of_range" if leaf.op == "get_attr" else "input_out_of_range"
             text = f"the cast damages {info(leaf).label}: {_range_text(value, lost, dtype)}"
             first, *others = sorted(readers)
-            yield Suspect(first, cause, text, math.inf, others=tuple(others))
+            yield Suspect(first, cause, text, math.inf, others=tuple(others), out_of_range=True)
 
 
 def amplification(

@@ -63,7 +63,7 @@ def with_plan(policy: Policy, plan: Plan) -> Policy:
     for index, change in enumerate(sorted(plan)):
         table = change.table()
         selectors = {key: (value,) for key, value in table.items() if key in SELECTORS}
-        settings = {key: table[key] for key in ("eager", "compute") if key in table}
+        settings: dict[str, Any] = {key: table[key] for key in ("eager", "compute") if key in table}
         rules.append(Rule("apply", selectors, settings, Origin("the fix", 0, f"rule {index + 1}"), layer))
     return replace(policy, rules=(*policy.rules, *rules))
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from torch import Tensor, fx
 
-from numerics._tensors import map_tensors
 from numerics.backends.execution import Executor
 from numerics.backends.stages import Stopped
 from numerics.comparison.observing import Observation, parts_of
@@ -21,23 +20,22 @@ def skipped_producer(
     for source, value in seen.inputs().items():
         for candidate in earlier[source].inputs().values() if source in earlier else ():
             if candidate.shape == value.shape and candidate.is_floating_point() == value.is_floating_point():
-                args, kwargs = map_tensors(
-                    lambda t, v=value, c=candidate: c if t is v else t, (seen.args, seen.kwargs)
-                )  # type: ignore[misc]
-                found = check_op(seen, Replay(seen.node, args, kwargs, replay.tolerance), fused=False)
+                found = check_op(seen, replay.with_input(value, candidate), fused=False)
                 if not isinstance(found, str) and not found.over:
                     text = f"the op was removed: {op_of(seen.node)} gives the result for this op's input"
                     return Suspect(source, "graph_rewrite", text, 0.0, wrong=True)
     return None
 
 
-def is_right_alone(seen: Observation, replay: Replay, program: Program, executor: Executor) -> bool:
-    """Whether the backend gets the op right once it has no neighbours to combine it with."""
+def compiled_alone(seen: Observation, program: Program, executor: Executor) -> Observation | None:
+    """The op on the same inputs, with no neighbours for the backend to combine it with."""
     node, parts = seen.node, parts_of(seen.node)
     ran = executor.run(program.piece([node, *parts], parts or [node], seen.inputs()))
-    if isinstance(ran, Stopped) or not all(isinstance(each, Tensor) for each in ran.outputs):
-        return False
+    if (
+        isinstance(ran, Stopped)
+        or not ran.outputs
+        or not all(isinstance(each, Tensor) for each in ran.outputs)
+    ):
+        return None
     by_index = dict(zip((part.args[1] for part in parts), ran.outputs, strict=False)) or {0: ran.outputs[0]}
-    results = tuple(by_index.get(index) for index in range(len(info(node).dtypes)))
-    found = check_op(replace(seen, results=results), replay, fused=False)
-    return not isinstance(found, str) and not found.over
+    return replace(seen, results=tuple(by_index.get(index) for index in range(len(info(node).dtypes))))

@@ -8,26 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from numerics._tensors import results_of
+from numerics._tensors import is_inexact, results_of
 from numerics._torch import OpOverload
 from numerics.backends.execution import Executor
+from numerics.comparison.elements import Excess, excess
 from numerics.comparison.measuring import measure
 from numerics.comparison.observing import Observation, observe
 from numerics.comparison.ops import check_op, has_defined_values, hides_overflow
 from numerics.diagnosis import hazards
 from numerics.diagnosis.causes import explain
 from numerics.diagnosis.records import Step
-from numerics.diagnosis.rewrites import is_right_alone, skipped_producer
+from numerics.diagnosis.rewrites import compiled_alone, skipped_producer
 from numerics.diagnosis.shadow import Shadow
 from numerics.diagnosis.suspects import Suspect, computes
 from numerics.policy.lookup import Policy
+from numerics.policy.ops import SUMMING
 from numerics.program.graph import Program, float_dtypes, info, is_op, op_of, site_of
 from numerics.reference.replay import Replay
-from numerics.reference.spreads.spread import size_of
+from numerics.reference.spreads.spread import rms, size_of
 from numerics.simulation.rounding import roundoff
 
 _CLEAN = 16
 """An input within this many roundoffs of float64 carries rounding error, and no fault."""
+_COMPILES_PER_OP = 3
 _COSTLY = ("matmul", "convolution", "attention")
 
 
@@ -49,11 +52,11 @@ class Scanner:
             policy.tables[f"gate.{program.dtype}.relative_l2"].value / 8, 4 * roundoff(program.dtype)
         )
         self._recent: dict[fx.Node, Observation] = {}
-        self._right_alone: dict[str, bool] = {}
+        self._right_alone: dict[str, list[bool]] = {}
         self._errors: dict[fx.Node, float] = {}
         self.scan = Scan(list(hazards.damaged_leaves(self._shadow.values)))
         self.scan.too_large.update(
-            node for node, value in self._shadow.values.items() if self._is_too_large(value)
+            node for node, value in self._shadow.values.items() if self._is_too_large(node, value)
         )
 
     def without_backend(self) -> Scan:
@@ -85,10 +88,10 @@ class Scanner:
         self.scan.suspects = sorted(merged.values(), key=lambda each: each.node)
         return self.scan
 
-    def _is_too_large(self, value: Any) -> bool:
-        first = hazards.first_float(value)
-        return (
-            first is not None and hazards.overflowing(first, getattr(torch, self._program.dtype)) is not None
+    def _is_too_large(self, node: fx.Node, value: Any) -> bool:
+        first, dtypes = hazards.first_float(value), {self._program.dtype, *float_dtypes(node)[:1]}
+        return first is not None and any(
+            hazards.overflowing(first, getattr(torch, name)) is not None for name in dtypes
         )
 
     def _step(self, node: fx.Node, seen: Observation | None, executor: Executor | None) -> None:
@@ -109,7 +112,7 @@ class Scanner:
                 replay = None
         index = next((i for i, each in enumerate(seen.results) if each is not None), 0) if seen else 0
         exact = results_of(value)[index]
-        if self._is_too_large(value):
+        if self._is_too_large(node, value):
             self.scan.too_large.add(node)
         if isinstance(exact, Tensor) and exact.numel():
             with contextlib.suppress(RuntimeError, IndexError):
@@ -128,8 +131,8 @@ class Scanner:
         ):
             return
         fused = executor.backend.fuses
-        found = check_op(seen, replay, fused, reading=self._program.dtype)
-        if not isinstance(found, str) and (not found.over or (fused and hides_overflow(seen))):
+        found = self._fault(seen, replay, fused)
+        if found is None or (fused and isinstance(found, Excess) and hides_overflow(seen)):
             return
         actual, exact = max(pairs, key=lambda pair: _error(*pair))
         suspect = explain(seen, actual, exact, found)
@@ -137,15 +140,33 @@ class Scanner:
             suspect = self._as_rewrite(suspect, seen, replay, executor) or suspect
         self.scan.suspects.append(suspect)
 
+    def _fault(self, seen: Observation, replay: Replay, fused: bool) -> Excess | str | None:
+        found = check_op(seen, replay, fused, reading=self._program.dtype)
+        if isinstance(found, str) or found.over:
+            return found
+        return self._normwise(seen, replay) if replay.tolerance.op_class in SUMMING else None
+
+    def _normwise(self, seen: Observation, replay: Replay) -> Excess | None:
+        """A long sum can stay inside its bound at each element, and still err far more than sound ones do."""
+        actual, exact, tolerance = seen.results[0], replay.results[0], replay.tolerance
+        if not is_inexact(actual) or tolerance.kind != "derived" or tolerance.tf32:
+            return None
+        typical = replay.deviation(0, actual.dtype) + roundoff(actual.dtype) * size_of(exact)
+        allowed = self._policy.tables["conformance.factor"].value * typical
+        return (
+            excess(actual, exact, allowed, may_overflow=True) if rms(actual - exact) > rms(allowed) else None
+        )
+
     def _as_rewrite(
         self, suspect: Suspect, seen: Observation, replay: Replay, executor: Executor
     ) -> Suspect | None:
         if skipped := skipped_producer(seen, replay, self._recent):
             return replace(skipped, size=suspect.size)
-        op = op_of(seen.node)
-        if op not in self._right_alone:  # One compile for each kind of op.
-            self._right_alone[op] = is_right_alone(seen, replay, self._program, executor)
-        if not self._right_alone[op]:
+        answers = self._right_alone.setdefault(op_of(seen.node), [])
+        if len(answers) < _COMPILES_PER_OP:  # After a few of its kind, an op is taken to be like the last.
+            alone = compiled_alone(seen, self._program, executor)
+            answers.append(alone is not None and self._fault(alone, replay, fused=False) is None)
+        if not answers[-1]:
             return None
         return replace(
             suspect,
@@ -186,7 +207,9 @@ class Scanner:
         node, actual = seen.node, seen.results[index]
         error = _error(actual, exact)
         self._errors.update(dict.fromkeys([node, *(node.users if info(node).several else ())], error))
-        if computes(node) or (self.scan.suspects and self.scan.suspects[-1].node is node):
+        if (computes(node) and float_dtypes(node)) or (
+            self.scan.suspects and self.scan.suspects[-1].node is node
+        ):
             sizes = size_of(exact)
             smallest = float(sizes.masked_fill(sizes == 0, math.inf).min())
             local = _error(actual, replay.results[index]) if replay else math.nan

@@ -34,70 +34,59 @@ class Search:
         return next((plan for plan in self._plans() if plan and self.trials(plan).passed), None)
 
     def nearest_plan(self, suspects: Iterable[Suspect]) -> Plan:
-        return frozenset().union(*(self._mend(each, self.scan, 1) for each in suspects))
+        return frozenset().union(*(self._mend(each, self.scan) for each in suspects))
+
+    def widened(self, nodes: Iterable[fx.Node]) -> Plan:
+        """Half-precision ops in float32, also inside a float32 model, and that model's own in float64."""
+        found: set[Change] = set()
+        for node in filter(computes, nodes):
+            dtypes = {name for each in (node, *node.all_input_nodes) for name in float_dtypes(each)}
+            if dtypes & {*HALVES, self.program.dtype}:
+                found |= changes([node], "float32" if dtypes & set(HALVES) else self.wide)
+        return frozenset(found)
 
     def _plans(self) -> Iterator[Plan]:
-        suspects, backend = self.scan.suspects, self.trials.executor.backend
-        wrong = [each for each in suspects if each.wrong]
+        suspects, fuses = self.scan.suspects, self.trials.executor.backend.fuses
         near = self.nearest_plan(suspects)
         yield near
-        eager = (
-            changes((node for each in wrong for node in each.nodes), EAGER)
-            if backend.name != "cpu"
-            else frozenset()
-        )
-        yield near | eager
-        if backend.name != "cpu" and (bisected := self._bisected(near | eager)):
-            yield bisected
-        base = near | eager | self._branching_modules(near)
+        if not self._is_eager:
+            near |= changes((node for each in suspects if each.wrong for node in each.nodes), EAGER)
+            yield near
+        yield self._bisected(near) if fuses else frozenset()
+        base = near | self._branching_modules(near)
         yield base
         narrow = [node for each in suspects if self._needs_width(each) for node in each.nodes]
-        yield base | self._widened(upstream(narrow, 3))
-        owners = {info(node).module for node in narrow}
-        while owners - {""}:
-            inside = tuple(f"{name}." for name in owners if name)
-            yield base | self._widened(
-                n for n in self.program.nodes[:-1] if f"{info(n).module}.".startswith(inside)
-            )
+        yield base | self.widened(upstream(narrow, 3))
+        nodes, owners = self.program.nodes[:-1], {info(node).module for node in narrow}
+        while inside := tuple(f"{name}." for name in owners if name):
+            yield base | self.widened(node for node in nodes if f"{info(node).module}.".startswith(inside))
             owners = {name.rpartition(".")[0] for name in owners}
-        everything = base | self._widened(self.program.nodes[:-1])
+        everything = base | self.widened(nodes)
         yield everything
         yield everything | {Change.of_module(name, self.wide) for name in self._dtype_dependent()}
+        yield frozenset() if fuses or self._is_eager else self._bisected(near)
+
+    @property
+    def _is_eager(self) -> bool:
+        return self.trials.executor.backend.name == "cpu"
 
     def _needs_width(self, suspect: Suspect) -> bool:
         """A compiler's float32 op is best left to eager PyTorch, since float64 is seldom deployable."""
-        eager_is_no_help = self.trials.executor.backend.name == "cpu" or self.program.dtype in HALVES
-        return (
-            not suspect.wrong
-            or (eager_is_no_help and suspect.cause in PRECISION_CAUSES)
-            or self.trials.executor.backend.name == "cpu"
-        )
+        imprecise = suspect.cause in PRECISION_CAUSES and self.program.dtype in HALVES
+        return not suspect.wrong or imprecise or self._is_eager
 
-    def _widened(self, nodes: Iterable[fx.Node]) -> Plan:
-        narrow = (
-            n
-            for n in nodes
-            if computes(n) and any(self.program.dtype in float_dtypes(e) for e in (n, *n.all_input_nodes))
-        )
-        return changes(narrow, self.wide)
-
-    def _mend(self, suspect: Suspect, scan: Scan, depth: int) -> Plan:
+    def _mend(self, suspect: Suspect, scan: Scan) -> Plan:
         if not self._needs_width(suspect):
             return changes(suspect.nodes, EAGER)
-        nodes = (
-            set(suspect.nodes)
-            if suspect.wrong or (suspect.size == float("inf") and not suspect.others)
-            else upstream(suspect.nodes, depth)
-        )
+        amplified = not suspect.wrong and not suspect.out_of_range
+        nodes = upstream(suspect.nodes, 1 if amplified else 0)
         # A value that does not fit must stay wide until an op has made it small again.
-        pending = [
-            node for node in nodes if node in scan.too_large or (node is suspect.node and not suspect.wrong)
-        ]
+        pending = [*nodes & scan.too_large, *([] if suspect.wrong else [suspect.node])]
         while pending:
             for reader in set(consumers(pending.pop())) - nodes:
                 nodes.add(reader)
                 pending += [reader] if reader in scan.too_large else []
-        return self._widened(nodes)
+        return self.widened(nodes)
 
     def _dtype_dependent(self) -> set[str]:
         """Modules whose code gives another graph in the run's dtype, through a branch or `finfo`."""
@@ -130,17 +119,17 @@ class Search:
         scan = Scanner(
             program, self.trials.subject.captures.original, self.trials.executor.policy
         ).without_backend()
-        plan = frozenset().union(*(self._mend(each, scan, 1) for each in scan.suspects))
+        plan = frozenset().union(*(self._mend(each, scan) for each in scan.suspects))
         in_the_way = {each.module for each in near | plan} | {
             info(node).module for node in scan.too_large if is_cast(node)
         }
         return plan | {Change.of_module(name, self.wide) for name in dependent & in_the_way}
 
-    def _bisected(self, base: Plan) -> Plan | None:
+    def _bisected(self, base: Plan) -> Plan:
         """For a fault that no exposed value shows: run ever more of the graph's start in eager PyTorch."""
         ops = [node for node in self.program.nodes if is_op(node)]
         if not self.trials(base | changes(ops, EAGER)).passed:
-            return None
+            return frozenset()
         plan, high = base, len(ops)
         while not self.trials(plan).passed and high and len(self.found_by_bisecting) < _MOST_BISECTIONS:
             low = 0

@@ -21,6 +21,9 @@ class Suspect:
     others: tuple[fx.Node, ...] = ()
     """Ops that are part of the same fault, such as the one that amplifies this one's rounding."""
 
+    out_of_range: bool = False
+    """Whether its result, or a weight that it reads, overflows the dtype."""
+
     @property
     def nodes(self) -> tuple[fx.Node, ...]:
         return self.node, *self.others

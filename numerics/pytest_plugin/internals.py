@@ -71,4 +71,4 @@ def rebuilt(fixtures: Iterable[pytest.FixtureDef[Any]], requests: dict[Any, Any]
         for each, result, finalizers in reversed(saved):
             with contextlib.suppress(Exception):
                 each.finish(requests[each])
-            each.cached_result, each._finalizers = result, finalizers  # type: ignore[misc]
+            each.cached_result, each._finalizers = result, finalizers

@@ -12,7 +12,6 @@ from numerics.policy.lookup import Policy
 from numerics.policy.ops import EXACT_CLASSES
 from numerics.program.graph import Program, info, site_of
 from numerics.program.running import Runner
-from numerics.reference.bounds import accumulator_roundoff
 from numerics.reference.replay import Replay
 from numerics.reference.spreads.spread import size_of
 from numerics.reference.truth import index_arithmetic
@@ -71,11 +70,7 @@ class Draw(Baseline):
         uniform = torch.rand(exact.shape, generator=self._generator, dtype=torch.float32).double() - 0.5
         if replay.tolerance.kind == "override":
             return uniform.sign() * replay.allowed(index) / self.policy.tables["conformance.factor"].value
-        spread = replay.spreads[index]
-        deviation = (
-            accumulator_roundoff(replay.tolerance, dtype) * spread.typical
-            + 0.3 * form.roundoff * spread.inner
-        )
+        deviation = replay.deviation(index, dtype)
         # Noise of up to half a step makes the rounding stochastic. A result that needs none gets none.
         inexact = form.name == "float64" or exact.to(dtype) != exact
         error = uniform * ulp(size, form) * inexact

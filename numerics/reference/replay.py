@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, fx
 
 from numerics._formats import format_of
-from numerics._tensors import results_of
+from numerics._tensors import map_tensors, results_of
 from numerics._torch import Args, Kwargs, OpOverload
 from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import EXACT_CLASSES
 from numerics.program.graph import info
-from numerics.reference.bounds import allowance
+from numerics.reference.bounds import accumulator_roundoff, allowance
 from numerics.reference.spreads import spreads_of
 from numerics.reference.spreads.spread import Spread, WideCall
 from numerics.simulation.nodes import operand_dtype, run_node_wide
+from numerics.simulation.rounding import roundoff
 from numerics.simulation.wide import wide_call, widen
 
 
@@ -49,6 +50,18 @@ class Replay:
         assert isinstance(op, OpOverload)
         args, kwargs = wide_call(op, self.args, self.kwargs, operand_dtype(self.node))
         return spreads_of(WideCall(op, args, kwargs, results, dtype), self.tolerance.op_class)
+
+    def with_input(self, old: Tensor, new: Tensor) -> "Replay":
+        args, kwargs = map_tensors(lambda each: new if each is old else each, (self.args, self.kwargs))
+        return Replay(self.node, args, kwargs, self.tolerance)
+
+    def deviation(self, index: int, dtype: torch.dtype) -> Tensor | float:
+        """The typical error of a sound kernel, before it rounds its result."""
+        spread = self.spreads[index]
+        return (
+            accumulator_roundoff(self.tolerance, dtype) * spread.typical
+            + 0.3 * roundoff(dtype) * spread.inner
+        )
 
     def allowed(self, index: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or info(self.node).dtypes[index] or torch.float64

@@ -62,7 +62,7 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
     )
     steps, (result,) = diagnosis.steps, diagnosis.results
     form = FORMATS[result.dtype]
-    sizes = [size for step in steps for size in (step.largest, step.smallest)]
+    sizes = [size for step in steps if step.dtype == form.name for size in (step.largest, step.smallest)]
     # A limit that is far from every value would only flatten the chart.
     near = charts.Axes.around(len(steps), sizes, 600)
     limits = [

@@ -111,10 +111,10 @@ def is_native(call: OpCall, kind: str | None) -> bool:
 def _layout_of(call: OpCall, kind: str | None) -> Any:
     """PyTorch's own result, for its errors, dtypes and strides."""
     dtypes = {each.dtype for each in tensors_in((call.args, call.kwargs)) if each.is_floating_point()}
-    if kind not in ("matmul", "convolution") or dtypes != {call.dtype} or call.dtype.itemsize > 2:
-        with contextlib.suppress(
-            NotImplementedError if dtypes == {call.dtype} and call.dtype.itemsize == 2 else ()
-        ):
+    if dtypes != {call.dtype} or call.dtype.itemsize > 2:
+        return call.op(*call.args, **call.kwargs)
+    if kind not in ("matmul", "convolution"):
+        with contextlib.suppress(NotImplementedError):
             return call.op(*call.args, **call.kwargs)
     # The CPU has no such half-precision kernel, or a very slow one.
     result = call.run_in(torch.float32)

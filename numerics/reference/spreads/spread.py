@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from numerics._tensors import is_inexact, results_of
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
-from numerics.policy.ops import family
+from numerics._torch import with_arguments
 from numerics.program.state import default_dtype
+from numerics.simulation.calls import NamedCall
 
 Amount = Tensor | float
 
@@ -60,27 +59,12 @@ def summed(terms: Amount, magnitude: Amount, value: Amount, run: int = _LONGEST_
 
 
 @dataclass(frozen=True)
-class WideCall:
+class WideCall(NamedCall):
     """An op on float64 inputs, with its exact results."""
 
-    op: OpOverload
-    args: Args
-    kwargs: Kwargs
     results: tuple[Any, ...]
     dtype: torch.dtype
     """The dtype of the result that it stands in for."""
-
-    @cached_property
-    def name(self) -> str:
-        return family(str(self.op))
-
-    @cached_property
-    def given(self) -> dict[str, Any]:
-        return named_arguments(self.op, self.args, self.kwargs)
-
-    @property
-    def first(self) -> Any:
-        return next(iter(self.given.values()))
 
     def again(self, /, **changes: Any) -> tuple[Any, ...]:
         """The results with some arguments changed."""

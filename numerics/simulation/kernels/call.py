@@ -2,42 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from numerics._tensors import map_tensors
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
+from numerics._torch import with_arguments
 from numerics.policy.arithmetic import Arithmetic
-from numerics.policy.ops import family
+from numerics.simulation.calls import NamedCall
 from numerics.simulation.rounding import narrow
 
 
 @dataclass(frozen=True)
-class OpCall:
+class OpCall(NamedCall):
     """One call of an op that changes none of its arguments, with the arithmetic to give it."""
 
-    op: OpOverload
-    args: Args
-    kwargs: Kwargs
     dtype: torch.dtype
     how: Arithmetic
     gpu: str
     generator: torch.Generator
-
-    @cached_property
-    def name(self) -> str:
-        return family(str(self.op))
-
-    @cached_property
-    def given(self) -> dict[str, Any]:
-        return named_arguments(self.op, self.args, self.kwargs)
-
-    @property
-    def first(self) -> Any:
-        return self.args[0]
 
     @property
     def working(self) -> torch.dtype:

@@ -129,7 +129,7 @@ def _as_matmul(call: OpCall, values: Tensor, weight: Tensor) -> Tensor:
         spread = values.new_zeros(
             *values.shape[:2], *((n - 1) * s + 1 for n, s in zip(values.shape[2:], stride, strict=True))
         )
-        spread[(..., *(slice(None, None, each) for each in stride))] = values
+        spread[tuple(slice(None, None, each) for each in (1, 1, *stride))] = values
         values, stride = spread, [1] * dims
         edges = [
             (span - 1 - pad, span - 1 - pad + more)
