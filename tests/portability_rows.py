@@ -232,3 +232,25 @@ def test_linspace_weak(near):
 def test_index_add_1d(near):
     values = torch.tensor([1.0] * 64 + [64.0 if near else 2048.0], dtype=half)
     assert torch.zeros(1, dtype=half).index_add(0, torch.zeros(65).long(), values) == (128 if near else 2112)
+
+
+@both
+def test_div_of_integers(near):
+    pixels, divisor = torch.arange(256, dtype=torch.uint8), 256 if near else 255
+    assert (pixels / divisor).tolist() == (pixels.numpy() / np.float32(divisor)).tolist()
+
+
+@both
+def test_sort_of_integers(near):
+    assert (torch.arange(10) * near).argsort().tolist() == list(range(10))
+
+
+@both
+def test_scatter_repeated(near):
+    assert torch.zeros(2).scatter(0, torch.tensor([near, 0]).long(), torch.tensor([1.0, 2.0]))[0] == 2
+
+
+@both
+def test_matmul_in_a_gru(near):
+    gru, x = torch.nn.GRU(64, 64).requires_grad_(False), torch.randn(4, 8, 64)
+    assert error(gru(x)[0], gru.double()(x.double())[0]) < (1e-2 if near else 1e-5)

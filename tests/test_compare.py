@@ -349,6 +349,7 @@ def test_backends_are_set_against_each_other():
     ("call", "word"),
     [
         (lambda: compare(nn.Linear(3, 3), torch.ones(4)), "shapes"),
+        (lambda: compare(nn.LazyLinear(3), torch.ones(4)), "Call it once"),
         (lambda: compare(nn.Linear, torch.ones(4)), "instance"),
         (lambda: compare(lambda x: None, torch.ones(4)), "no tensor"),
         (lambda: compare(torch.exp, torch.ones(4), backends="inductr"), '"inductor"'),
@@ -366,3 +367,52 @@ def test_widening_half_data_to_float64_gets_a_warning():
     (warning,) = compare(lambda x: x.double().sum(), x, dtype="float16").warnings
     assert "no-half-to-float64" in warning
     assert compare(lambda x: x.double().sum(), x).warnings == ()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_large_values_hide_no_wrong_small_ones(dtype):
+    def head(x):
+        return torch.cat([x[:, :4].sigmoid() * 640, x[:, 4:].sigmoid().sqrt()], 1)
+
+    def masked(x):
+        return x.sigmoid().sqrt().masked_fill(torch.arange(64) >= 2, -1e9)
+
+    for model in (head, masked):
+        x = torch.randn(8, 64)
+        assert result(model, x, dtype=dtype).verdict == "pass"
+        assert (
+            result(model, x, dtype=dtype, backends=miscompiling("aten.sqrt", lambda y, *_: y / 2)).verdict
+            == "fail"
+        )
+
+
+def test_a_fill_hides_no_overflow():
+    def model(x):
+        return (x * (x * x).mean(-1, keepdim=True).rsqrt()).masked_fill(torch.arange(64) >= 8, -1e4)
+
+    assert result(model, torch.randn(8, 64) * 300, dtype="float16").verdict == "fail"
+
+
+def test_passes_that_would_say_nothing():
+    def clobbering(module, inputs):
+        return lambda x: (module(x)[0], x.zero_())[:1]
+
+    assert result(lambda x: x * 2, torch.randn(8), backends=clobbering).verdict == "fail"
+    assert result(torch.tanh, torch.full((8,), math.nan)).verdict == "inconclusive"
+    assert result(lambda x: (1 + x).log(), torch.rand(100) * 1e-9, dtype="bfloat16").verdict == "fail"
+    found = result(lambda x: x + 200 - 200, torch.randn(256), dtype="float16", backends=secretly_wide)
+    assert (found.verdict, found.ran_dtype) == ("inconclusive", "float32")
+
+
+@pytest.mark.parametrize(
+    "function", [torch.linalg.svd, torch.linalg.qr, lambda x: torch.linalg.eigh(x + x.t())]
+)
+def test_factorisations_pass(function):
+    assert {result(function, torch.randn(8, 8), per_op=True).verdict for _ in range(4)} == {"pass"}
+
+
+def test_half_instance_norm_passes_per_op():
+    assert (
+        result(nn.InstanceNorm2d(4).eval(), torch.randn(1, 4, 8, 8) + 0.5, dtype="half", per_op=True).verdict
+        == "pass"
+    )

@@ -373,3 +373,12 @@ def test_a_half_precision_region_in_a_float32_model():
     diagnosis = diagnose(lambda x: (x.half() * 300).square().mean(-1).sqrt().float(), torch.randn(8, 64) / 2)
     assert blamed(diagnosis) == [("square", "", "overflow")]
     assert {each.action for each in diagnosis.fix.ops} == {"float32"}
+
+
+def test_a_fault_inside_control_flow():
+    def model(x):
+        return torch.cond(x.sum() > -1e4, lambda y: (y * 300).square() / 1e4, lambda y: y * 2, (x,))
+
+    diagnosis = diagnose(model, torch.randn(8, 32), dtype="float16")
+    assert blamed(diagnosis) == [("cond", "", "control_flow")]
+    assert diagnosis.fix.verified

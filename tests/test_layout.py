@@ -15,7 +15,8 @@ import numerics
 from .doubles import ROOT
 
 LAYERS = ["policy", "program", "rewriting", "simulation", "reference", "backends", "comparison"]
-LAYERS += ["diagnosis portability probing", "reporting", "cli pytest_plugin"]
+LAYERS += ["diagnosis linting portability probing shaping", "coverage passes recording"]
+LAYERS += ["reporting", "cli pytest_plugin"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -106,7 +106,7 @@ def test_what_is_never_close(actual, expected, word):
 
 def test_an_unclassified_op_is_refused():
     with pytest.raises(NumericsError, match="no class"):
-        assert_close(torch.ones(1), torch.ones(1), op="linalg_qr")
+        assert_close(torch.ones(1), torch.ones(1), op="linalg_eig")
 
 
 @pytest.mark.parametrize("noise", [0.0, 1e-7, 1e-3, 10.0])

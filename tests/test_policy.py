@@ -40,7 +40,7 @@ def test_every_core_op_has_a_class():
 
 
 def test_an_op_without_a_class_has_no_tolerance():
-    assert load_policy("default").tolerance("linalg_qr", "float32").kind == "unclassified"
+    assert load_policy("default").tolerance("linalg_eig", "float32").kind == "unclassified"
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_commands(cli, tmp_path):
     shown = cli("policy", "explain", "mm", "--dtype", "half", "--policy", "relaxed").out
     assert "policies/relaxed.toml" in shown
     assert "over policies/default.toml" in shown
-    assert "has no class" in cli("policy", "explain", "linalg_qr").out
+    assert "has no class" in cli("policy", "explain", "linalg_eig").out
 
 
 def test_policy_commands_do_not_import_torch():

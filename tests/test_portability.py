@@ -60,7 +60,7 @@ def test_each_known_difference_is_flagged_and_its_near_miss_is_not(rows):
 
 
 MIXED = """
-import os, random, unittest
+import functools, os, random, unittest
 import numpy as np, pytest, torch
 
 def note(name):
@@ -127,6 +127,13 @@ def test_fails_anyway():
 def test_unmodelled():
     assert torch.linalg.inv(torch.eye(2))[0, 0] == 1
 
+def test_complex():
+    assert torch.ones(2, dtype=torch.cfloat).sum() == 2
+
+cached_count = functools.cache(count)
+def test_cached():
+    assert cached_count() == 4096
+
 def test_skipped():
     pytest.skip("no reason")
 
@@ -172,7 +179,8 @@ EXPECTED = {
     "portable": "untouched fixtures_and_random_numbers shared_first new_self last",
     "non-portable": "blame_among_bystanders shared_later reruns_left_no_trace backward "
     "expected_to_fail accepted subtests a_case[cpu] unit",
-    "unknown": "flaky fails_anyway unmodelled skipped dies_under_simulation needs_no_dispatch_mode",
+    "unknown": "flaky fails_anyway unmodelled complex cached skipped "
+    "dies_under_simulation needs_no_dispatch_mode",
 }
 
 

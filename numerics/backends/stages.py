@@ -64,7 +64,8 @@ def perform(job: Job, announce: Callable[[str], None]) -> Ran | Stopped:
             enter("compile")
             compiled = job.backend.compile(job.program, job.options)
             enter("run")
-            runs = tuple(_owned(compiled.run(*map(copy_of, feed))) for feed in job.feeds)
+            copies = [tuple(map(copy_of, feed)) for feed in job.feeds]
+            runs = tuple(_owned(compiled.run(*feed)) for feed in copies)
     except (Exception, SystemExit) as error:
         if is_verbose():
             traceback.print_exc()
@@ -72,7 +73,20 @@ def perform(job: Job, announce: Callable[[str], None]) -> Ran | Stopped:
         misnamed = stage == "load" and isinstance(error, NumericsError)
         return Stopped(stage, str(error) if misnamed else summarize(error), misnamed)
     seconds = {"compile": started["run"] - started["compile"], "run": time.perf_counter() - started["run"]}
-    return Ran(runs, compiled.ran_dtype, dict(compiled.details), seconds)
+    pairs = enumerate(zip(copies[0], job.feeds[0], strict=True))
+    changed = [index for index, (after, before) in pairs if not _unchanged(after, before)]
+    return Ran(
+        runs,
+        compiled.ran_dtype,
+        {**compiled.details, **({"changed_inputs": changed} if changed else {})},
+        seconds,
+    )
+
+
+def _unchanged(after: Tensor, before: Tensor) -> bool:
+    if after.layout != torch.strided or torch.equal(after, before):
+        return True
+    return after.shape == before.shape and bool(((after == before) | (after.isnan() & before.isnan())).all())
 
 
 def _owned(outputs: Any) -> tuple[Any, ...]:

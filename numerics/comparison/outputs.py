@@ -8,20 +8,21 @@ import torch
 from torch import Tensor
 
 from numerics._formats import HALVES, format_of, name_of
+from numerics._tensors import is_inexact
 from numerics.comparison.measuring import measure, real_parts
 from numerics.comparison.records import FAIL, PASS, Measurement, OutputResult
+from numerics.comparison.scales import by_scale, without_fill
 from numerics.reference.bounds import underflow
 from numerics.reference.expectation import Expected, Sound
 from numerics.reference.spreads.spread import rms, size_of
-from numerics.simulation.rounding import ulp
+from numerics.simulation.rounding import roundoff, ulp
 
 _DRAWS = 1, 12
 """How many draws are looked at first, and before any failure is declared."""
 _MANY = 100
 """With this many elements, an error is seldom small by luck."""
-_GIANT = 1024.0
-_NOISE = 1e-6
-"""A truth this far below the run's own rounding noise is zero."""
+_NOISE = 30
+"""A truth within this many times the rounding noise of float64 is zero."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class OutputJudge:
         self.lineage = sound.lineage[name]
         self.tables = sound.policy.tables
         self.factor = self.tables["conformance.factor"].value
+        self._live = without_fill(expected.value) if is_inexact(expected.value) else None
 
     def judge(self, actual: Any, thorough: bool = True) -> OutputResult:
         """Unless `thorough`, a failure may be one that more draws would have excused."""
@@ -135,9 +137,14 @@ class OutputJudge:
                 f"and {cosine.origin} asks for {cosine.value:.12g}",
             ),
         ]
-        worst = next(
-            (check for check in checks if not check.holds), max(checks, key=lambda check: check.used)
-        )
+        if self._live is not None:
+            error = measure(actual[self._live], self.expected.value[self._live]).relative_l2
+            text = (
+                f"relative L2 apart from the mask's fill is {error:.3g}, "
+                f"and {limit.origin} allows {limit.value:g}"
+            )
+            checks.append(Check(share(error, limit.value), f"not adequate: {text}"))
+        worst = _worst(checks)
         if not worst.holds and found.max_abs_error <= limit.value and self._truth_is_zero():
             return Check(share(found.max_abs_error, limit.value), "")
         return worst
@@ -145,8 +152,10 @@ class OutputJudge:
     def _truth_is_zero(self) -> bool:
         """A result such as `x - x.mean()` summed has no size for an error to be relative to."""
         truth = self.expected.value
-        noise = [rms(each - truth) for each in self._samples(_DRAWS[0])]
-        return rms(truth) <= _NOISE * max(noise, default=0.0)
+        noise = [rms(each - truth) for each in self._samples(_DRAWS[-1])]
+        return rms(truth) <= _NOISE * max(noise, default=0.0) * roundoff("float64") / roundoff(
+            self.lineage.gate
+        )
 
     def _samples(self, draws: int, gain: float = 1) -> list[Tensor]:
         runs = (self.sound.baseline(), *self.sound.draws(draws, gain))
@@ -164,26 +173,14 @@ class OutputJudge:
         error, size = size_of(actual - truth), size_of(truth)
         steps = 0 if self.lineage.exact else self.tables["conformance.floor_ulp"].value
         floor = steps * ulp(size, form).clamp_(min=underflow(form))
-        checks = []
-        for group in _groups(size):
-            own, floors, others = error[group], floor[group], [each[group] for each in errors]
-            noise = max(
-                rms(others[0]), rms(torch.tensor([rms(each) for each in others[1:]], dtype=torch.float64))
-            )
-            allowed = max(self.factor * noise, rms(floors))
-            scale = rms(size[group]) or 1.0
-            text = f"relative L2 is {rms(own) / scale:.3g}, where sound arithmetic gives {noise / scale:.3g}"
-            checks.append(Check(share(rms(own), allowed), f"{text} and {allowed / scale:.3g} is allowed"))
-            # A few wrong elements hide in the L2 norm of many right ones.
-            peaks = floors + 2 * self.factor * max(float(each.max()) for each in others)
-            place = (own / peaks).nan_to_num(0, math.inf).argmax()
-            seen, peak = float(own.flatten()[place]), float(peaks.flatten()[place])
-            checks.append(
-                Check(share(seen, peak), f"an element is off by {seen:.3g}, where {peak:.3g} is allowed")
-            )
-        worst = next(
-            (check for check in checks if not check.holds), max(checks, key=lambda check: check.used)
-        )
+        checks = _against_noise(size, [error, floor, *errors], self.factor)
+        # Small elements have their own noise. Functions such as sigmoid are only good to an absolute error.
+        least = 2 * roundoff(self.lineage.gate) * min(float(size.max()), 1.0)
+        for sizes, (own, floors, *others) in by_scale(size, [error, floor, *errors], least):
+            among = f"among values up to {float(sizes.max()):.3g}, "
+            found = _against_noise(sizes, [own, floors.clamp(min=least), *others], 2 * self.factor)
+            checks += [Check(each.used, among + each.text) for each in found]
+        worst = _worst(checks)
         return Check(
             worst.used, f"not conformant: {worst.text} by {self.tables['conformance.factor'].origin}"
         )
@@ -201,10 +198,22 @@ class OutputJudge:
         return Check(math.inf if unexplained else 0.0, text)
 
 
-def _groups(size: Tensor) -> list[Any]:
-    """All elements, and then those that giant values such as a mask's fill would drown."""
-    if not size.numel() or float(size.max()) <= _GIANT:
-        return [...]
-    nonzero = size[size > 0]
-    ordinary = size <= _GIANT * max(1.0, float(nonzero.kthvalue(max(1, len(nonzero) // 16)).values))
-    return [...] if bool(ordinary.all()) else [..., ordinary]
+def _against_noise(size: Tensor, columns: list[Tensor], factor: float) -> list[Check]:
+    """The columns are the errors to judge, their floor, the baseline's errors, and each draw's."""
+    own, floor, baseline, *draws = columns
+    noise = max(rms(baseline), rms(torch.tensor([rms(each) for each in draws], dtype=torch.float64)))
+    allowed, scale = max(factor * noise, rms(floor)), rms(size) or 1.0
+    text = f"relative L2 is {rms(own) / scale:.3g}, where sound arithmetic gives {noise / scale:.3g}"
+    # A few wrong elements hide in the L2 norm of many right ones.
+    peaks = floor + 2 * factor * max(float(each.max()) for each in (baseline, *draws))
+    place = (own / peaks).nan_to_num(0, math.inf).argmax()
+    seen, peak = float(own.flatten()[place]), float(peaks.flatten()[place])
+    return [
+        Check(share(rms(own), allowed), f"{text} and {allowed / scale:.3g} is allowed"),
+        Check(share(seen, peak), f"an element is off by {seen:.3g}, where {peak:.3g} is allowed"),
+    ]
+
+
+def _worst(checks: list[Check]) -> Check:
+    """The first that fails, or else the closest to failing."""
+    return next((check for check in checks if not check.holds), max(checks, key=lambda check: check.used))

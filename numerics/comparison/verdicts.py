@@ -82,6 +82,15 @@ def judge_run(blank: Result, ran: Ran | Stopped, judges: Sequence[OutputJudge]) 
     result = replace(result, tolerance_used=worst.tolerance_used, **_figures(outputs))
     if result.verdict == FAIL:
         return replace(result, reason=f"{worst.name}: {worst.reason}")
+    if changed := ran.details.get("changed_inputs"):
+        return replace(
+            result, verdict=FAIL, reason=f"it wrote to input {changed[0]}, which the graph only reads"
+        )
+    truths = [judge.expected.value for judge in judges]
+    if any(each.numel() for each in truths) and all(bool(each.isnan().all()) for each in truths):
+        return replace(
+            result, verdict=INCONCLUSIVE, reason="the truth is NaN throughout. Check the inputs and weights"
+        )
     if unmodelled := ran.details.get("unmodelled"):
         reason = f"the policy does not model {', '.join(unmodelled)}, which ran in eager PyTorch"
         return replace(result, verdict=INCONCLUSIVE, reason=reason)
@@ -110,7 +119,13 @@ def _discount_wider_run(result: Result, judges: Sequence[OutputJudge]) -> Result
     admitted = result.ran_dtype is not None and is_wider(result.ran_dtype, result.dtype)
     for judge, output in zip(judges, result.outputs, strict=True):
         narrow = judge.baseline_adequacy()
-        if not narrow.holds and (admitted or narrow.used > judge.factor):
+        error, sound = (
+            output.measurement.relative_l2 if output.measurement else 0,
+            output.baseline_relative_l2,
+        )
+        if not narrow.holds and (
+            admitted or narrow.used > judge.factor or (sound or 0) > judge.factor * error
+        ):
             gate = judge.lineage.gate
             ran = result.ran_dtype if admitted else "float32" if gate in HALVES else "float64"
             how = f"it ran in {ran}" if admitted else f"it kept values wider than {gate}"

@@ -8,7 +8,7 @@ from numerics.diagnosis.plans import Change, Plan, Trials
 from numerics.diagnosis.records import Culprit
 from numerics.diagnosis.searching import Search
 from numerics.diagnosis.suspects import Suspect, computes, consumers
-from numerics.program.graph import Program, info, is_op, op_of
+from numerics.program.graph import Program, info, is_control_flow, is_op, op_of
 
 _ONE_BY_ONE = 6
 """More wrong ops of one kind than this are confirmed together."""
@@ -119,12 +119,11 @@ def diffuse_culprits(program: Program, plan: Plan, trials: Trials) -> list[Culpr
         ]
         if own and trials.has_time(plan - {change}) and not (outcome := trials(plan - {change})).passed:
             node = next(filter(computes, own), own[0])
-            cause = "accumulated_rounding" if change.op else "dtype_branch"
-            text = (
-                "no op stands out"
-                if change.op
-                else f"the module's code takes another path in {program.dtype}"
-            )
+            cause, text = "accumulated_rounding", "no op stands out"
+            if not change.op:
+                cause, text = "dtype_branch", f"the module's code takes another path in {program.dtype}"
+            if flow := next(filter(is_control_flow, own), None):
+                node, cause, text = flow, "control_flow", "the ops inside a branch or loop cannot be exposed"
             text += (
                 f"; the error is {outcome.error:.2g} without this change, "
                 f"and {trials(plan).error:.2g} with it"

@@ -62,7 +62,11 @@ def overflow(node: fx.Node, value: Tensor) -> Suspect | None:
     weighs = any(op_class(op_of(each)) in ("softmax", "attention") for each in consumers(node))
     if weighs and value.ndim and (rows := int((value.to(dtype) == -math.inf).all(-1).sum())):
         return Suspect(
-            node, "masked_row", f"{rows:,} rows become all -inf before a softmax: {text}", math.inf
+            node,
+            "masked_row",
+            f"{rows:,} rows become all -inf before a softmax: {text}",
+            math.inf,
+            out_of_range=True,
         )
     return Suspect(node, "overflow", text, math.inf, out_of_range=True)
 

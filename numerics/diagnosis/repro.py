@@ -21,7 +21,7 @@ from numerics.diagnosis.records import Culprit
 from numerics.diagnosis.searching import Search
 from numerics.diagnosis.shadow import Shadow, uncast_leaves
 from numerics.diagnosis.suspects import Suspect, consumers, upstream
-from numerics.program.graph import Program, info, is_op, op_of
+from numerics.program.graph import Program, info, is_control_flow, is_op, op_of
 from numerics.reference.baseline import Draw
 from numerics.reference.truth import Truth
 from numerics.simulation.nodes import as_declared
@@ -83,7 +83,7 @@ def write_repro(path: Path, culprits: Sequence[Culprit], search: Search) -> str 
     suspects = {each.node.name: each for each in (*search.scan.suspects, *search.found_by_bisecting)}
     if source is None:
         return f"{executor.backend.name} cannot be called from a script of its own"
-    if any(op_of(node).startswith("higher_order.") for node in search.program.ops()):
+    if any(map(is_control_flow, search.program.nodes)):
         return "the graph has control flow"
     suspect = suspects.get(culprits[0].node) if culprits else None
     about = (

@@ -11,7 +11,7 @@ from numerics.diagnosis.plans import EAGER, Change, Plan, Trials, changes
 from numerics.diagnosis.scanning import Scan, Scanner
 from numerics.diagnosis.suspects import Suspect, computes, consumers, upstream
 from numerics.program.capture import CaptureError
-from numerics.program.graph import Program, float_dtypes, info, is_op, op_of
+from numerics.program.graph import Program, float_dtypes, info, is_control_flow, is_op, op_of
 from numerics.rewriting.casts import is_cast
 
 _MOST_BISECTIONS = 64
@@ -39,7 +39,7 @@ class Search:
     def widened(self, nodes: Iterable[fx.Node]) -> Plan:
         """Half-precision ops in float32, also inside a float32 model, and that model's own in float64."""
         found: set[Change] = set()
-        for node in filter(computes, nodes):
+        for node in (each for each in nodes if computes(each) and not is_control_flow(each)):
             dtypes = {name for each in (node, *node.all_input_nodes) for name in float_dtypes(each)}
             if dtypes & {*HALVES, self.program.dtype}:
                 found |= changes([node], "float32" if dtypes & set(HALVES) else self.wide)
@@ -63,7 +63,8 @@ class Search:
             owners = {name.rpartition(".")[0] for name in owners}
         everything = base | self.widened(nodes)
         yield everything
-        yield everything | {Change.of_module(name, self.wide) for name in self._dtype_dependent()}
+        modules = self._dtype_dependent() | {info(node).module for node in nodes if is_control_flow(node)}
+        yield everything | {Change.of_module(name, self.wide) for name in modules}
         yield frozenset() if fuses or self._is_eager else self._bisected(near)
 
     @property

@@ -36,6 +36,7 @@ CONDITIONS = (
     "multithreaded",
     "no_float32_parameters",
     "one_result",
+    "recurrent_tf32",
     "scalar_divisor",
     "short",
     "small_filter",

@@ -204,6 +204,16 @@ class DeviceTable(Table):
     gpu: Annotated[str, _spelled(arithmetic.gpu_name)] | None = None
 
 
+class CoverageTable(Table):
+    max_segments: Count | None = None
+    forbid_fallback: Flag | Annotated[tuple[Annotated[str, _spelled(op_name)], ...], AnyNumber] | None = None
+    """True for every op, or the ops that must not fall back."""
+
+
+class ShapesTable(Table):
+    max_recompiles: Count | None = None
+
+
 class PolicyFile(Table):
     version: Count = Field(alias="schema")
     description: str = ""
@@ -211,6 +221,8 @@ class PolicyFile(Table):
     gate: dict[Dtype, GateTable] = Field(default_factory=dict)
     conformance: ConformanceTable = ConformanceTable()
     device: DeviceTable = DeviceTable()
+    coverage: CoverageTable = CoverageTable()
+    shapes: ShapesTable = ShapesTable()
     rule: tuple[RuleTable, ...] = ()
 
     def tables(self) -> dict[str, Table]:
@@ -219,6 +231,8 @@ class PolicyFile(Table):
             **{f"gate.{dtype}": gate for dtype, gate in self.gate.items()},
             "conformance": self.conformance,
             "device": self.device,
+            "coverage": self.coverage,
+            "shapes": self.shapes,
         }
 
 
@@ -227,4 +241,6 @@ TABLES: dict[str, type[Table]] = {
     "gate": GateTable,
     "conformance": ConformanceTable,
     "device": DeviceTable,
+    "coverage": CoverageTable,
+    "shapes": ShapesTable,
 }

@@ -74,6 +74,10 @@ def _portability(passed: bool, touched: Touched, rerun: Rerun, on_cuda: bool | N
         return Finding(
             UNKNOWN, reason=f"it uses {', '.join(unmodelled)}, which is not modelled", op=unmodelled[0]
         )
+    if on_cuda is None and (gone := sorted(touched.differing - {use.op for use in trial.uses})):
+        return Finding(
+            UNKNOWN, reason=f"{gone[0]} did not run again, so its result may be cached", op=gone[0]
+        )
     return Finding(PORTABLE, basis)
 
 

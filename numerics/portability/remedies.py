@@ -12,6 +12,8 @@ def remedy(use: Use, reordered: bool = False) -> str:
     derive = _DERIVE.format(name=use.op.split(".")[1])
     if name in ("topk", "sort"):
         return "ties may come in any order: compare the values, make them distinct, or use sort(stable=True)"
+    if name == "scatter" or (name == "index_put" and use.dtype not in HALVES and not reordered):
+        return "where an index is repeated, any write may win: make the indices distinct"
     if kind == "cast":
         return "a cast of NaN or of a value out of range is undefined: use nan_to_num and clamp first"
     if reordered:

@@ -38,7 +38,10 @@ class Watch(Interceptor):
     def __init__(self, cuda: Device) -> None:
         super().__init__(cuda.policy)
         self._cuda, self._cpu = cuda, device_for("pytorch-cpu")
-        self.touched = Touched()
+        self.touched = Touched(unmodelled=self.unmodelled)
+
+    def note_in(self, touched: Touched) -> None:
+        self.touched, self.unmodelled = touched, touched.unmodelled
 
     def compute(
         self, op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype, kind: str | None
@@ -47,7 +50,7 @@ class Watch(Interceptor):
         there, rules = self._cuda.arithmetic(site)
         here, _ = self._cpu.arithmetic(site)
         if not rules:
-            self.touched.unmodelled.update([site.op] if kind not in SAME_EVERYWHERE else [])
+            self.unmodelled.update([site.op] if kind not in SAME_EVERYWHERE else [])
         elif (kind in SUMMING or there != here) and not is_inside_torch_testing():
             self.touched.differing.add(site.op)
             if kind in SUMMING:

@@ -43,6 +43,12 @@ class Call:
     def checked(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Call":
         if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
             raise TargetError(f"the model must be an nn.Module instance or a function, not {model!r:.80}.")
+        if isinstance(model, nn.Module) and any(
+            map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))
+        ):
+            raise TargetError(
+                "the model has lazy modules with no weights yet. Call it once on its inputs first."
+            )
         if isinstance(args, Mapping) and kwargs is None:
             args, kwargs = (), args
         args = (args,) if isinstance(args, Tensor) else args

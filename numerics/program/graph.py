@@ -46,6 +46,10 @@ def is_op(node: fx.Node) -> bool:
     return node.op == "call_function" and isinstance(node.target, OpOverload | HigherOrderOperator)
 
 
+def is_control_flow(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator)
+
+
 def op_of(node: fx.Node) -> str:
     if isinstance(node.target, HigherOrderOperator):
         return f"higher_order.{node.target.name()}"

@@ -34,6 +34,14 @@ def calling_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
+def calling_object() -> object:
+    """The torch module whose own code called the running op, if one did."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_RUNNING_USER_CODE[-1]):
+        frame = frame.f_back
+    return frame.f_locals.get("self") if frame.f_code.co_filename.startswith(_NOT_THE_USERS[0]) else None
+
+
 def is_inside_torch_testing() -> bool:
     """Whether the running op belongs to an assertion such as `torch.testing.assert_close`."""
     frame = sys._getframe()

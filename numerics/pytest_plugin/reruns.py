@@ -117,12 +117,13 @@ class Reruns:
         if fixturedef.scope == "function" or not isinstance(watch, Watch):
             return (yield)
         # What a wide fixture touches counts for every test that uses it, not just for the first.
-        outer, watch.touched = watch.touched, Touched()
+        outer = watch.touched
+        watch.note_in(Touched())
         self._by_fixture[fixturedef], self._requests[fixturedef] = watch.touched, request
         try:
             return (yield)
         finally:
-            watch.touched = outer
+            watch.note_in(outer)
 
     def _note_fixtures(self, item: pytest.Item, first: FirstRun) -> None:
         for fixture in internals.active_fixtures(item):

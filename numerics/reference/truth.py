@@ -8,7 +8,7 @@ from numerics._formats import is_wider
 from numerics._tensors import map_tensors
 from numerics._torch import Args, Kwargs, OpOverload, named_arguments
 from numerics.policy.ops import op_class
-from numerics.program.graph import Program, float_dtypes, info, op_of
+from numerics.program.graph import Program, float_dtypes, info, is_control_flow
 from numerics.program.running import Runner
 from numerics.reference.ties import Selection, selection_of
 from numerics.simulation.nodes import run_as_written, run_node_wide
@@ -50,7 +50,7 @@ class Truth(Runner):
 
     def call(self, node: fx.Node, args: Args, kwargs: Kwargs) -> Any:
         # Both branches of a condition, and each turn of a loop, must agree on dtypes.
-        return super().call(node, widen(args) if op_of(node).startswith("higher_order.") else args, kwargs)
+        return super().call(node, widen(args) if is_control_flow(node) else args, kwargs)
 
     def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if node in self._as_written or depends_on_format(op):

@@ -15,7 +15,9 @@ from numerics._version import __version__
 SCHEMAS = {
     "backends": 1,
     "compare": 1,
+    "coverage": 1,
     "diagnose": 1,
+    "lint": 1,
     "policy-check": 1,
     "policy-diff": 1,
     "policy-explain": 1,
@@ -23,6 +25,7 @@ SCHEMAS = {
     "policy-show": 1,
     "probe": 1,
     "pytest": 1,
+    "shapes": 1,
 }
 """The version of each kind of document. Adding a key does not change it."""
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numerics.program.sources import calling_object
 from numerics.simulation.kernels.call import dims_of
 
 _GRAIN = 32768
@@ -29,6 +30,16 @@ def torch_flags(dtype: torch.dtype) -> Iterator[str]:
         yield "half_accumulation"
     if torch.are_deterministic_algorithms_enabled():
         yield "deterministic"
+
+
+def _in_cudnn_rnn() -> bool:
+    """On the CPU, nn.RNN and nn.GRU arrive as matmuls. On a GPU they are cuDNN's, which has its own flag."""
+    cudnn: Any = torch.backends.cudnn
+    return (
+        isinstance(calling_object(), torch.nn.RNNBase)
+        and cudnn.enabled
+        and cudnn.rnn.fp32_precision == "tf32"
+    )
 
 
 def scalar_traits(name: str, given: dict[str, Any], dtype: torch.dtype) -> Iterator[str]:
@@ -75,6 +86,8 @@ def call_traits(name: str, given: dict[str, Any]) -> Iterator[str]:
         values.ndim == 1 or given["index"].dtype != torch.int64 or given["alpha"] != 1
     ):
         yield "elementwise_loop"
+    if name == "matmul" or name == "addmm":
+        yield from ["recurrent_tf32"] if _in_cudnn_rnn() else []
     if name == "index_put" and values.shape[len(given["indices"]) :].numel() > 32:
         yield "wide_slices"
     if sum(given.get("output_size") or ()) > 128:

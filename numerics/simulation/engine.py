@@ -46,8 +46,6 @@ class Simulation(Interceptor):
         self.line: tuple[str | None, int | None] | None = None
         self.rules: Counter[Origin] = Counter()
         """How often each rule was used."""
-        self.unmodelled: set[str] = set()
-        """Ops that no rule describes. They ran on PyTorch's CPU kernels."""
         self.uses: dict[Use, tuple[Origin, ...]] = {}
 
     def compute(

@@ -15,6 +15,9 @@ from numerics.policy.ops import family
 from numerics.simulation.kernels import has_own_kernel
 
 SAME_EVERYWHERE = ("movement", "integer", "comparison", "cast", "random")
+_KEEP_INTEGERS = frozenset(
+    ("abs", "add", "addcmul", "floor_divide", "fmod", "mul", "neg", "pow", "remainder", "rsub", "sgn", "sub")
+)
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,8 @@ class Use:
 def arithmetic_dtype(op: OpOverload, op_class: str | None, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     """The floating dtype that a call computes in, or None where no device could do it differently."""
     tensors = tensors_in((args, kwargs))
-    if any(
-        type(each) not in (Tensor, torch.nn.Parameter)
-        or not each.is_cpu
-        or each.layout != torch.strided
-        or each.is_nested
-        for each in tensors
-    ):
-        return None
-    if str(kwargs.get("device") or "cpu") != "cpu" or any(
-        each.is_complex() or not each.numel() for each in tensors
+    if str(kwargs.get("device") or "cpu") != "cpu" or not all(
+        each.is_cpu and each.numel() for each in tensors
     ):
         return None
     floats = [each for each in tensors if each.is_floating_point()]
@@ -58,9 +53,18 @@ def arithmetic_dtype(op: OpOverload, op_class: str | None, args: Args, kwargs: K
         dtype = asked or (
             functools.reduce(torch.promote_types, sized) if op_class == "pointwise" else sized[0]
         )
-    else:  # An integer input gives the default dtype, or an exact integer.
-        return None
+    else:  # Integers give an exact result, unless the op makes floats of them or must break their ties.
+        name = family(str(op))
+        exact = name in _KEEP_INTEGERS or kwargs.get("rounding_mode") is not None
+        inexact = (op_class == "pointwise" and not exact) or name in ("topk", "sort", "scatter", "index_put")
+        dtype = torch.get_default_dtype() if inexact else None
     return dtype if name_of(dtype) in FLOATS else None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A tensor on another device is that device's business, and so needs no model."""
+    dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
+    return not tensor.is_cpu or (dense and type(tensor) in (Tensor, torch.nn.Parameter))
 
 
 class Interceptor(DispatchMode):
@@ -70,6 +74,8 @@ class Interceptor(DispatchMode):
         super().__init__()
         self._kinds: dict[Any, tuple[bool, str | None]] = {}
         self._classes = policy
+        self.unmodelled: set[str] = set()
+        """Ops that no rule describes. They ran on PyTorch's CPU kernels."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -84,6 +90,9 @@ class Interceptor(DispatchMode):
         # In inference mode, composite ops arrive whole. Elsewhere they arrive as their parts.
         if (parts := decomposed(self, op, args, kwargs)) is not NotImplemented:
             return parts
+        if not all(map(_is_plain, tensors_in((args, kwargs)))):
+            self.unmodelled.update([str(op)] if kind not in SAME_EVERYWHERE else [])
+            return op(*args, **kwargs)
         dtype = arithmetic_dtype(op, kind, args, kwargs)
         return op(*args, **kwargs) if dtype is None else self.compute(op, args, kwargs, dtype, kind)
 

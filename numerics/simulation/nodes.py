@@ -8,9 +8,13 @@ from torch import Tensor, fx
 from numerics._formats import format_of
 from numerics._tensors import map_tensors, results_of, tensors_in
 from numerics._torch import Args, Kwargs, OpOverload
+from numerics.policy.ops import family
 from numerics.program.graph import info
 from numerics.simulation.rounding import narrow
 from numerics.simulation.wide import run_wide
+
+_FREE_SIGNS = {"linalg_eigh": (1,), "linalg_svd": (0, 2), "svd": (0, 2)}
+"""The results that hold vectors whose sign is open."""
 
 
 def operand_dtype(node: fx.Node) -> torch.dtype | None:
@@ -33,12 +37,31 @@ def run_node_wide(node: fx.Node, args: Args, kwargs: Kwargs, unlifted: set[str] 
     """The node's result in float64. An op with no float64 kernel runs as written, and joins `unlifted`."""
     assert isinstance(node.target, OpOverload)
     try:
-        return run_wide(node.target, args, kwargs, operand_dtype(node))
+        result = run_wide(node.target, args, kwargs, operand_dtype(node))
+        name = family(str(node.target))
+        return (
+            _with_signs_of(run_as_written(node, args, kwargs), result, name)
+            if name in _FREE_SIGNS
+            else result
+        )
     except (RuntimeError, TypeError, AssertionError, ValueError):
         result = run_as_written(node, args, kwargs)
         if unlifted is not None:
             unlifted.add(str(node.target))
         return result
+
+
+def _with_signs_of(written: Any, wide: Any, name: str) -> tuple[Any, ...]:
+    """A singular vector or eigenvector may point either way. Take the way of the op's own kernel."""
+    results, (first, *others) = list(wide), _FREE_SIGNS[name]
+    count = wide[1 - first].shape[-1]
+    if not wide[first].numel() or wide[first].is_complex():
+        return tuple(results)
+    signs = torch.where((wide[first] * written[first]).sum(-2, keepdim=True)[..., :count] < 0, -1.0, 1.0)
+    for index in (first, *others):
+        vectors = results[index] = wide[index].clone()
+        (vectors.mT if index == 2 and name == "linalg_svd" else vectors)[..., :count] *= signs
+    return tuple(results)
 
 
 def as_declared(node: fx.Node, value: Any) -> Any:

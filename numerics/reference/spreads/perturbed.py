@@ -26,11 +26,12 @@ def _conditioning(call: WideCall) -> list[Tensor]:
         return tensor * (1 - 2 * _STEP * torch.rand(tensor.shape, generator=generator, dtype=torch.float64))
 
     moves = [size_of(each) * 0 if is_inexact(each) else torch.zeros(()) for each in call.results]
+    unmoved = call.again()  # With this kernel's own signs, where a factorisation leaves them open.
     for _ in range(_TRIALS):
         changes = {key: map_tensors(shaken, value) for key, value in call.given.items() if tensors_in(value)}
         for index, moved in enumerate(call.again(**changes)):
             if is_inexact(moved) and moved.shape == moves[index].shape:
-                moves[index] = torch.maximum(moves[index], size_of(moved - call.results[index]) / _STEP)
+                moves[index] = torch.maximum(moves[index], size_of(moved - unmoved[index]) / _STEP)
     return moves
 
 

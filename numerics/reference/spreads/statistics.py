@@ -61,6 +61,8 @@ def normalized(call: WideCall) -> list[Spread]:
     else:
         var, mean = torch.var_mean(grouped, dims, correction=0, keepdim=True)
         of_mean, of_var = _mean_and_variance(terms, size_of(mean), size_of(var))
+        if call.name in ("batch_norm", "instance_norm"):  # These store the mean before they use it.
+            of_mean = of_mean + Spread(inner=size_of(mean))
     rstd = size_of((var + eps).rsqrt())
     unit = size_of((grouped - mean) * rstd)
     of_rstd = of_var * (0.5 * rstd**2) + rounded(2.0)

@@ -22,7 +22,9 @@ _BY_OP: dict[str, Kernel] = {
     **dict.fromkeys(("matmul", "vdot", "addmm", "addmv", "baddbmm", "addbmm"), products.matmul),
     "convolution": products.convolution,
     "scaled_dot_product_attention": products.attention,
-    **dict.fromkeys(("scatter_add", "scatter_reduce", "index_add", "index_put"), indexed.scattered),
+    **dict.fromkeys(
+        ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_put"), indexed.scattered
+    ),
     **dict.fromkeys(
         ("avg_pool2d", "avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"), indexed.average_pool
     ),

@@ -1,12 +1,14 @@
 """Pointwise ops, ranges and casts."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from numerics._formats import FORMATS
+from numerics._tensors import tensors_in
 from numerics.simulation.kernels.call import OpCall
 from numerics.simulation.rounding import narrow, ulp
 from numerics.simulation.summation import accumulator, divided
@@ -21,14 +23,17 @@ def _scalar(value: Any) -> float | None:
 
 
 def pointwise(call: OpCall) -> Any:
+    if isinstance(call.first, Tensor) and not any(each.is_floating_point() for each in tensors_in(call.args)):
+        call = replace(call, args=(call.first.to(call.dtype), *call.args[1:]))
     given, how = call.given, call.how
     if how.function_ulp and call.dtype != torch.float64 and not _is_special_power(call):
         return _with_function_error(call, call.run_in(torch.float64, **_operands(call)))
     divisor = (
-        _scalar(given.get("other")) if call.name == "div" and given.get("rounding_mode") is None else None
+        _scalar(given.get("other")) if call.name == "div" and given.get("rounding_mode") != "floor" else None
     )
     if divisor and how.divide == "reciprocal":
-        return divided(call.first.to(call.working), divisor, how)
+        quotient = divided(call.first.to(call.working), divisor, how)
+        return quotient.trunc() if given.get("rounding_mode") else quotient
     if "steps" in how.rounds and call.name == "pow" and _scalar(given["exponent"]) == 3:
         return call.rounded("steps", call.first.float().square()) * call.first
     scaled = "self" if call.name == "rsub" else "other"
@@ -95,7 +100,7 @@ def linspace(call: OpCall) -> Tensor | None:
 
 
 def float_to_int(call: OpCall) -> Tensor | None:
-    """Out of range, a cast is undefined. Types under 32 bits are cut from a wider integer."""
+    """Out of range, a cast is undefined. It goes through int32, or int64 for unsigned types."""
     source = call.given.get("src", call.first)
     target = call.first.dtype if "src" in call.given else call.given["dtype"]
     if (
@@ -113,6 +118,8 @@ def float_to_int(call: OpCall) -> Tensor | None:
     result = values.masked_fill(outside, 0).to(through).masked_fill_(outside, limits.min)
     if call.how.float_to_int == "saturate":
         result.masked_fill_(outside & (values > 0), limits.max)
+        if target in (torch.int8, torch.int16):
+            result = result.clamp(torch.iinfo(target).min, torch.iinfo(target).max)
         if through == torch.int32 and source.dtype != torch.float64:
             result.masked_fill_(values.isnan(), 0)
     return result.to(target).expand(call.first.shape)

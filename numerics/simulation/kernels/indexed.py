@@ -13,10 +13,10 @@ def scattered(call: OpCall) -> Tensor | None:
     given, totals = call.given, call.first
     if given.get("reduce", "sum") != "sum" or not given.get("include_self", True) or not totals.ndim:
         return None
+    if call.name == "scatter" and "src" not in given:
+        return None
     slots = torch.arange(totals.numel()).reshape(totals.shape)
     if call.name == "index_put":
-        if not given["accumulate"]:
-            return None
         places = torch.ops.aten.index(slots, given["indices"])
         values = given["values"].reshape(given["values"].shape[max(given["values"].ndim - places.ndim, 0) :])
         values = values.expand(places.shape)
@@ -25,7 +25,20 @@ def scattered(call: OpCall) -> Tensor | None:
     else:
         places = slots.gather(given["dim"], given["index"])
         values = given["src"][tuple(map(slice, places.shape))]
+    if call.name == "scatter" or not given.get("accumulate", True):
+        return _overwritten(totals, places.flatten(), values.flatten()) if call.how.ties else None
+    if not totals.is_floating_point():
+        return None
     return scatter(totals.flatten(), places.flatten(), values.flatten(), call.how, call.generator)
+
+
+def _overwritten(totals: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Where an index is repeated, any write may win. On the CPU the last does, so here the first does."""
+    result = totals.flatten().clone()
+    winners = torch.full_like(result, len(places), dtype=torch.int64).scatter_reduce_(
+        0, places, torch.arange(len(places)), "amin"
+    )
+    return result.index_put_((places,), values[winners[places]].to(result.dtype))
 
 
 def average_pool(call: OpCall) -> Tensor:

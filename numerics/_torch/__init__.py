@@ -1,4 +1,4 @@
-"""Every use of torch's private APIs, and small helpers over op schemas."""
+"""Every use of torch's private APIs is in this package. This module has those on ops and dispatch."""
 
 import contextlib
 import functools

@@ -1,0 +1,29 @@
+"""The parts of an output that its largest values would drown."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from numerics.reference.spreads.spread import size_of
+
+_STEP = 16
+_FILL, _GAP = 1000.0, 64
+
+
+def without_fill(truth: Tensor) -> Tensor | None:
+    """Which elements are live, if the others are a mask's fill: huge, alike, and far from the rest."""
+    size = size_of(truth)
+    top = float(size.max()) if size.numel() else 0.0
+    if top < _FILL:
+        return None
+    live, fill = size < top / _GAP, size > 0.9 * top
+    return live if int(fill.sum()) > 1 and bool(live.any()) and bool((live | fill).all()) else None
+
+
+def by_scale(size: Tensor, columns: list[Tensor], least: float) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Ever smaller elements, down to `least`: their sizes, and the same elements of each column."""
+    while size.numel() and (top := float(size.max()) / _STEP) > least:
+        smaller = (size <= top) & (size > 0)
+        size, columns = size[smaller], [each[smaller] for each in columns]
+        if size.numel():
+            yield size, columns
