@@ -1,0 +1,1 @@
+"""Holding a graph against a policy, without running it."""
