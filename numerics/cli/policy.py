@@ -78,7 +78,7 @@ def show(
     common.show(policy_lines(loaded))
     rules = [views.rule_table(rule) | {"origin": rule.origin} for rule in loaded.rules]
     content = {"policy": loaded.name, "files": loaded.files, "settings": loaded.tables, "rules": rules}
-    write_document(json, "policy-show", content)
+    write_document(json, "policy-show", content | {"suppressions": loaded.suppressions})
 
 
 @app.command()

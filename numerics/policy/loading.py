@@ -16,6 +16,7 @@ from numerics.policy.lookup import Policy
 from numerics.policy.places import Places, describe
 from numerics.policy.rules import Decision, Origin, Rule
 from numerics.policy.schema import SCHEMA, SELECTORS, TABLES, PolicyFile, fold_key
+from numerics.policy.suppressions import Suppression
 
 MAX_FILES = 64
 MAX_RULES = 20_000
@@ -58,6 +59,7 @@ def _load(path: Path) -> Policy:
     top = _gather(path, (), files)
     rules: list[Rule] = []
     tables: dict[str, Decision[Any]] = {}
+    suppressions: list[Suppression] = []
     for layer, file in enumerate(files.values()):
         for index, table in enumerate(file.content.rule):
             label = f'rule "{table.name}"' if table.name else f"rule {index + 1}"
@@ -66,11 +68,16 @@ def _load(path: Path) -> Policy:
                 Rule(table.role, selectors, table.settings(), file.origin(label, "rule", index), layer)
             )
         for name, settings in file.content.tables().items():
-            for key, value in settings.given().items():
+            for key, value in settings.items():
                 tables[f"{name}.{key}"] = Decision(value, file.origin(f"[{name}]", *name.split("."), key))
+        for index, entry in enumerate(file.content.lint.suppress):
+            origin = file.origin(f"suppression {index + 1}", "lint", "suppress", index)
+            suppressions.append(Suppression(entry.selectors(), entry.reason, origin))
     labels = tuple(file.label for file in files.values())
     name = path.stem if path.parent == shipped("policies") else top.label
-    return Policy(name, top.content.description, path.resolve(), labels, tuple(rules), tables)
+    return Policy(
+        name, top.content.description, path.resolve(), labels, tuple(rules), tables, tuple(suppressions)
+    )
 
 
 _load_shipped = functools.cache(_load)
@@ -144,7 +151,7 @@ def _problem(detail: ErrorDetails) -> str:
     place, kind = detail["loc"], detail["type"]
     key = next((part for part in reversed(place) if isinstance(part, str) and part != "[key]"), "")
     if kind == "extra_forbidden":
-        table = TABLES[str(place[0])] if len(place) > 1 else PolicyFile
+        table = next((TABLES[part] for part in reversed(place[:-1]) if part in TABLES), PolicyFile)
         text = unknown("key", key, table.accepted_keys())
     elif kind == "value_error":
         text = str(detail["ctx"]["error"])
@@ -153,7 +160,7 @@ def _problem(detail: ErrorDetails) -> str:
             f" as the first line: schema = {SCHEMA}" if key == "schema" else "."
         )
     elif kind == "tuple_type":
-        text = f"write each {key} under a header with two brackets, [[{key}]]."
+        text = f"write each entry under a header with two brackets, [[{'.'.join(map(str, place))}]]."
     elif kind in ("model_type", "dict_type"):
         text = f"{'.'.join(map(str, place))} must be a table, and is {detail['input']!r:.60}."
     else:

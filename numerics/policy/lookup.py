@@ -1,15 +1,17 @@
 """A loaded policy, and the questions that it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from numerics._formats import float_name
+from numerics.policy.lint_rules import default_severities
 from numerics.policy.ops import lineage, op_class, op_name
 from numerics.policy.rules import Decision, Origin, Rule, Site
 from numerics.policy.schema import OVERRIDES
+from numerics.policy.suppressions import Suppression
 
 Decisions = Mapping[str, Decision[Any]]
 _UNSET: Decision[Any] = Decision(None)
@@ -63,6 +65,8 @@ class Policy:
     rules: tuple[Rule, ...] = field(repr=False)
     tables: Decisions = field(repr=False)
     """Settings outside rules, by dotted key, such as `gate.float16.cosine`."""
+    suppressions: tuple[Suppression, ...] = field(default=(), repr=False)
+    """Those of every file, lowest precedence first."""
     _decided: dict[tuple[str, Site], Decisions] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -140,6 +144,23 @@ class Policy:
                         decided.setdefault(key, Decision(value, rule.origin))
             self._decided[role, site] = decided
         return self._decided[role, site]
+
+    def severity(self, rule: str) -> Decision[str]:
+        """`error`, `warning`, `note` or `off` for a lint rule. Its origin is None for the rule's default."""
+        return self.tables.get(f"lint.severity.{rule}") or Decision(default_severities().get(rule, "error"))
+
+    def suppressing(
+        self,
+        rule: str,
+        *,
+        op: str | None = None,
+        module: str | None = None,
+        files: Iterable[str | None] = (),
+        backend: str | None = None,
+    ) -> list[Suppression]:
+        """Every suppression that covers a lint finding, strongest first."""
+        paths = tuple(files)
+        return [each for each in self.suppressions[::-1] if each.covers(rule, op, module, paths, backend)]
 
     def choices(self) -> list[str]:
         """The names of what the policy's device may choose to do."""

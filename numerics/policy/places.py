@@ -56,5 +56,7 @@ def describe(place: Sequence[str | int]) -> str:
     """`rule 2` or `[gate.float16]`, for the table that holds `place`."""
     if len(place) > 1 and isinstance(place[1], int):
         return f"{place[0]} {place[1] + 1}"
-    depth = 2 if place and place[0] == "gate" else 1
+    if len(place) > 2 and isinstance(place[2], int) and place[1] == "suppress":
+        return f"suppression {place[2] + 1}"
+    depth = 2 if len(place) > 2 and place[0] in ("gate", "lint") else 1
     return f"[{'.'.join(map(str, place[:depth]))}]" if len(place) > depth else "top level"

@@ -63,7 +63,7 @@ class Rule:
             return None
         if "dtype" in chosen and site.dtype not in chosen["dtype"]:
             return None
-        if "backend" in chosen and not any(_backend_matches(site.backend, p) for p in chosen["backend"]):
+        if "backend" in chosen and not any(backend_matches(site.backend, p) for p in chosen["backend"]):
             return None
         conditions = (*chosen.get("when", ()), *chosen.get("choice", ()))
         if not site.conditions.issuperset(conditions):
@@ -93,7 +93,7 @@ class Rule:
         )
 
     def _module_rank(self, module: str | None) -> int | None:
-        matches = _within if self.selectors.get("children", (True,))[0] else _names
+        matches = within if self.selectors.get("children", (True,))[0] else _names
         patterns = [p for p in self.selectors["module"] if module is not None and matches(module, p)]
         return max(
             (1 + len([part for part in p.split(".") if part.strip("*")]) for p in patterns), default=None
@@ -109,11 +109,11 @@ def _names(module: str, pattern: str) -> bool:
     return module == pattern or fnmatchcase(module, pattern)
 
 
-def _within(module: str, pattern: str) -> bool:
+def within(module: str, pattern: str) -> bool:
     """Whether `module` is one that `pattern` names, or lies inside one."""
     inside = module.startswith(pattern + ".") or fnmatchcase(module, pattern + ".*")
     return pattern == "" or inside or _names(module, pattern)
 
 
-def _backend_matches(backend: str | None, pattern: str) -> bool:
+def backend_matches(backend: str | None, pattern: str) -> bool:
     return backend is not None and (fnmatchcase(backend, pattern) or backend.endswith("/" + pattern))

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 from numerics._errors import NumericsError, nearest, unknown
 from numerics._formats import float_name
 from numerics.policy import arithmetic
 from numerics.policy.arithmetic import Arithmetic
+from numerics.policy.lint_rules import SEVERITIES, lint_rule_name
 from numerics.policy.ops import CLASSES, op_name
+from numerics.policy.suppressions import file_pattern, op_pattern
 
 SCHEMA = 1
 ENTRY_POINTS = "numerics.backends"
@@ -72,6 +74,20 @@ def _accumulator(value: str) -> str:
     return "input" if value.strip().lower() == "input" else float_name(value)
 
 
+def _once_each(read: Callable[[str], str]) -> WrapValidator:
+    """Refuse a table in which two keys are spellings of one name, since one would silently win."""
+
+    def validate(table: Any, handler: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        checked = handler(table)
+        if len(checked) < len(table):
+            names = [read(key) for key in table]
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f'"{twice}" is given twice, in two spellings. Remove one.')
+        return checked
+
+    return WrapValidator(validate)
+
+
 def _listed(value: object) -> object:
     if value == []:
         raise ValueError("an empty list selects nothing. Name a value or remove the key.")
@@ -82,6 +98,7 @@ Many = BeforeValidator(_listed)
 AnyNumber = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Dtype = Annotated[str, _spelled(float_name)]
 OpClass = Annotated[str, _choice("op class", *CLASSES)]
+LintRule = Annotated[str, _spelled(lint_rule_name)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Flag = Annotated[bool, Field(strict=True)]
 Count = Annotated[int, Field(ge=0, strict=True)]
@@ -214,26 +231,55 @@ class ShapesTable(Table):
     max_recompiles: Count | None = None
 
 
+class SuppressTable(Table):
+    rule: Annotated[tuple[LintRule, ...], Many] = ()
+    op: Annotated[tuple[Annotated[str, _spelled(op_pattern)], ...], Many] = ()
+    module: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], Many] = ()
+    file: Annotated[tuple[Annotated[str, _spelled(file_pattern)], ...], Many] = ()
+    backend: Annotated[tuple[Annotated[str, _spelled(_backend)], ...], Many] = ()
+    reason: Annotated[str, _spelled(str.strip)] = ""
+
+    def selectors(self) -> dict[str, tuple[str, ...]]:
+        return {key: value for key, value in self.given().items() if key != "reason"}
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if not self.reason:
+            raise ValueError('a suppression needs a reason. Add reason = "why the finding is harmless".')
+        if not self.selectors().keys() - {"backend"}:
+            raise ValueError('this would suppress every finding. Add "rule", "op", "module" or "file".')
+        return self
+
+
+class LintTable(Table):
+    severity: Annotated[
+        dict[LintRule, Annotated[str, _choice("severity", *SEVERITIES)]], _once_each(lint_rule_name)
+    ] = Field(default_factory=dict)
+    suppress: tuple[SuppressTable, ...] = ()
+
+
 class PolicyFile(Table):
     version: Count = Field(alias="schema")
     description: str = ""
     extends: Annotated[tuple[str, ...], AnyNumber] = ()
-    gate: dict[Dtype, GateTable] = Field(default_factory=dict)
+    gate: Annotated[dict[Dtype, GateTable], _once_each(float_name)] = Field(default_factory=dict)
     conformance: ConformanceTable = ConformanceTable()
     device: DeviceTable = DeviceTable()
     coverage: CoverageTable = CoverageTable()
     shapes: ShapesTable = ShapesTable()
+    lint: LintTable = LintTable()
     rule: tuple[RuleTable, ...] = ()
 
-    def tables(self) -> dict[str, Table]:
-        """The tables outside rules, by dotted name."""
-        return {
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """What the file sets outside rules and suppressions, by the dotted name of its table."""
+        tables = {
             **{f"gate.{dtype}": gate for dtype, gate in self.gate.items()},
             "conformance": self.conformance,
             "device": self.device,
             "coverage": self.coverage,
             "shapes": self.shapes,
         }
+        return {name: table.given() for name, table in tables.items()} | {"lint.severity": self.lint.severity}
 
 
 TABLES: dict[str, type[Table]] = {
@@ -243,4 +289,6 @@ TABLES: dict[str, type[Table]] = {
     "device": DeviceTable,
     "coverage": CoverageTable,
     "shapes": ShapesTable,
+    "lint": LintTable,
+    "suppress": SuppressTable,
 }

@@ -27,6 +27,8 @@ def policy_lines(policy: Policy) -> list[Text]:
     for rule in policy.rules:
         settings = ", ".join(f"{key} = {_value(value)}" for key, value in rule.settings.items())
         lines += [Text(), safe(rule.origin), field("selects", rule.describe()), field(rule.role, settings)]
+    for each in policy.suppressions:
+        lines += [Text(), safe(each.origin), field("hides", each.describe()), field("reason", each.reason)]
     return lines
 
 
