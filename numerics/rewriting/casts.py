@@ -77,7 +77,9 @@ class _Rewriter:
                 self._pass(node)
         self.graph.output(tuple(map(self._plain, self.program.outputs)))
         self.graph.eliminate_dead_code(
-            lambda node: node.op in ("placeholder", "output") or "._assert" in op_of(node)
+            lambda node: (
+                node.op in ("placeholder", "output") or "._assert" in op_of(node) or "read" in node.meta
+            )
         )
         reshape_for_view(self.graph)
         used = {node.target for node in self.graph.nodes if node.op == "get_attr"}
