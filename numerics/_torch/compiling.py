@@ -1,0 +1,59 @@
+"""Set-up that torch's compilers repeat for every graph. Nothing here changes the code that they generate."""
+
+import contextlib
+import functools
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+_LINKERS = ("mold", "lld", "gold")
+_registries: dict[str, Any] = {}
+
+
+@contextlib.contextmanager
+def one_onnx_registry() -> Iterator[None]:
+    """Let exports share their table of converters, which takes longer to build than a small graph to export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    build = ONNXRegistry.from_torchlib
+
+    def shared(*args: Any, **kwargs: Any) -> Any:
+        key = repr((args, kwargs))
+        if key not in _registries:
+            _registries[key] = build(*args, **kwargs)
+        return _registries[key]
+
+    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(shared)):
+        yield
+
+
+@functools.cache
+def _quick_flags(compiler: str) -> str:
+    """Inductor discards its thousands of warnings, and GNU ld reads libtorch for a third of each build."""
+    for linker in (each for each in _LINKERS if shutil.which(f"ld.{each}")):
+        with contextlib.suppress(OSError):
+            trial = subprocess.run([compiler, f"-fuse-ld={linker}", "-Wl,--version"], capture_output=True)
+            if trial.returncode == 0:
+                return f" -w -fuse-ld={linker}"
+    return " -w"
+
+
+@contextlib.contextmanager
+def quick_linking() -> Iterator[None]:
+    """Have Inductor link its C++ kernels with the fastest linker that is installed."""
+    from torch._inductor import cpp_builder
+
+    run: Any = getattr(cpp_builder, "run_compile_cmd", None)
+    if run is None or sys.platform != "linux":
+        yield
+        return
+
+    def quick(command: str, *args: Any, **kwargs: Any) -> Any:
+        flags = _quick_flags(command.split()[0]) if " -ltorch" in command and " -shared" in command else ""
+        return run(command + flags, *args, **kwargs)
+
+    with mock.patch.object(cpp_builder, "run_compile_cmd", quick):
+        yield
