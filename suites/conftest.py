@@ -1,7 +1,5 @@
 """The suites' own markers. They are registered here, since an installed wheel has no configuration file."""
 
-from pathlib import Path
-
 import pytest
 
 _MARKERS = (

@@ -15,7 +15,7 @@ _registries: dict[str, Any] = {}
 
 @contextlib.contextmanager
 def one_onnx_registry() -> Iterator[None]:
-    """Let exports share their table of converters, which takes longer to build than a small graph to export."""
+    """Let exports share the table of converters, which costs more than a small export does."""
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     build = ONNXRegistry.from_torchlib

@@ -1,11 +1,12 @@
 """The pytest plugin. It loads in every pytest run, so it imports nothing heavy until it is used."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
-from numerics.pytest_plugin import options, transport
+from numerics.pytest_plugin import options, recording, transport, unmatched
+from numerics.pytest_plugin.gateways import Gateways
 from numerics.pytest_plugin.summary import Summary
 
 if TYPE_CHECKING:
@@ -25,14 +26,20 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "numerics_accept(reason): accept a portability or sensitivity flag on this test."
     )
+    config.addinivalue_line(
+        "markers", "numerics_case(name, dtype, op=None): a suite case: it tests the backend, not the model."
+    )
     if not hasattr(config, "workerinput"):
         options.check_options(config)
         config.pluginmanager.register(Summary(config), "numerics-summary")
+        config.pluginmanager.register(Gateways(config), "numerics-gateways")
+    config.pluginmanager.register(unmatched.Unmatched(config), unmatched.NAME)
     if options.questions(config):
         from numerics.pytest_plugin.portability import Portability
 
         with options.as_usage_error():
             config.pluginmanager.register(Portability(config), "numerics-portability")
+    recording.register(config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -56,11 +63,13 @@ def numerics_backend(request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture
-def check_numerics(request: pytest.FixtureRequest, numerics_backend: str) -> "Checker":
+def check_numerics(request: pytest.FixtureRequest, numerics_backend: str) -> Iterator["Checker"]:
     """`check_numerics(model, args)` fails the test unless the backend passes. It runs once per backend."""
     from numerics.pytest_plugin.checking import Checker
+    from numerics.pytest_plugin.sharing import own_share
 
-    return Checker(request.node, numerics_backend)
+    with own_share(request.config):
+        yield Checker(request.node, numerics_backend)
 
 
 @pytest.hookimpl(wrapper=True)

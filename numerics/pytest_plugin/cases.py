@@ -1,6 +1,40 @@
 """Naming a case so that it is the same on every backend."""
 
 import re
+from dataclasses import dataclass
+
+import pytest
+
+from numerics._errors import NumericsError
+from numerics._formats import float_name
+
+
+@dataclass(frozen=True)
+class SuiteCase:
+    """What the mark `numerics_case` says."""
+
+    name: str
+    dtype: str
+    op: str | None = None
+
+
+def suite_case(item: pytest.Item) -> SuiteCase | None:
+    mark = item.get_closest_marker("numerics_case")
+    if mark is None:
+        return None
+    try:
+        given = SuiteCase(*mark.args, **mark.kwargs)
+    except TypeError:
+        raise NumericsError(
+            "a case's mark has wrong arguments. Write numerics_case(name, dtype, op=None)."
+        ) from None
+    name = str(given.name)
+    return SuiteCase(name, float_name(given.dtype), str(given.op or name.partition("/")[0]))
+
+
+def backend_of(item: pytest.Item) -> str | None:
+    name = getattr(getattr(item, "callspec", None), "params", {}).get("numerics_backend")
+    return None if name is None else str(name)
 
 
 def split_id(nodeid: str, backends: tuple[str, ...]) -> tuple[str, str | None]:

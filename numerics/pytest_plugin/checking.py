@@ -3,29 +3,32 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pytest
 from torch import Tensor
 
 from numerics._errors import NumericsError
-from numerics._formats import float_name
 from numerics._settings import anchor
 from numerics.backends.registry import find_backend
 from numerics.comparison.comparing import Request, run_comparison
-from numerics.comparison.records import PASS, Result
-from numerics.comparison.subject import NoReferenceError, Subject
-from numerics.comparison.verdicts import judges_of
+from numerics.comparison.records import FAIL, PASS, Result
+from numerics.comparison.subject import Subject
 from numerics.policy.loading import PolicyLike
-from numerics.portability.cases import CapturedCase
 from numerics.portability.records import UNKNOWN, Finding
 from numerics.program.capture import Call
-from numerics.pytest_plugin import options, transport
-from numerics.pytest_plugin.cases import split_id
-from numerics.pytest_plugin.portability import CASE_FINDINGS, cuda_device
+from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
+from numerics.pytest_plugin.cases import split_id, suite_case
+from numerics.pytest_plugin.portability import CASE_FINDINGS
+from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
 from numerics.reporting.comparison import result_lines
 from numerics.reporting.documents import plain
-from numerics.reporting.text import as_plain
+from numerics.reporting.suite import DIFFERENT_FAILURE, UNEXPECTED_PASS
+from numerics.reporting.text import as_plain, field
+
+_ANSWERS = pytest.StashKey[dict[str, flags.Answers]]()
+"""By case, so that each further backend gets them for nothing."""
 
 
 class Checker:
@@ -34,10 +37,26 @@ class Checker:
     def __init__(self, item: pytest.Item, backend: str) -> None:
         self._item, self._choices, self._calls = item, options.choices(item.config), 0
         self.backend = backend
+        try:
+            found, self._suite = find_backend(self._anchored(backend)), suite_case(item)
+        except NumericsError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
         if not (self._choices.named and backend in self._choices.backends) and (
-            reason := find_backend(self._anchored(backend)).unavailable()
+            reason := found.unavailable()
         ):
             pytest.skip(f"{backend}: {reason}")
+        self._names = {backend, found.name, Path(backend).name}
+        self._case = split_id(item.nodeid, (backend,))[0]
+        self._notes = Notes(
+            op=self._suite.op if self._suite and self._suite.op else function_of(self._case),
+            name=self._suite.name if self._suite else None,
+            replay=commands.replay(item, backend),
+            diagnose=commands.diagnose(item, backend, self._suite),
+        )
+        dtype = self._suite.dtype if self._suite else "unknown"
+        transport.post(item, "started", unanswered(self._case, backend, dtype, found.basis, self._notes))
+        if reporter := item.config.pluginmanager.getplugin(unmatched.NAME):
+            reporter.report(item, known.sources(item.config, self._names, bool(self._suite)))
 
     def __call__(
         self,
@@ -52,9 +71,7 @@ class Checker:
         """Like `numerics.compare`, but anything short of a pass fails the test."""
         __tracebackhide__ = True
         self._calls += 1
-        case = split_id(self._item.nodeid, (self.backend,))[0] + (
-            f"#{self._calls}" if self._calls > 1 else ""
-        )
+        case = self._case + (f"#{self._calls}" if self._calls > 1 else "")
         chosen = self._choices
         try:
             request = Request.of(
@@ -64,75 +81,84 @@ class Checker:
                 chosen.seed,
                 chosen.timeout,
             )
-            comparison = run_comparison(
-                Call.checked(model, args, kwargs),
-                request,
-                case,
-                per_op,
-                lambda subject: self._assess(subject, request),
+            if cache := options.cache_folder(self._item.config):
+                request = replace(request, executors=(replace(request.executors[0], cache=cache),))
+            request = recording.for_case(self._item, request, case)
+            call = Call.checked(model, args, kwargs)
+            result, answers = self._compare(call, request, case, per_op)
+            names = [case, self._case, *([self._suite.name] if self._suite else [])]
+            listed = known.known_for(
+                self._item, self._names, names, result.dtype, request.policy.name, bool(self._suite)
             )
         except NumericsError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        for warning in comparison.warnings:
-            warnings.warn(warning, stacklevel=2)
-        result = replace(comparison.results[0], backend=self.backend)
-        known = self._known_failure(result)
-        expected = known is not None and result.verdict != PASS and known["stage"] == result.stage
-        transport.post(
-            self._item,
-            "results",
-            plain(result) | {"known_failure": known["reason"] if known and expected else None},
-        )
-        if known and expected:
-            pytest.xfail(known["reason"])
-        if known and result.verdict == PASS:
-            pytest.fail(
-                f"{self.backend} passes, but is marked as a known failure "
-                f"({known['reason']}). Remove the mark.",
-                pytrace=False,
-            )
-        if result.verdict != PASS:
-            other = f"\n  The known failure is at stage {known['stage']}; this is another." if known else ""
-            raise AssertionError(as_plain(result_lines(result)) + other)
-        return result
+        notes = self._noted(result, answers, listed)
+        transport.post(self._item, "results", row_of(result, notes))
+        if notes.mismatch == UNEXPECTED_PASS:
+            remedy = f"Remove it from {listed[0].origin}" if listed[0].origin else "Remove the mark"
+            text = f"{self.backend} passes, but is marked as a known failure ({listed[0].entry.reason})"
+            pytest.fail(f"{text}. {remedy}.", pytrace=False)
+        if result.verdict == PASS:
+            return result
+        if notes.known_failure or notes.excused:
+            pytest.xfail(notes.known_failure or f"flagged, {notes.flag}")
+        lines = result_lines(result)
+        if result.verdict == FAIL and self._item.config.getoption("numerics_diagnose"):
+            lines += _diagnosis(call, request, case)
+        if notes.mismatch:
+            lines.append(field("known", f"{listed[0].entry.expectation()}; this is another failure"))
+        lines += [field(key, text) for key in ("flag", "replay", "diagnose") if (text := getattr(notes, key))]
+        if self._suite:  # A traceback would only show the suite's one line, and takes long to make.
+            pytest.fail(as_plain(lines), pytrace=False)
+        raise AssertionError(as_plain(lines))
 
-    def _assess(self, subject: Subject, request: Request) -> None:
-        """A captured case answers the plugin's questions itself, and on a real GPU where there is one."""
-        for question in options.questions(self._item.config):
-            try:
-                prepared = subject.prepared(request.policy, "cuda")
-            except NoReferenceError as error:
-                finding = Finding(UNKNOWN, reason=str(error))
-            else:
-                judges, cuda = judges_of(subject, prepared), cuda_device(self._item.config)
-                finding = CapturedCase(prepared.program, judges, request.executors[0], cuda).finding(question)
-            self._item.stash.setdefault(CASE_FINDINGS, {}).setdefault(question, []).append(finding)
+    def _compare(self, call: Call, request: Request, case: str, per_op: bool) -> tuple[Result, flags.Answers]:
+        config, suite = self._item.config, self._suite is not None
+        asked = options.questions(config)
+        questions = list(dict.fromkeys(["portability"] * suite + asked))
+        answered = config.stash.setdefault(_ANSWERS, {}) if suite else {}
+
+        def visit(subject: Subject) -> None:
+            if questions and case not in answered:
+                answered[case] = flags.answer(config, subject, request, case, questions, eager=suite)
+
+        comparison = run_comparison(call, request, case, per_op, visit)
+        for warning in comparison.warnings:
+            warnings.warn(warning, stacklevel=3)
+        result = replace(comparison.results[0], backend=self.backend)
+        unknown = dict.fromkeys(questions, Finding(UNKNOWN, reason=result.reason))
+        answers = answered.get(case, flags.Answers(unknown))
+        for question in asked:
+            found = self._item.stash.setdefault(CASE_FINDINGS, {}).setdefault(question, [])
+            found.append(answers.findings[question])
+        if suite and not asked and self._calls == 1:
+            details = plain(answers.findings["portability"])
+            row = {"id": self._item.nodeid, "accepted": None, "portability": details.pop("verdict")}
+            transport.post(self._item, "tests", row | details)
+        return result, answers
+
+    def _noted(self, result: Result, answers: flags.Answers, listed: list[known.Known]) -> Notes:
+        """A flag excuses only a suite case. The user's own model must work, whatever eager makes of it."""
+        notes = self._notes
+        if finding := answers.findings.get("portability"):
+            notes = replace(notes, portability=finding.verdict, portability_basis=finding.basis)
+        notes = replace(notes, flag=answers.flag() if self._suite else None)
+        if result.verdict == PASS:
+            return replace(notes, mismatch=UNEXPECTED_PASS if listed and listed[0].strict else None)
+        for each in listed:
+            if each.entry.explains(result.stage, result.verdict, result.reason):
+                return replace(notes, known_failure=each.entry.reason)
+        if listed:
+            return replace(notes, mismatch=DIFFERENT_FAILURE)
+        return replace(notes, excused=bool(notes.flag) and answers.excuses(result, self._names))
 
     def _anchored(self, name: str) -> str:
         """A test may change the working folder."""
         return anchor(name, self._item.config.invocation_params.dir)
 
-    def _known_failure(self, result: Result) -> dict[str, Any] | None:
-        for mark in self._item.iter_markers("numerics_known_failure"):
-            try:
-                known = _known(*mark.args, **mark.kwargs)
-            except (TypeError, NumericsError) as error:
-                usage = "numerics_known_failure(reason, backend=None, dtype=None, stage='compare')"
-                raise pytest.fail.Exception(f"{error}. Write the mark as {usage}.", pytrace=False) from None
-            if self.backend in (known["backend"] or [self.backend]) and result.dtype in (
-                known["dtype"] or [result.dtype]
-            ):
-                return known
-        return None
 
+def _diagnosis(call: Call, request: Request, case: str) -> list[Any]:
+    from numerics.diagnosis.diagnosing import Limits, run_diagnosis
+    from numerics.reporting.diagnosis import diagnosis_lines
 
-def _known(reason: str, backend: Any = None, dtype: Any = None, stage: str = "compare") -> dict[str, Any]:
-    def listed(value: Any) -> list[Any]:
-        return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-    return {
-        "reason": reason,
-        "backend": listed(backend),
-        "dtype": list(map(float_name, listed(dtype))),
-        "stage": stage,
-    }
+    return diagnosis_lines(run_diagnosis(call, request, case, Limits()), [])

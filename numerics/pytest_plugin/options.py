@@ -1,9 +1,11 @@
 """The plugin's command-line options, over the defaults in `[tool.numerics]`."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -25,6 +27,9 @@ class Choices:
 
 
 _CHOICES = pytest.StashKey[Choices]()
+_KNOWN = pytest.StashKey[dict[str, Any]]()
+_CACHE = pytest.StashKey[Path]()
+KNOWN_FILES = "numerics_known_files"
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -34,7 +39,18 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption("--numerics-policy", metavar="P", help="a shipped policy or a TOML file")
     group.addoption("--numerics-json", metavar="FILE", help="write the results as JSON")
+    group.addoption("--numerics-html", metavar="FILE", help="write the results as one offline page")
+    group.addoption("--numerics-record", metavar="DIR", help="store the backends' outputs, for replay:DIR")
+    group.addoption("--numerics-cache", metavar="DIR", help="keep what the backends compile, for later runs")
+    group.addoption(
+        "--numerics-known-failures",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="a TOML file of known failures, or a folder of them; may be repeated",
+    )
     for flag, text in (
+        ("diagnose", "name the op behind each failure of check_numerics, and its cause"),
         ("portability", "flag tests whose outcome would differ between the CPU and CUDA"),
         ("sensitivity", "flag tests that still pass when their accumulators are narrowed"),
         ("strict", "make those flags failures"),
@@ -66,7 +82,12 @@ def choices(config: pytest.Config) -> Choices:
         with as_usage_error():
             settings = load_settings(config.rootpath)
         given = split_names(config.getoption("numerics_backends") or "")
-        named = tuple(dict.fromkeys(given or settings.backends))
+        listed = given or list(settings.backends)
+        if any(name.lower().startswith("replay:") for name in listed):
+            from numerics.pytest_plugin.recording import spelled_out
+
+            listed = spelled_out(listed, config)
+        named = tuple(dict.fromkeys(listed))
         policy = config.getoption("numerics_policy") or settings.policy
         config.stash[_CHOICES] = Choices(
             named or _UNLESS_NAMED, bool(named), policy, settings.dtype, settings.seed, settings.timeout
@@ -79,11 +100,44 @@ def output_path(config: pytest.Config, option: str) -> Path | None:
     return config.invocation_params.dir / given if given else None
 
 
+def is_used(config: pytest.Config) -> bool:
+    return any(value for name, value in vars(config.option).items() if name.startswith("numerics_"))
+
+
+def known_files(config: pytest.Config) -> dict[str, Any]:
+    """The user's files of known failures, by name. Workers are sent them, and so need no copy."""
+    if hasattr(config, "workerinput"):
+        return dict(json.loads(config.workerinput.get(KNOWN_FILES, "{}")))
+    if _KNOWN not in config.stash:
+        folder, found = config.invocation_params.dir, {}
+        for given in config.getoption("numerics_known_failures"):
+            from numerics.pytest_plugin.known_files import files_at, read_known
+
+            for path in files_at(folder / given):
+                name = path.relative_to(folder) if path.is_relative_to(folder) else path
+                found[str(name)] = read_known(path).model_dump(mode="json", by_alias=True)
+        config.stash[_KNOWN] = found
+    return config.stash[_KNOWN]
+
+
+def cache_folder(config: pytest.Config) -> Path | None:
+    """Each machine has its own."""
+    if (folder := output_path(config, "numerics_cache")) and _CACHE not in config.stash:
+        from numerics.backends.caching import checked_cache
+
+        config.stash[_CACHE] = checked_cache(folder)
+    return config.stash.get(_CACHE, None)
+
+
 def check_options(config: pytest.Config) -> None:
     """Refuse a wrong option once, before any test runs."""
     with as_usage_error():
-        if path := output_path(config, "numerics_json"):
+        paths = [path for kind in ("json", "html") if (path := output_path(config, f"numerics_{kind}"))]
+        for path in paths:
             check_writable(path)
+        if len({path.resolve() for path in paths}) < len(paths):
+            raise NumericsError(f"the JSON and the HTML would both be written to {paths[0]}. Name two files.")
+        known_files(config)
         if config.getoption("numerics_policy"):
             from numerics.policy.loading import load_policy
 
@@ -91,4 +145,6 @@ def check_options(config: pytest.Config) -> None:
         if config.getoption("numerics_backends") is not None:
             from numerics.backends.registry import find_backends
 
-            find_backends(config.getoption("numerics_backends"))
+            given = config.getoption("numerics_backends")
+            find_backends(choices(config).backends if given.strip(", ") else given)
+        cache_folder(config)

@@ -1,52 +1,57 @@
 """Collecting the rows of a run, in the one process that reports."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import pytest
 
 from numerics._errors import NumericsError
+from numerics._files import write_atomically
 from numerics.pytest_plugin import options, transport
 from numerics.pytest_plugin.cases import split_id
 
 Row = dict[str, Any]
-_SHOWN = 20
+_DIED = "the pytest worker died"
 
 
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._rows: dict[str, list[Row]] = defaultdict(list)
-        self._problem: str | None = None
+        self._unanswered: dict[str, Row | None] = {}
+        """For each test under way, the row that stands for it until it has a result."""
+        self._problems: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for kind, row in transport.rows_of(report):
+            if kind == "started":
+                self._unanswered[report.nodeid] = row
+                continue
             self._rows[kind].append(row)
+            if kind == "results":
+                self._unanswered[report.nodeid] = None
         if report.when not in ("setup", "call", "teardown"):  # The xdist worker died, and sent nothing.
             self._crashed(report.nodeid)
+        elif report.failed and (row := self._unanswered.get(report.nodeid)) and row["name"]:
+            error = getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext)
+            self._rows["results"].append(row | {"stage": "capture", "reason": " ".join(error.split())[:400]})
+            self._unanswered[report.nodeid] = None
+        if report.when == "teardown":
+            self._unanswered.pop(report.nodeid, None)
 
     def _crashed(self, nodeid: str) -> None:
-        from numerics.comparison.records import INCONCLUSIVE, Result
         from numerics.portability.records import UNKNOWN, Finding
+        from numerics.pytest_plugin.rows import unanswered
         from numerics.reporting.documents import plain
 
-        if questions := options.questions(self._config):
-            unknown = plain(Finding(UNKNOWN, reason="the pytest worker died"))
+        case, backend = split_id(nodeid, options.choices(self._config).backends)
+        row = self._unanswered.pop(nodeid, unanswered(case, backend) if backend else None)
+        if row:
+            self._rows["results"].append(row | {"reason": _DIED})
+        if questions := options.questions(self._config) or ["portability"] * bool(row and row["name"]):
+            unknown = plain(Finding(UNKNOWN, reason=_DIED))
             verdicts = dict.fromkeys(questions, unknown.pop("verdict"))
             self._rows["tests"].append({"id": nodeid, "accepted": None, **verdicts, **unknown})
-        case, backend = split_id(nodeid, options.choices(self._config).backends)
-        if backend:
-            result = Result(
-                case,
-                backend,
-                "unknown",
-                None,
-                INCONCLUSIVE,
-                "run",
-                "measured",
-                reason="the pytest worker died",
-            )
-            self._rows["results"].append(plain(result) | {"known_failure": None})
 
     def results(self) -> list[Row]:
         return sorted(self._rows["results"], key=lambda row: (row["case"], row["backend"], row["dtype"]))
@@ -54,52 +59,47 @@ class Summary:
     def tests(self) -> list[Row]:
         return sorted(self._rows["tests"], key=lambda row: row["id"])
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if path := options.output_path(self._config, "numerics_json"):
-            from numerics.reporting.documents import write_document
+    def files(self) -> list[Row]:
+        """Each worker reports on the files that it read."""
+        distinct = {(row["file"], row["not_used"] or ""): row for row in self._rows["known_failure_files"]}
+        return [distinct[key] for key in sorted(distinct)]
 
-            content = {"results": self.results()} | (
-                {"tests": self.tests()} if options.questions(self._config) else {}
-            )
-            try:
-                write_document(path, "pytest", content, options.choices(self._config).seed)
-            except NumericsError as error:
-                self._problem, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus == pytest.ExitCode.OK and any(each["unmatched"] for each in self.files()):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        for kind in ("json", "html"):
+            if path := options.output_path(self._config, f"numerics_{kind}"):
+                try:
+                    write_atomically(path, self._rendered(kind))
+                except NumericsError as error:
+                    self._problems.append(str(error))
+                    session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _rendered(self, kind: str) -> str:
+        import json
+
+        from numerics.reporting.documents import document
+        from numerics.reporting.grid import grid_page
+
+        chosen = options.choices(self._config)
+        content = {"policy": chosen.policy, "results": self.results(), "known_failure_files": self.files()}
+        if self.tests() or options.questions(self._config):
+            content["tests"] = self.tests()
+        whole = document("pytest", content, chosen.seed)
+        return grid_page(whole) if kind == "html" else json.dumps(whole, indent=2, allow_nan=False) + "\n"
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._problem:
-            terminalreporter.write_line(f"ERROR: {self._problem}", red=True)
+        for problem in self._problems:
+            terminalreporter.write_line(f"ERROR: {problem}", red=True)
         if results := self.results():
+            from numerics.reporting.suite import suite_lines
+
             terminalreporter.section("numerics")
-            for line in _result_lines(results):
-                terminalreporter.write_line(line)
+            for text in suite_lines(results, self.files()):
+                terminalreporter.write_line(text.plain)
         for question in options.questions(self._config) if self.tests() else ():
             from numerics.reporting.portability import verdict_lines
 
             terminalreporter.section(f"numerics {question}")
             for text in verdict_lines(self.tests(), question):
                 terminalreporter.write_line(text.plain)
-
-
-def _result_lines(results: list[Row]) -> list[str]:
-    from numerics.reporting.text import as_plain, percent, safe, table
-
-    groups: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
-    for row in results:
-        groups[row["backend"], row["dtype"], row["basis"]].append(row)
-    rows = []
-    for key, group in sorted(groups.items()):
-        counts = Counter("known" if row["known_failure"] else row["verdict"] for row in group)
-        used = [float(row["tolerance_used"]) for row in group if row["verdict"] == "pass"]
-        tally = [counts[word] for word in ("pass", "fail", "inconclusive", "known")]
-        rows.append([*key, *tally, percent(max(used)) if used else "-"])
-    lines = table(
-        ("backend", "dtype", "basis", "pass", "fail", "inconclusive", "known", "most tolerance used"), rows
-    )
-    open_rows = [row for row in results if row["verdict"] != "pass" and not row["known_failure"]]
-    lines += [
-        safe(f"{r['verdict']} {r['case']} on {r['backend']}: {r['reason']}") for r in open_rows[:_SHOWN]
-    ]
-    if len(open_rows) > _SHOWN:
-        lines.append(safe(f"and {len(open_rows) - _SHOWN} more, listed by --numerics-json"))
-    return as_plain(lines).splitlines()

@@ -1,0 +1,51 @@
+"""The questions about a case itself, whose answers are the same on every backend."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+
+from numerics.backends.cpu import Cpu
+from numerics.comparison.comparing import Request, check_backend
+from numerics.comparison.records import FAIL, Result
+from numerics.comparison.subject import NoReferenceError, Subject
+from numerics.comparison.verdicts import judges_of
+from numerics.portability.cases import CapturedCase
+from numerics.portability.records import NON_PORTABLE, UNKNOWN, Finding
+from numerics.pytest_plugin import recording
+from numerics.pytest_plugin.portability import cuda_device
+
+
+@dataclass(frozen=True)
+class Answers:
+    findings: dict[str, Finding]
+    eager_fails: bool = False
+
+    def flag(self) -> str | None:
+        finding = self.findings.get("portability")
+        if finding and finding.verdict == NON_PORTABLE:
+            return f"{NON_PORTABLE}: it {finding.reason}" + (f", at {finding.op}" if finding.op else "")
+        return "eager CPU fails it too" if self.eager_fails else None
+
+    def excuses(self, result: Result, backend: set[str]) -> bool:
+        """A flag is about the numbers, so it excuses no crash. Nor may a device be its own excuse."""
+        if result.stage != "compare" or "cpu" in backend:
+            return False
+        return self.eager_fails or (self.flag() is not None and "cuda" not in backend)
+
+
+def answer(
+    config: pytest.Config, subject: Subject, request: Request, case: str, questions: list[str], eager: bool
+) -> Answers:
+    """A captured case answers for itself, and on a real GPU where there is one."""
+    executor = request.executors[0]
+    try:
+        prepared = subject.prepared(request.policy, "cuda")
+    except NoReferenceError as error:
+        return Answers(dict.fromkeys(questions, Finding(UNKNOWN, reason=str(error))))
+    recorded = recording.recorded_cuda(config, case)
+    captured = CapturedCase(
+        prepared.program, judges_of(subject, prepared), executor, cuda_device(config), recorded
+    )
+    findings = {question: captured.finding(question) for question in questions}
+    fails = eager and check_backend(subject, replace(executor, backend=Cpu()), case)[0].verdict == FAIL
+    return Answers(findings, fails)
