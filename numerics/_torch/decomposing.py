@@ -1,0 +1,34 @@
+"""torch's decompositions of ops into others."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from numerics._torch import OpOverload
+
+Decompositions = dict[OpOverload, Callable[..., Any]]
+
+
+def composite_decompositions() -> Decompositions:
+    """The ATen ops that are defined by other ops, and that export keeps whole unless it is told otherwise."""
+    from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace, _get_decomp_for_cia
+
+    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops_for_aten_namespace()}
+
+
+def registered_decompositions(names: Iterable[str]) -> Decompositions:
+    """torch's decomposition of each named op that has one."""
+    from torch._decomp import decomposition_table
+
+    wanted = set(names)
+    return {op: function for op, function in decomposition_table.items() if str(op) in wanted}
+
+
+def trace_decomposed(
+    function: Callable[..., Any], inputs: Sequence[Tensor], names: Collection[str]
+) -> fx.GraphModule:
+    """The function's graph with every composite op, and each of `names` that can be, spelled out."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, registered_decompositions(names), tracing_mode="fake")(*inputs)

@@ -1,0 +1,34 @@
+"""`numerics coverage`"""
+
+import typer
+
+from numerics.cli import common
+from numerics.reporting.coverage import coverage_lines
+from numerics.reporting.documents import write_document
+
+
+def coverage(
+    target: common.Target,
+    backend: common.Backends = None,
+    dtype: common.Dtype = None,
+    policy: common.PolicyName = None,
+    inputs: common.Inputs = None,
+    seed: common.Seed = None,
+    timeout: common.Timeout = None,
+    json: common.Json = None,
+    verbose: common.Verbose = False,
+) -> None:
+    """List the ops that a backend cannot compile, and the segments that they cut a model into."""
+    with common.working() as progress:
+        progress("importing torch")
+        from numerics.comparison.comparing import Request
+        from numerics.coverage.covering import run_coverage
+        from numerics.program.targets import load_target
+
+        request = Request.of(backend, dtype, policy, seed, timeout, progress)
+        request.single("coverage").warm()
+        progress(f"loading {target}")
+        found = run_coverage(load_target(target, request.seed, inputs), request, target)
+    common.show(coverage_lines(found))
+    write_document(json, "coverage", found)
+    raise typer.Exit(common.EXIT_STATUS[found.verdict])

@@ -1,0 +1,137 @@
+"""`coverage`: from a backend's survey of a model to a ranking of the ops that it lacks."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from numerics.backends.execution import Executor
+from numerics.comparison.comparing import Request
+from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS
+from numerics.coverage.backends import surveyor_for
+from numerics.coverage.decompositions import decomposition_of
+from numerics.coverage.limits import violations
+from numerics.coverage.records import Coverage, Gap, Source
+from numerics.coverage.segments import count_segments
+from numerics.coverage.surveys import NoAnswerError, Step, Survey
+from numerics.program.capture import Call, CaptureError, run_eagerly
+from numerics.program.graph import INFO, Program, info, op_of
+from numerics.program.state import contained
+from numerics.rewriting.rules import Captures
+
+_BY_POLICY = "the policy runs it in eager PyTorch"
+
+
+def run_coverage(call: Call, request: Request, case: str) -> Coverage:
+    executor = request.single("coverage")
+    backend, surveyor = executor.backend, surveyor_for(executor.backend)
+    dtype = request.dtype or call.dtype()
+    blank = Coverage(case, backend.name, dtype, request.policy.name, request.seed, INCONCLUSIVE)
+    blank = replace(blank, backend_versions=backend.versions())
+    with contained(request.seed):
+        request.progress("capturing the graph")
+        try:
+            program = (
+                Captures(call, request.dtype, request.seed).rewritten(request.policy, backend.name).program
+            )
+        except CaptureError as error:
+            run_eagerly(call)  # A model that does not run at all is bad input.
+            return replace(blank, reason=str(error))
+        request.progress(f"asking {backend.name}")
+        try:
+            return _assess(blank, program, executor, lambda each: surveyor(each, executor))
+        except NoAnswerError as error:
+            return replace(blank, reason=str(error))
+
+
+def _assess(
+    blank: Coverage, program: Program, executor: Executor, ask: Callable[[Program], Survey]
+) -> Coverage:
+    nodes = {node.name: node for node in program.nodes[:-1]}
+    eager = {name for name, node in nodes.items() if info(node).eager}
+    survey = ask(_unmarked(program))
+    steps = _with_policy(survey.steps, list(nodes), eager) if eager else survey.steps
+    segments = count_segments(steps) if eager or survey.segments is None else survey.segments
+    executor.progress("trying decompositions")
+    gaps = _ranked(steps, nodes, ask)
+    broken = tuple(violations(executor.policy, segments, gaps))
+    decomposable = {gap.op for gap in gaps if gap.decomposition is not None}
+    return replace(
+        blank,
+        verdict=FAIL if broken else PASS,
+        reason=broken[0] if broken else None,
+        basis=survey.basis,
+        method=survey.method,
+        falls_back=survey.falls_back,
+        unsupported={gap.op: gap.count for gap in gaps},
+        segments=segments,
+        segments_after_decomposing=count_segments(steps, decomposable) if decomposable else segments,
+        compiled_ops=sum(step.refusal is None for step in steps),
+        total_ops=len(steps),
+        ranking=gaps,
+        lowered=_lowered(steps, nodes),
+        violations=broken,
+        notes=survey.notes,
+    )
+
+
+def _unmarked(program: Program) -> Program:
+    """The program with no op sent to eager PyTorch, so that the backend is given all of it."""
+    whole = program.with_eager(())
+    for node in whole.nodes[:-1]:
+        node.meta[INFO] = replace(info(node), eager=False)
+    return whole
+
+
+def _with_policy(steps: Sequence[Step], order: Sequence[str], eager: set[str]) -> list[Step]:
+    """The steps in the program's order, in which a policy's eager ops cut it."""
+    place: dict[str | None, int] = {name: index for index, name in enumerate(order)}
+    return [
+        replace(step, refusal=_BY_POLICY, by_policy=True) if step.origin in eager else step
+        for step in sorted(steps, key=lambda step: place.get(step.origin, -1))
+    ]
+
+
+def _ranked(
+    steps: Sequence[Step], nodes: Mapping[str, fx.Node], ask: Callable[[Program], Survey]
+) -> tuple[Gap, ...]:
+    refused: dict[str, list[Step]] = {}
+    for step in steps:
+        if step.refusal:
+            refused.setdefault(step.op, []).append(step)
+    now = count_segments(steps)
+    removed = {op: now - count_segments(steps, {op}) for op in refused}
+    order = sorted(refused, key=lambda op: (-removed[op], -len(refused[op]), op))
+    gaps = []
+    for rank, op in enumerate(order, 1):
+        own = refused[op]
+        places = Counter(_place(nodes.get(step.origin or "")) for step in own)
+        gaps.append(
+            Gap(
+                op,
+                count=len(own),
+                reason=Counter(str(step.refusal) for step in own).most_common(1)[0][0],
+                segments_removed=removed[op],
+                segments_left=count_segments(steps, set(order[:rank])),
+                decomposition=decomposition_of(own, ask),
+                modules=dict(Counter(place[0] for place in places.elements())),
+                sources=tuple(Source(*place, count) for place, count in places.items()),
+            )
+        )
+    return tuple(gaps)
+
+
+def _place(node: fx.Node | None) -> tuple[str, str | None, int | None, str | None]:
+    return (
+        (info(node).module, info(node).file, info(node).line, op_of(node)) if node else ("", None, None, None)
+    )
+
+
+def _lowered(steps: Sequence[Step], nodes: Mapping[str, fx.Node]) -> dict[str, tuple[str, ...]]:
+    parts: dict[str, dict[str, Step]] = {}
+    for step in steps:
+        if step.origin in nodes:
+            parts.setdefault(op_of(nodes[step.origin]), {})[step.op] = step
+    partly_refused = {op_of(nodes[step.origin]) for step in steps if step.refusal and step.origin in nodes}
+    return {op: tuple(made) for op, made in sorted(parts.items()) if op not in {*made, *partly_refused}}
