@@ -9,7 +9,7 @@ from numerics._errors import NumericsError, PolicyError, unknown
 from numerics._files import write_atomically
 from numerics._formats import FLOATS, float_name
 from numerics.cli import common
-from numerics.policy import views
+from numerics.policy import diffing, views
 from numerics.policy.loading import load_policy, shipped_policies
 from numerics.policy.ops import op_name
 from numerics.policy.rules import Site
@@ -124,9 +124,17 @@ def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")], json: 
 def diff(
     before: Annotated[str, typer.Argument(metavar="A")],
     after: Annotated[str, typer.Argument(metavar="B")],
+    fail_on_loosening: Annotated[
+        bool, typer.Option("--fail-on-loosening", help="Exit with 1 if B may accept what A refuses.")
+    ] = False,
     json: common.Json = None,
 ) -> None:
-    """Print what B decides differently from A."""
-    changes = views.diff(load_policy(before), load_policy(after))
+    """Print what B decides differently from A, and which changes loosen the policy."""
+    changes = diffing.diff(load_policy(before), load_policy(after))
     common.show(change_lines(changes))
-    write_document(json, "policy-diff", {"before": before, "after": after, "changes": changes})
+    loosens = any(each.loosens for each in changes)
+    write_document(
+        json, "policy-diff", {"before": before, "after": after, "loosens": loosens, "changes": changes}
+    )
+    if loosens and fail_on_loosening:
+        raise typer.Exit(common.EXIT_STATUS["fail"])

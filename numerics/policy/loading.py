@@ -15,12 +15,19 @@ from numerics._settings import load_settings
 from numerics.policy.lookup import Policy
 from numerics.policy.places import Places, describe
 from numerics.policy.rules import Decision, Origin, Rule
-from numerics.policy.schema import SCHEMA, SELECTORS, TABLES, PolicyFile, fold_key
+from numerics.policy.schema import (
+    PROBLEMS_SHOWN,
+    SCHEMA,
+    SELECTORS,
+    TABLES,
+    PolicyFile,
+    fold_key,
+    shipped_policies,
+)
 from numerics.policy.suppressions import Suppression
 
 MAX_FILES = 64
 MAX_RULES = 20_000
-_PROBLEMS_SHOWN = 10
 
 PolicyLike = Policy | str | os.PathLike[str] | None
 
@@ -33,10 +40,6 @@ class _File:
 
     def origin(self, rule: str, *place: str | int) -> Origin:
         return Origin(self.label, self.places.line(place), rule)
-
-
-def shipped_policies() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("policies").glob("*.toml"))}
 
 
 def load_policy(policy: PolicyLike = None) -> Policy:
@@ -89,7 +92,7 @@ def _locate(name: str | os.PathLike[str], folder: Path) -> Path:
     if isinstance(name, str) and text.lower() in known:
         return known[text.lower()]
     for spelling in (text, text.replace("\\", "/")):
-        path = folder / Path(spelling).expanduser()
+        path = folder / os.path.expanduser(spelling)
         if os.path.exists(path) and text:
             return path
     stem = text.lower().removeprefix("policies/").removesuffix(".toml")
@@ -138,12 +141,12 @@ def _read(path: Path) -> _File:
     if isinstance(top.get("rule"), list) and len(top["rule"]) > MAX_RULES:
         raise PolicyError(f"{label}: more than {MAX_RULES:,} rules. List several ops or modules in one rule.")
     try:
-        return _File(label, PolicyFile.model_validate(table), places)
+        return _File(label, PolicyFile.model_validate(table, context=[]), places)
     except ValidationError as error:
         details = error.errors()
-        lines = [f"{label}:{places.line(d['loc'])} {_problem(d)}" for d in details[:_PROBLEMS_SHOWN]]
-        if len(details) > _PROBLEMS_SHOWN:
-            lines.append(f"and {len(details) - _PROBLEMS_SHOWN} more")
+        lines = [f"{label}:{places.line(d['loc'])} {_problem(d)}" for d in details[:PROBLEMS_SHOWN]]
+        if len(details) > PROBLEMS_SHOWN:
+            lines.append("and more. Mend these first.")
         raise PolicyError("\n".join(lines)) from None
 
 

@@ -1,5 +1,6 @@
 """The line on which a table or key stands. TOML parsers do not keep it."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,12 +9,13 @@ from numerics._errors import NumericsError
 from numerics._formats import float_name
 from numerics.policy.schema import fold_key
 
-_HEADER = re.compile(r"\s*(\[\[?)\s*([\w.\s\"'-]+?)\s*\]\]?\s*(#.*)?$")
-_KEY = re.compile(r"\s*([\w.\s\"'-]+?)\s*=")
+_HEADER = re.compile(r"\s*+(\[\[?)([\w.\s\"'-]++)\]\]?\s*+(#.*)?$")
+_KEY = re.compile(r"([\w.\s\"'-]++)=")
 
 Place = tuple[str | int, ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def _part(word: str | int) -> str | int:
     if isinstance(word, int):
         return word

@@ -65,7 +65,7 @@ class Rule:
             return None
         if "backend" in chosen and not any(backend_matches(site.backend, p) for p in chosen["backend"]):
             return None
-        conditions = (*chosen.get("when", ()), *chosen.get("choice", ()))
+        conditions = self.conditions()
         if not site.conditions.issuperset(conditions):
             return None
         if "occurrence" in chosen and not (
@@ -86,6 +86,14 @@ class Rule:
             "backend" in chosen,
             "dtype" in chosen,
         )
+
+    def conditions(self) -> tuple[str, ...]:
+        return *self.selectors.get("when", ()), *self.selectors.get("choice", ())
+
+    def selects_module(self, module: str | None) -> bool:
+        if "occurrence" in self.selectors:
+            return module in self.selectors["module"]
+        return "module" not in self.selectors or self._module_rank(module) is not None
 
     def _op_rank(self, op: str) -> int | None:
         return next(

@@ -1,12 +1,24 @@
 """What a policy file may contain."""
 
+import functools
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    WrapValidator,
+    model_validator,
+)
 
 from numerics._errors import NumericsError, nearest, unknown
+from numerics._files import shipped
 from numerics._formats import float_name
 from numerics.policy import arithmetic
 from numerics.policy.arithmetic import Arithmetic
@@ -15,6 +27,8 @@ from numerics.policy.ops import CLASSES, op_name
 from numerics.policy.suppressions import file_pattern, op_pattern
 
 SCHEMA = 1
+MAX_TEXT = 4096
+PROBLEMS_SHOWN = 10
 ENTRY_POINTS = "numerics.backends"
 BACKENDS = ("cpu", "cuda", "inductor", "onnxruntime", "openvino", "mlir", "tensorrt", "torch-tensorrt")
 
@@ -38,13 +52,23 @@ SETTINGS = {
 OVERRIDES = ("atol", "rtol", "ulp")
 
 
+def shipped_policies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("policies").glob("*.toml"))}
+
+
 def _spelled(read: Callable[[str], str]) -> BeforeValidator:
-    def validate(value: object) -> str:
+    def validate(value: object, validation: ValidationInfo) -> str:
         if not isinstance(value, str):
-            raise ValueError(f"expected text in quotes, found {value!r}.")
+            raise ValueError(f"expected text in quotes, found {value!r:.60}.")
+        if len(value) > MAX_TEXT:
+            raise ValueError(f"{value!r:.40}... is longer than {MAX_TEXT:,} characters. Shorten it.")
+        slips = [] if validation.context is None else validation.context
+        if len(slips) > PROBLEMS_SHOWN:  # The file is refused already, and each "did you mean" is slow.
+            return value
         try:
             return read(value)
         except NumericsError as error:
+            slips.append(value)
             raise ValueError(str(error)) from None
 
     return BeforeValidator(validate)
@@ -60,14 +84,27 @@ def _choice(what: str, *choices: str) -> BeforeValidator:
     return _spelled(read)
 
 
+@functools.cache
+def _registered_backends() -> set[str]:
+    return entry_points(group=ENTRY_POINTS).names
+
+
 def _backend(value: str) -> str:
     """Any name may be another package's backend, but a slip in one of ours would silently select nothing."""
     name = value.strip()
-    if ":" in name or "*" in name or name in entry_points(group=ENTRY_POINTS).names:
+    kind, colon, rest = name.partition(":")
+    if colon and kind.strip().lower() in ("sim", "replay", "dynamo"):
+        rest = rest.strip()
+        return f"{kind.strip().lower()}:{rest.lower() if rest.lower() in shipped_policies() else rest}"
+    if colon or "*" in name or name in _registered_backends():
         return name
     if name.lower() not in BACKENDS and nearest(name, BACKENDS):
         raise NumericsError(unknown("backend", name, BACKENDS))
     return name.lower() if name.lower() in BACKENDS else name
+
+
+def _word(value: str) -> str:
+    return value.strip().lower().replace("_", "-")
 
 
 def _accumulator(value: str) -> str:
@@ -99,6 +136,7 @@ AnyNumber = BeforeValidator(lambda value: value if isinstance(value, list) else 
 Dtype = Annotated[str, _spelled(float_name)]
 OpClass = Annotated[str, _choice("op class", *CLASSES)]
 LintRule = Annotated[str, _spelled(lint_rule_name)]
+_OPS: TypeAdapter[Any] = TypeAdapter(Annotated[tuple[Annotated[str, _spelled(op_name)], ...], AnyNumber])
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Flag = Annotated[bool, Field(strict=True)]
 Count = Annotated[int, Field(ge=0, strict=True)]
@@ -147,7 +185,7 @@ class RuleTable(Table):
     occurrence: Annotated[tuple[Count, ...], Many] = ()
 
     when: Annotated[tuple[Annotated[str, _choice("condition", *arithmetic.CONDITIONS)], ...], Many] = ()
-    choice: Annotated[tuple[Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]], Many] = ("",)
+    choice: Annotated[tuple[Annotated[str, Field(pattern=r"^[a-z0-9-]+$"), _spelled(_word)]], Many] = ("",)
 
     accumulate: Annotated[str, _spelled(_accumulator)] | None = None
     widest: Dtype | None = None
@@ -221,9 +259,13 @@ class DeviceTable(Table):
     gpu: Annotated[str, _spelled(arithmetic.gpu_name)] | None = None
 
 
+def _flag_or_ops(value: Any, handler: Callable[[Any], Any], validation: ValidationInfo) -> Any:
+    return value if isinstance(value, bool) else _OPS.validate_python(value, context=validation.context)
+
+
 class CoverageTable(Table):
     max_segments: Count | None = None
-    forbid_fallback: Flag | Annotated[tuple[Annotated[str, _spelled(op_name)], ...], AnyNumber] | None = None
+    forbid_fallback: Annotated[Any, WrapValidator(_flag_or_ops)] = None
     """True for every op, or the ops that must not fall back."""
 
 
@@ -261,7 +303,7 @@ class LintTable(Table):
 class PolicyFile(Table):
     version: Count = Field(alias="schema")
     description: str = ""
-    extends: Annotated[tuple[str, ...], AnyNumber] = ()
+    extends: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], AnyNumber] = ()
     gate: Annotated[dict[Dtype, GateTable], _once_each(float_name)] = Field(default_factory=dict)
     conformance: ConformanceTable = ConformanceTable()
     device: DeviceTable = DeviceTable()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from numerics.policy.diffing import Change
 from numerics.policy.lookup import Policy
-from numerics.policy.views import Change, Explanation
+from numerics.policy.views import Explanation
 from numerics.reporting.text import field, safe, table
 
 
@@ -55,5 +56,18 @@ def explanation_lines(explanations: Sequence[Explanation]) -> list[Text]:
 def change_lines(changes: Sequence[Change]) -> list[Text]:
     if not changes:
         return [Text("The two policies decide everything alike.")]
-    rows = [(each.key, _value(each.before), _value(each.after), each.where) for each in changes]
-    return table(("setting", "before", "after", "for"), rows)
+    rows = [
+        (
+            safe(each.effect, "bold red" if each.loosens else ""),
+            each.key,
+            _value(each.before),
+            _value(each.after),
+            each.where,
+        )
+        for each in sorted(changes, key=lambda each: not each.loosens)
+    ]
+    count = sum(each.loosens for each in changes)
+    summary = (
+        f"Changes that can let more through: {count} of {len(changes)}." if count else "Nothing is loosened."
+    )
+    return [*table(("effect", "setting", "before", "after", "for"), rows), Text(), Text(summary)]

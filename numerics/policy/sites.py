@@ -1,0 +1,133 @@
+"""The uses of ops at which two policies may decide differently."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numerics._formats import FLOATS
+from numerics.policy.lookup import Policy
+from numerics.policy.ops import _aten, lineage, op_class
+from numerics.policy.patterns import telling_names
+from numerics.policy.rules import Rule, Site, backend_matches
+
+DTYPES = (*FLOATS, "int64")
+"""A rule that names no dtype selects integer ops too."""
+_UNKNOWN_OP = "library.op.default"
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """The rules of each policy that are still in play."""
+
+    before: Sequence[Rule]
+    after: Sequence[Rule]
+
+    def __iter__(self) -> Iterator[Rule]:
+        return itertools.chain(self.before, self.after)
+
+    def changed(self) -> list[Rule]:
+        """The rules outside the start and the end that both share. Among the rest, the same one wins."""
+        first, second = (
+            [(r.selectors, r.settings, r.layer) for r in side] for side in (self.before, self.after)
+        )
+        start = _shared_length(first, second)
+        end = _shared_length(first[start:][::-1], second[start:][::-1])
+        return [*self.before[start : len(first) - end], *self.after[start : len(second) - end]]
+
+    def split(
+        self, values: Iterable[Any], selects: Callable[[Rule, Any], bool]
+    ) -> Iterator[tuple[Any, "_Pair"]]:
+        """Each value that a changed rule selects, with all the rules that select it."""
+        changed = self.changed()
+        for value in values:
+            if any(selects(rule, value) for rule in changed):
+                sides = (
+                    [rule for rule in side if selects(rule, value)] for side in (self.before, self.after)
+                )
+                if (pair := _Pair(*sides)).changed():
+                    yield value, pair
+
+
+def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    return sum(
+        1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    )
+
+
+def telling_sites(before: Policy, after: Policy, role: str) -> Iterator[tuple[Site, Policy, Policy]]:
+    """A site for each set of uses that the rules of one role can tell apart, with each policy cut down to it.
+
+    Raises `TooIntricateError` where the patterns overlap in too many ways.
+    """
+    whole = _Pair(*([rule for rule in side.rules if rule.role == role] for side in (before, after)))
+    # Under a role of their own, so that they give classes and decide nothing else.
+    reclassing = [
+        [replace(rule, role="") for rule in side.rules if "treat_as" in rule.settings]
+        for side in (before, after)
+    ]
+    classes = functools.cache(lambda op: (before.class_of(op), after.class_of(op)))
+    named = frozenset(op for rule in (*reclassing[0], *reclassing[1]) for op in rule.selectors["op"])
+
+    def has_op(rule: Rule, op: str) -> bool:
+        chosen = rule.selectors
+        by_class = "class" not in chosen or any(kind in chosen["class"] for kind in classes(op))
+        return by_class and ("op" not in chosen or any(name in chosen["op"] for name in lineage(op)))
+
+    for module, in_module in whole.split(_modules(whole), Rule.selects_module):
+        for op, for_op in in_module.split(telling_ops(named | _values(in_module, "op")), has_op):
+            for backend, pair in for_op.split(_backends(for_op), _has_backend):
+                first, second = (
+                    replace(policy, rules=(*rules, *classing))
+                    for policy, rules, classing in zip(
+                        (before, after), (pair.before, pair.after), reclassing, strict=True
+                    )
+                )
+                held = {frozenset(rule.conditions()) for rule in pair} | {frozenset()}
+                for occurrence, conditions, dtype in itertools.product(
+                    [None, *sorted(_values(pair, "occurrence"))],
+                    sorted({a | b for a in held for b in held}, key=sorted),
+                    DTYPES,
+                ):
+                    yield Site(op, dtype, backend, module, occurrence, conditions), first, second
+
+
+@functools.lru_cache(maxsize=256)
+def telling_ops(named: frozenset[str]) -> list[str]:
+    """One op for each way of being selected by these names and by class."""
+    kinds: dict[object, str] = {}
+    for op in (*sorted(named), *_every_op(), _UNKNOWN_OP):
+        places = tuple(name if name in named else None for name in lineage(op))
+        kinds.setdefault((op_class(op), any(places) and places), op)
+    return list(kinds.values())
+
+
+@functools.cache
+def _every_op() -> list[str]:
+    return [f"aten.{name}.{overload}" for name, overloads in _aten().items() for overload in overloads]
+
+
+def _values(rules: Iterable[Rule], selector: str) -> frozenset[Any]:
+    return frozenset(value for rule in rules for value in rule.selectors.get(selector, ()))
+
+
+def _names(pair: _Pair, selector: str, reach: Callable[[str], str]) -> list[str | None]:
+    changed, every = (
+        {form for pattern in _values(rules, selector) for form in (pattern, reach(pattern))}
+        for rules in (pair.changed(), pair)
+    )
+    return [None, *sorted(telling_names(changed, every))]
+
+
+def _modules(pair: _Pair) -> list[str | None]:
+    return _names(pair, "module", lambda pattern: f"{pattern}.*" if pattern else "*")
+
+
+def _backends(pair: _Pair) -> list[str | None]:
+    return _names(pair, "backend", lambda pattern: f"*/{pattern}")
+
+
+def _has_backend(rule: Rule, backend: str | None) -> bool:
+    patterns = rule.selectors.get("backend")
+    return patterns is None or any(backend_matches(backend, pattern) for pattern in patterns)
