@@ -1,5 +1,7 @@
 """`numerics compare`"""
 
+import contextlib
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,6 +9,7 @@ import typer
 from numerics.cli import common
 from numerics.reporting.comparison import comparison_lines
 from numerics.reporting.documents import write_document
+from numerics.reporting.text import safe
 
 
 def compare(
@@ -18,6 +21,9 @@ def compare(
         bool, typer.Option("--per-op", help="Also judge each op on the backend's own inputs to it.")
     ] = False,
     inputs: common.Inputs = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Store the backends' outputs, for replay:DIR.")
+    ] = None,
     seed: common.Seed = None,
     timeout: common.Timeout = None,
     json: common.Json = None,
@@ -28,11 +34,22 @@ def compare(
         progress("importing torch")
         from numerics.comparison.comparing import Request, run_comparison
         from numerics.program.targets import load_target
+        from numerics.recording.draws import Draws
+        from numerics.recording.folder import Folder
+        from numerics.recording.recorder import case_request, replayed
 
         request = Request.of(backend, dtype, policy, seed, timeout, progress)
+        backends = [each.backend for each in request.executors]
+        folder = Folder.checked(record, [each.label for each in backends]) if record else None
+        request = case_request(request, target, folder.save if folder else None)
         request.warm()
         progress(f"loading {target}")
-        comparison = run_comparison(load_target(target, request.seed, inputs), request, target, per_op)
-    common.show(comparison_lines(comparison))
+        draws = Draws(target, replayed(backends), keep=folder is not None)
+        with draws if draws.has_work else contextlib.nullcontext():
+            call = load_target(target, request.seed, inputs)
+        comparison = run_comparison(call, request, target, per_op)
+        if folder and folder.runs:
+            draws.save(folder.save)
+    common.show([*comparison_lines(comparison), *([safe(""), safe(folder.summary())] if folder else [])])
     write_document(json, "compare", comparison)
     raise typer.Exit(common.EXIT_STATUS[comparison.verdict])

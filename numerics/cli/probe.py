@@ -34,6 +34,9 @@ def probe(
             metavar="F.toml", callback=common.writable, help="Write the findings as a policy for sim:."
         ),
     ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Store the backend's outputs, for replay:DIR.")
+    ] = None,
     timeout: common.Timeout = None,
     json: common.Json = None,
     verbose: common.Verbose = False,
@@ -45,15 +48,20 @@ def probe(
         from numerics.comparison.comparing import Request
         from numerics.probing import probing
         from numerics.probing.ops import probe_names
+        from numerics.recording.folder import Folder
+        from numerics.recording.recorder import case_executor
 
         request = Request.of(backend, None, policy, None, timeout, progress)
         executor, ops = request.single("probe"), probe_names(split_names(",".join(op or ())))
+        folder = Folder.checked(record, [executor.backend.label]) if record else None
+        if folder:
+            executor = case_executor(executor, "probe", folder.save)
         missing = executor.backend.unavailable()
         found = probing.probe(executor, ops, dtypes, request.policy if policy else None)
     if missing:
         console(stderr=True).print(safe(f"{found.backend} cannot run here: {missing}"))
     else:
-        common.show(probing_lines(found))
+        common.show([*probing_lines(found), *([safe(""), safe(folder.summary())] if folder else [])])
     if write_policy and not missing:
         write_atomically(write_policy, probing.as_policy(found))
     write_document(json, "probe", found, request.seed)

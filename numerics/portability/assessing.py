@@ -25,7 +25,19 @@ _FLAKY = "it is flaky: the same arithmetic does not always give the same outcome
 
 
 class NoAnswerError(Exception):
-    """A rerun neither passed nor failed."""
+    """A rerun neither passed nor failed. The arguments are the reason and, unless simulated, the basis."""
+
+    def finding(self) -> Finding:
+        reason, *basis = self.args
+        return Finding(UNKNOWN, *basis, reason=reason)
+
+
+@dataclass(frozen=True)
+class OnCuda:
+    """The outcome on a real GPU, now or in a recording."""
+
+    passed: bool
+    basis: str
 
 
 @dataclass(frozen=True)
@@ -39,16 +51,17 @@ class Trial:
 Rerun = Callable[[Variant], Trial]
 
 
-def portability(passed: bool, touched: Touched, rerun: Rerun, on_cuda: bool | None = None) -> Finding:
-    """`passed` is the outcome on the CPU, and `on_cuda` that on a real GPU, where there is one."""
+def portability(passed: bool, touched: Touched, rerun: Rerun, on_cuda: OnCuda | None = None) -> Finding:
+    """`passed` is the outcome on the CPU."""
     try:
         return _portability(passed, touched, rerun, on_cuda)
     except NoAnswerError as error:
-        return Finding(UNKNOWN, reason=str(error))
+        return error.finding()
 
 
-def _portability(passed: bool, touched: Touched, rerun: Rerun, on_cuda: bool | None) -> Finding:
-    basis, there = ("simulated", "simulated CUDA") if on_cuda is None else ("measured", "CUDA")
+def _portability(passed: bool, touched: Touched, rerun: Rerun, real: OnCuda | None) -> Finding:
+    basis, on_cuda = (real.basis, real.passed) if real else ("simulated", None)
+    there = "CUDA" if basis == "measured" else f"{basis} CUDA"
     trial = rerun(CUDA) if touched.differing and on_cuda != passed else Trial(passed)
     if (trial.passed if on_cuda is None else on_cuda) != passed:
         reason = (
@@ -129,7 +142,7 @@ def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Finding:
         if not uses or (not trial.passed and not rerun(CONTROL).passed):
             raise NoAnswerError("it does not run the same way twice")
     except NoAnswerError as error:
-        return Finding(UNKNOWN, reason=str(error))
+        return error.finding()
     if not trial.passed:
         return Finding(SENSITIVE)
     return Finding(

@@ -9,12 +9,12 @@ from numerics.backends.cpu import Cpu
 from numerics.backends.cuda import Cuda
 from numerics.backends.execution import Executor
 from numerics.backends.simulated import Sim
-from numerics.backends.stages import Stopped
+from numerics.backends.stages import Ran, Stopped
 from numerics.comparison.outputs import OutputJudge
 from numerics.comparison.records import PASS
 from numerics.portability import assessing
-from numerics.portability.assessing import NoAnswerError, Trial
-from numerics.portability.records import UNKNOWN, Finding
+from numerics.portability.assessing import NoAnswerError, OnCuda, Trial
+from numerics.portability.records import Finding
 from numerics.portability.variants import Variant
 from numerics.portability.watching import Touched, Watch
 from numerics.program.graph import Program
@@ -34,14 +34,24 @@ def trial_of(passed: bool, simulation: Simulation) -> Trial:
 
 class CapturedCase:
     def __init__(
-        self, program: Program, judges: Sequence[OutputJudge], executor: Executor, cuda: Device
+        self,
+        program: Program,
+        judges: Sequence[OutputJudge],
+        executor: Executor,
+        cuda: Device,
+        recorded: Backend | None = None,
     ) -> None:
+        """`recorded` is a recording of CUDA, which stands in for a missing GPU before the simulation does."""
         self._program, self._judges, self._executor, self._cuda = program, judges, executor, cuda
+        self._recorded = recorded
 
-    def _passes(self, backend: Backend) -> bool:
-        ran = replace(self._executor, backend=backend).run(self._program)
+    def _run(self, backend: Backend) -> Ran | Stopped:
+        return replace(self._executor, backend=backend).run(self._program)
+
+    def _passes(self, backend: Backend, ran: Ran | Stopped | None = None) -> bool:
+        ran = ran or self._run(backend)
         if isinstance(ran, Stopped):
-            raise NoAnswerError(f"{backend.name} gave no result: {ran.reason}")
+            raise NoAnswerError(f"{backend.label} gave no result: {ran.reason}", backend.basis)
         return all(
             judge.judge(output).verdict == PASS
             for judge, output in zip(self._judges, ran.outputs, strict=True)
@@ -65,7 +75,17 @@ class CapturedCase:
         try:
             if question == "sensitivity":
                 return assessing.sensitivity(*self._on_cpu, self._rerun)
-            on_cuda = None if Cuda().unavailable() else self._passes(Cuda())
-            return assessing.portability(*self._on_cpu, self._rerun, on_cuda)
+            return self._portability()
         except NoAnswerError as error:
-            return Finding(UNKNOWN, reason=str(error))
+            return error.finding()
+
+    def _portability(self) -> Finding:
+        real = self._recorded if Cuda().unavailable() else Cuda()
+        if real is None:
+            return assessing.portability(*self._on_cpu, self._rerun)
+        ran = self._run(real)
+        if real is self._recorded and isinstance(ran, Stopped) and ran.stage == "load":
+            finding = assessing.portability(*self._on_cpu, self._rerun)
+            unused = f"CUDA was simulated, since {ran.reason}"
+            return replace(finding, reason="; ".join(filter(None, (finding.reason, unused))))
+        return assessing.portability(*self._on_cpu, self._rerun, OnCuda(self._passes(real, ran), real.basis))

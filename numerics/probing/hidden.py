@@ -7,6 +7,7 @@ One large term swallows the small ones that follow it in its run, and the loss t
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from numerics._formats import FORMATS, HALVES, is_wider
 from numerics.probing.records import UNKNOWN, Reading
 
 TERMS = 4096
+KEPT = 32
+"""How many of a row's results are read, which keeps a recording of the probes small."""
 _STRIDES = (1, 4, 8, 16, 32, 64, 128, 256)
 ROWS = 16 * len(_STRIDES)
 _CHANGED = 0.04
@@ -31,16 +34,17 @@ class HiddenSum:
     """Whether the terms are the squares of the inputs, and not their exponentials."""
     centred: bool = False
 
+    def kept(self, rows: Tensor) -> Tensor:
+        return self.function(rows)[:, :KEPT]
+
 
 def read_hidden(run: Callable[[list[Tensor]], list[Tensor]], op: HiddenSum, dtype: str) -> Reading:
-    generator = torch.Generator().manual_seed(0)
-    values = torch.randn(ROWS, TERMS, generator=generator, dtype=torch.float64) * 0.5 + 0.5
-    order = torch.randperm(TERMS, generator=generator)
-    stalls = {
-        name: _stall_table(op, name, generator) for name in ("bfloat16", "float16", "float32", "float64")
-    }
+    random = np.random.RandomState(0)  # NumPy promises this stream, so a recording holds on any machine.
+    values = torch.from_numpy(sum(random.random_sample((3, ROWS, TERMS))) - 1)
+    order = torch.from_numpy(np.concatenate([np.arange(KEPT), KEPT + random.permutation(TERMS - KEPT)]))
+    stalls = {name: _stall_table(op, name, random) for name in ("bfloat16", "float16", "float32", "float64")}
     plain, permuted, *stalled = run([values, values[:, order], *(table for table, _ in stalls.values())])
-    reading = _format(plain[:, order] if plain.shape[-1] == TERMS else plain, permuted, dtype)
+    reading = _format(plain, permuted, dtype)
     if reading.accumulate == UNKNOWN:
         return reading
     if is_wider(reading.accumulate, dtype):
@@ -76,16 +80,17 @@ def _format(before: Tensor, after: Tensor, dtype: str) -> Reading:
     return Reading("float16", indistinguishable=("bfloat16",))
 
 
-def _stall_table(op: HiddenSum, accumulator: str, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _stall_table(op: HiddenSum, accumulator: str, random: np.random.RandomState) -> tuple[Tensor, Tensor]:
     """Large terms that add up to just over 1, then terms of just under half a step. Gives those too."""
-    jitter = torch.rand(2, ROWS, generator=generator, dtype=torch.float64)
+    jitter = torch.from_numpy(random.random_sample((2, ROWS)))
     small, large = (0.7 + 0.15 * jitter[0]) * FORMATS[accumulator].roundoff, 1.02 + 0.1 * jitter[1]
     terms = small[:, None].repeat(1, TERMS)
     if not op.centred:
         terms[:, 0] = large if op.squares else 1.0
-        return terms.sqrt() if op.squares else terms.log(), small
+        # Rounding to float32 hides the last bits of the machine's own functions.
+        return (terms.sqrt() if op.squares else terms.log()).float().double(), small
     # Signs that cancel at every stride keep the mean of each lane at zero.
     signs = torch.tensor([1 - 2 * (index.bit_count() % 2) for index in range(TERMS)])
     rows, partners = torch.arange(ROWS), torch.tensor(_STRIDES).repeat_interleave(ROWS // len(_STRIDES))
     terms[:, 0] = terms[rows, partners] = large / 2
-    return terms.sqrt() * signs, small
+    return terms.sqrt().float().double() * signs, small

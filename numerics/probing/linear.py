@@ -25,7 +25,7 @@ Run = Callable[[list[Tensor]], list[Tensor]]
 
 
 def read_linear(run: Run, terms: int, dtype: str, products: bool) -> Reading:
-    random = np.random.default_rng(0)
+    random = np.random.RandomState(0)  # NumPy promises this stream, so a recording holds on any machine.
     marked = np.concatenate([np.arange(65), 65 + random.choice(terms - 65, _MARKED - 65, replace=False)])
     pairs = [(0, stride) for stride in _STRIDES]
     pairs += [tuple(random.choice(marked, 2, replace=False)) for _ in range(ROWS - len(pairs))]
@@ -44,7 +44,7 @@ def read_linear(run: Run, terms: int, dtype: str, products: bool) -> Reading:
     return _order(reading, left.numpy(), marked, pairs)
 
 
-def _format_table(terms: int, random: np.random.Generator) -> Tensor:
+def _format_table(terms: int, random: np.random.RandomState) -> Tensor:
     """Whatever the tree, one of three places meets one of the other two before those meet each other."""
     triples = [(0, 1, 2), (0, terms // 2, terms - 1), (1, 33, 65)]
     triples += [tuple(random.choice(terms, 3, replace=False)) for _ in range(ROWS // len(_GAPS) // 3 - 3)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from numerics.probing.records import UNKNOWN, Probe, Probing, Reading
 from numerics.program.capture import Call, capture
 from numerics.program.state import contained
 
+R = TypeVar("R", bound=Reading)
 _TERMS = 2048
 _TERMS_OF_HALF_MEAN = 128
 """A longer mean of the probe's small values would underflow float16."""
@@ -40,13 +41,25 @@ def probe(executor: Executor, ops: Sequence[str], dtypes: Sequence[str], policy:
     else:
         probes = [_judged(each, policy, backend.name) for each in probes]
         verdict = worst_verdict(str(each.verdict) for each in probes)
-    return Probing(backend.name, backend.basis, policy.name if policy else None, verdict, tuple(probes))
+    return Probing(backend.label, backend.basis, policy.name if policy else None, verdict, tuple(probes))
 
 
-def _runner(executor: Executor, function: Callable[..., Tensor], dtype: str, *operands: Tensor) -> linear.Run:
-    def run(tables: list[Tensor]) -> list[Tensor]:
-        feeds = [(table.to(getattr(torch, dtype)), *operands) for table in tables]
-        ran = executor.run(capture(Call(function, feeds[0])), feeds)
+class _Bench:
+    """Runs one op in one dtype on tables of rows."""
+
+    def __init__(self, executor: Executor, dtype: str) -> None:
+        self._executor, self.dtype = executor, dtype
+        self.ran_dtype: str | None = None
+
+    def runner(self, function: Callable[..., Tensor], *operands: Tensor) -> linear.Run:
+        return lambda tables: self._run(function, [(self._cast(table), *operands) for table in tables])
+
+    def _cast(self, table: Tensor) -> Tensor:
+        """Through float32, as some processors round float64 to 16 bits in one step and others in two."""
+        return (table.float() if self.dtype in HALVES else table).to(getattr(torch, self.dtype))
+
+    def _run(self, function: Callable[..., Tensor], feeds: list[tuple[Tensor, ...]]) -> list[Tensor]:
+        ran = self._executor.run(capture(Call(function, feeds[0])), feeds)
         if isinstance(ran, Stopped):
             raise _NoReadingError(f"{ran.stage} failed: {ran.reason}")
         if unmodelled := ran.details.get("unmodelled"):
@@ -56,29 +69,35 @@ def _runner(executor: Executor, function: Callable[..., Tensor], dtype: str, *op
             len(each) == 1 and isinstance(each[0], Tensor) and each[0].shape == shape for each in ran.runs
         ):
             raise _NoReadingError("the backend gave a result of the wrong shape")
+        self.ran_dtype = ran.ran_dtype
         return [each[0].double() for each in ran.runs]
-
-    return run
 
 
 def _probe(executor: Executor, name: str, dtype: str) -> Probe:
     executor.progress(f"probing {name} in {dtype}")
     op, form = PROBES[name]
-    terms = hidden.TERMS
+    bench, terms = _Bench(executor, dtype), hidden.TERMS
     try:
         if isinstance(form, PlainSum):
             terms = _TERMS_OF_HALF_MEAN if form.averages and dtype == "float16" else _TERMS
-            reading = _read_plain(executor, form, terms, dtype, op_class(op) in ("matmul", "convolution"))
+            reading = _read_plain(bench, form, terms, op_class(op) in ("matmul", "convolution"))
         else:
-            reading = hidden.read_hidden(_runner(executor, form.function, dtype), form, dtype)
+            reading = hidden.read_hidden(bench.runner(form.kept), form, dtype)
     except _NoReadingError as error:
         reading = Reading(note=str(error))
+    if bench.ran_dtype not in (None, dtype):
+        reading = _noted(reading, f"the whole op ran in {bench.ran_dtype}")
     return Probe(**asdict(reading), op=op, dtype=dtype, terms=terms)
 
 
-def _read_plain(executor: Executor, form: PlainSum, terms: int, dtype: str, products: bool) -> Reading:
+def _noted(found: R, note: str) -> R:
+    return replace(found, note="; ".join(filter(None, (note, found.note))))
+
+
+def _read_plain(bench: _Bench, form: PlainSum, terms: int, products: bool) -> Reading:
+    dtype = bench.dtype
     operands = [form.operand(terms, getattr(torch, dtype))] if form.operand else []
-    run, scale = _runner(executor, form.function, dtype, *operands), terms if form.averages else 1
+    run, scale = bench.runner(form.function, *operands), terms if form.averages else 1
     reading = linear.read_linear(
         lambda tables: [each[:, 0] * scale for each in run(tables)], terms, dtype, products
     )
@@ -113,10 +132,7 @@ def _judged(found: Probe, policy: Policy, backend: str) -> Probe:
             verdict=FAIL if all(narrow) else INCONCLUSIVE,
             note=f"{required.origin} requires {required.value}",
         )
-    wider = is_wider(found.accumulate, required.value)
-    return (
-        replace(found, note="; ".join(filter(None, ("wider than required", found.note)))) if wider else found
-    )
+    return _noted(found, "wider than required") if is_wider(found.accumulate, required.value) else found
 
 
 def as_policy(probing: Probing) -> str:
@@ -144,7 +160,7 @@ def as_policy(probing: Probing) -> str:
                 {"name": f"{name}-{each.dtype}", "role": "model", "op": [name, *_ALSO_COVERS.get(name, ())]}
                 | {"dtype": each.dtype, "accumulate": each.accumulate}
                 | {key: value for key, value in settings.items() if value is not None}
-                | {"evidence": "measured" if probing.basis == "measured" else "assumed"}
+                | {"evidence": "assumed" if probing.basis == "simulated" else "measured"}
                 | {"source": f"a probe of {each.op} on {probing.backend}, with {each.terms} terms"}
             )
     return to_toml(f"How {probing.backend} accumulates, as probed.", "default", rules)

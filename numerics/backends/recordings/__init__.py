@@ -1,0 +1,1 @@
+"""The stored format of recordings. `entries` and `reading` do not import torch."""

@@ -1,0 +1,1 @@
+"""Storing what backends give, for `replay:DIR` to serve on another machine."""
