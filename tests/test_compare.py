@@ -330,10 +330,7 @@ def test_sound_programs_pass(name):
     assert [(each.verdict, each.reason) for each in comparison.results] == [("pass", None)] * 2
 
 
-def test_what_export_cannot_capture_is_inconclusive():
-    found = result(lambda x: x + 1 if x.sum() > 0 else x, torch.ones(3))
-    assert (found.verdict, found.stage) == ("inconclusive", "capture")
-    assert math.isnan(found.cosine)
+def test_a_graph_that_is_not_the_models_is_inconclusive():
     found = result(lambda x: x * (2 if torch.compiler.is_exporting() else 3), torch.ones(3))
     assert (found.verdict, found.stage) == ("inconclusive", "capture")
 

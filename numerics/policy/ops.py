@@ -118,3 +118,9 @@ def op_class(op: str) -> str | None:
 
 def classified_ops(kind: str) -> list[str]:
     return [op for op, name in _CLASS.items() if name == kind]
+
+
+@functools.cache
+def every_op() -> list[str]:
+    """Each overload of each ATen op."""
+    return [f"aten.{name}.{overload}" for name, overloads in _aten().items() for overload in overloads]

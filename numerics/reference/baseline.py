@@ -63,6 +63,10 @@ class Draw(Baseline):
         return noisy if info(replay.node).several else next(iter(noisy), None)
 
     def _error(self, replay: Replay, index: int) -> Tensor | float:
+        error = self._real_error(replay, index)
+        return error + 1j * self._real_error(replay, index) if replay.results[index].is_complex() else error
+
+    def _real_error(self, replay: Replay, index: int) -> Tensor | float:
         exact, dtype = replay.results[index], info(replay.node).dtypes[index]
         if dtype is None or (form := format_of(dtype)) is None:
             return 0.0

@@ -10,6 +10,7 @@ from numerics._tensors import is_inexact, map_tensors, tensors_in
 from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
 from numerics.policy.ops import family, op_class
 from numerics.program.state import default_dtype
+from numerics.simulation.special import accurate
 
 aten = torch.ops.aten
 
@@ -59,7 +60,7 @@ def run_wide(op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype | No
         return op(*args, **kwargs)
     args, kwargs = wide_call(op, args, kwargs, dtype)
     with default_dtype(torch.float64):
-        return op(*args, **kwargs)
+        return accurate(op)(*args, **kwargs)
 
 
 def wide_call(op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype | None) -> tuple[Args, Kwargs]:

@@ -12,6 +12,7 @@ from numerics._tensors import is_inexact, results_of
 from numerics._torch import with_arguments
 from numerics.program.state import default_dtype
 from numerics.simulation.calls import NamedCall
+from numerics.simulation.special import accurate
 
 Amount = Tensor | float
 
@@ -70,7 +71,7 @@ class WideCall(NamedCall):
         """The results with some arguments changed."""
         args, kwargs = with_arguments(self.op, self.args, self.kwargs, **changes)
         with default_dtype(torch.float64):
-            result = self.op(*args, **kwargs)
+            result = accurate(self.op)(*args, **kwargs)
         return results_of(result)
 
     def terms_per_result(self) -> float:
