@@ -1,55 +1,109 @@
 """A case is data: an id and a way to build it. It knows no backend and no tolerance."""
 
-import hashlib
-from collections.abc import Callable, Iterable
+import importlib.util
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import pytest
+import torch
+from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    import torch
+from .inputs import Data, Input, digest, fill_weights
 
 DTYPES = ("float32", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+SINGLE = ("float32",)
+"""For cases on integers, and for those that test an argument and not the arithmetic."""
 
+Sample = tuple[Any, tuple[Any, ...]]
+"""A model and its arguments."""
+Check = Callable[..., Any]
+aten: Any = torch.ops.aten
 
-class Data:
-    """Inputs in a case's dtype. They come from NumPy, whose streams do not depend on the processor."""
-
-    def __init__(self, case: str, dtype: str) -> None:
-        self.dtype = dtype
-        self.random = np.random.default_rng(
-            int.from_bytes(hashlib.sha256(case.encode()).digest()[:8], "little")
-        )
-
-    def tensor(self, values: np.ndarray) -> "torch.Tensor":
-        import torch
-
-        return torch.from_numpy(np.asarray(values)).to(getattr(torch, self.dtype))
-
-    def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> "torch.Tensor":
-        return self.tensor(self.random.normal(mean, std, shape))
-
-    def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> "torch.Tensor":
-        return self.tensor(self.random.uniform(low, high, shape))
+_SAMPLE_EVERY = 64
 
 
 @dataclass(frozen=True)
 class Case:
     id: str
-    build: Callable[[Data], tuple[Any, tuple[Any, ...]]]
-    """Gives the model and its arguments."""
+    build: Callable[[Data], Sample]
     dtypes: tuple[str, ...] = DTYPES
+    heavy: bool = False
+    """Whether it has large tensors or is a whole model."""
+    needs: tuple[str, ...] = ()
+    """The optional packages that it imports."""
 
-    def sample(self, dtype: str) -> tuple[Any, tuple[Any, ...]]:
+    def sample(self, dtype: str) -> Sample:
         return self.build(Data(self.id, dtype))
 
+    def missing(self) -> list[str]:
+        return [name for name in self.needs if importlib.util.find_spec(name) is None]
 
-def each_case(cases: Iterable[Case]) -> pytest.MarkDecorator:
-    """Run a test once for each case and dtype."""
-    listed = [pytest.param(case, dtype, id=f"{case.id}-{dtype}") for case in cases for dtype in case.dtypes]
-    ids = [each.id for each in listed]
-    if repeated := sorted({str(each) for each in ids if ids.count(each) > 1}):
+
+def call(
+    id: str,
+    function: Callable[..., Any],
+    *inputs: Input,
+    dtypes: tuple[str, ...] = DTYPES,
+    heavy: bool = False,
+) -> Case:
+    """A function on its inputs."""
+    return Case(id, lambda data: (function, tuple(make(data) for make in inputs)), dtypes, heavy)
+
+
+def single(id: str, function: Callable[..., Any], *inputs: Input) -> Case:
+    """The same, in float32 alone."""
+    return call(id, function, *inputs, dtypes=SINGLE)
+
+
+def over(id: str, function: Callable[[Tensor], Any], **ranges: Input) -> Case:
+    """A function on several ranges. Each gives an output of its own, so that large values hide nothing."""
+
+    def model(*inputs: Tensor) -> dict[str, Any]:
+        return dict(zip(ranges, map(function, inputs), strict=True))
+
+    return call(id, model, *ranges.values())
+
+
+def layer(id: str, make: Callable[[], nn.Module], *inputs: Input, dtypes: tuple[str, ...] = DTYPES) -> Case:
+    """A module with seeded weights, which a compiler sees as constants and may fold or repack."""
+    return Case(id, lambda data: (built(make, data), tuple(each(data) for each in inputs)), dtypes)
+
+
+def built(make: Callable[[], nn.Module], data: Data) -> nn.Module:
+    with torch.random.fork_rng(devices=()):
+        return fill_weights(make(), data)
+
+
+def check_unique(cases: Iterable[Case]) -> None:
+    if repeated := sorted(id for id, count in Counter(case.id for case in cases).items() if count > 1):
         raise ValueError(f"these case ids are used twice: {', '.join(repeated)}")
+
+
+def each_case(cases: Sequence[Case]) -> pytest.MarkDecorator:
+    """Run a test once for each case and dtype."""
+    check_unique(cases)
+    listed = [
+        pytest.param(
+            case,
+            dtype,
+            id=f"{case.id}-{dtype}",
+            marks=[pytest.mark.numerics_case(case.id, dtype), *_marks(case, dtype, case is cases[0])],
+        )
+        for case in cases
+        for dtype in case.dtypes
+    ]
     return pytest.mark.parametrize(("case", "dtype"), listed)
+
+
+def _marks(case: Case, dtype: str, first: bool) -> list[pytest.MarkDecorator]:
+    if missing := case.missing():
+        return [pytest.mark.skip(reason=f"not installed; pip install {' '.join(missing)}")]
+    if case.heavy:
+        return []
+    # Chosen by id, so that a new case changes no other's place in the sample.
+    drawn = digest(f"{case.id}-{dtype}")[0] % _SAMPLE_EVERY == 0
+    sampled = drawn or (first and dtype == case.dtypes[0])
+    return [pytest.mark.numerics_core, *([pytest.mark.numerics_sample] if sampled else [])]
