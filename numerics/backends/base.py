@@ -4,10 +4,12 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from numerics.backends.host import host_processor, scratch_folder
 from numerics.program.graph import Program
 
 
@@ -20,6 +22,12 @@ class Options:
     half_accumulation: tuple[str, ...] = ()
     """The dtypes whose matmuls may accumulate in that same dtype."""
     seed: int = 0
+    tf32: bool = False
+    """For a runtime with one switch: whether every op of the graph that it would reach may have TF32."""
+
+
+class BackendError(Exception):
+    """A runtime's refusal, already worded for the user, and so reported whole."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,16 @@ class Backend:
     """Whether it runs in a worker process, where a crash or a hang harms nothing."""
     fuses = True
     """Whether an op may read a wider value than the one that the op before it returns."""
+    exports = False
+    """Whether a model reaches it only through an exporter, so that it needs torch.export to succeed."""
+    compiles = True
+    dynamic = False
+    """Whether one compile can take all the shapes in a program's `served`."""
+
+    @property
+    def label(self) -> str:
+        """What reports call it. Policies select it by `name`."""
+        return self.name
 
     def unavailable(self) -> str | None:
         """Why it cannot run here and what to do about it, found without importing its runtime."""
@@ -68,6 +86,29 @@ class Backend:
 
     def compile(self, program: Program, options: Options) -> Compiled:
         raise NotImplementedError
+
+
+class AheadOfTime(Backend):
+    """A backend whose compiled form is a folder of files, which a later process can load."""
+
+    dynamic = True
+
+    def build(self, program: Program, options: Options, folder: Path) -> None:
+        """Write the compiled form into `folder`, with no folders inside it."""
+        raise NotImplementedError
+
+    def open(self, program: Program, options: Options, folder: Path) -> Compiled:
+        """Load what `build` wrote, and compile nothing. The folder is gone by the time of a run."""
+        raise NotImplementedError
+
+    def target(self) -> Mapping[str, Any]:
+        """All that the compiled form depends on, but for the program, the options and `versions`."""
+        return host_processor()
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        with scratch_folder() as folder:
+            self.build(program, options, folder)
+            return self.open(program, options, folder)
 
 
 def installed_version(distribution: str) -> str | None:

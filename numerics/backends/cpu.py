@@ -15,6 +15,7 @@ class Cpu(Backend):
     name = "cpu"
     isolated = False
     fuses = False
+    compiles = False
 
     def repro_source(self, options: Options) -> str | None:
         return REPRO

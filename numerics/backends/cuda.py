@@ -55,6 +55,7 @@ def set_flags(options: Options) -> dict[str, bool]:
 class Cuda(Backend):
     name = "cuda"
     fuses = False
+    compiles = False
 
     def unavailable(self) -> str | None:
         return missing_gpu()

@@ -1,7 +1,6 @@
-"""Any backend of `torch.compile`, Inductor among them."""
+"""Any backend of `torch.compile`."""
 
-import os
-import shutil
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, fx
 from numerics._errors import NumericsError, unknown
 from numerics._tensors import copy_of
 from numerics._torch import dynamo_backend, fresh_dynamo
+from numerics._torch.shapes import mark_varying, open_sizes
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.program.graph import Program
 
@@ -20,6 +20,8 @@ def run(model, inputs):
 
 
 class Dynamo(Backend):
+    dynamic = True
+
     def __init__(self, compiler: str) -> None:
         self.compiler = compiler
         self.name = f"dynamo:{compiler}"
@@ -44,19 +46,14 @@ class Dynamo(Backend):
                 )
             return compiled
 
+        def run(*inputs: Tensor) -> Any:
+            with open_sizes() if program.served else contextlib.nullcontext():
+                return compiled(*inputs)
+
         with fresh_dynamo():
-            run = torch.compile(program.module(), backend=counting, fullgraph=True, dynamic=False)
-            run(*map(copy_of, program.inputs))  # Compilation is lazy.
+            dynamic = None if program.served else False
+            compiled = torch.compile(program.module(), backend=counting, fullgraph=True, dynamic=dynamic)
+            run(*map(mark_varying, map(copy_of, program.inputs), program.varying()))  # Compilation is lazy.
         if not graphs and any(program.ops()):
             raise RuntimeError("torch.compile fell back to eager PyTorch; check that it is not disabled")
         return Compiled(run)
-
-
-class Inductor(Dynamo):
-    def __init__(self) -> None:
-        super().__init__("inductor")
-        self.name = "inductor"
-
-    def unavailable(self) -> str | None:
-        names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "cl"]
-        return None if any(map(shutil.which, names)) else "no C++ compiler was found; install one or set CXX"

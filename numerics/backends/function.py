@@ -9,6 +9,7 @@ from numerics._errors import NumericsError
 from numerics._formats import float_name
 from numerics._tensors import copy_of
 from numerics._torch import annotate_values
+from numerics._torch.shapes import annotate_symbolic_values
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.program.graph import Program
 from numerics.program.importing import load_attribute
@@ -28,6 +29,7 @@ class Function(Backend):
     """A function that the caller holds. It cannot be sent to a worker, so it runs in this process."""
 
     isolated = False
+    dynamic = True
 
     def __init__(self, function: Compiler) -> None:
         self._function = function
@@ -44,7 +46,10 @@ class Function(Backend):
 
     def compile(self, program: Program, options: Options) -> Compiled:
         module, examples = program.module(copy_of), [copy_of(each) for each in program.inputs]
-        annotate_values(module, examples)
+        if program.served:
+            annotate_symbolic_values(module, examples, program.varying())
+        else:
+            annotate_values(module, examples)
         run = self.function()(module, examples)
         if not callable(run):
             raise TypeError(f"the backend returned a {type(run).__name__}, and must return a callable")

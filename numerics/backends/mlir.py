@@ -1,6 +1,7 @@
 """Torch-MLIR's lowering to linalg, compiled and run by IREE on the CPU."""
 
 import io
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numerics.backends.arrays import from_bits, to_bits
-from numerics.backends.base import Backend, Compiled, Options
+from numerics.backends.base import AheadOfTime, Compiled, Options
 from numerics.program.graph import Program
 
 REPRO = """\
@@ -23,6 +24,7 @@ def run(model, inputs):
     return [each.to_host().copy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]"""
 
 _FLAGS = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
+_MODULE = "model.vmfb"
 
 
 def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
@@ -32,8 +34,9 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
     return fx.export_and_import(program.exported(), output_type=dialect)
 
 
-class Mlir(Backend):
+class Mlir(AheadOfTime):
     name = "mlir"
+    exports = True
     packages: ClassVar = {
         "torch_mlir": "torch-mlir",
         "iree.compiler": "iree-base-compiler",
@@ -43,14 +46,25 @@ class Mlir(Backend):
     def repro_source(self, options: Options) -> str | None:
         return REPRO.format(_FLAGS)
 
-    def compile(self, program: Program, options: Options) -> Compiled:
-        from iree import compiler, runtime
+    def target(self) -> dict[str, Any]:
+        return {**super().target(), "flags": _FLAGS}
+
+    def build(self, program: Program, options: Options, folder: Path) -> None:
+        from iree import compiler
 
         source = io.BytesIO()
         lower(program).operation.write_bytecode(source)
+        # The compiler starts a thread for each core.
+        flags = [*_FLAGS, *["--mlir-disable-threading"] * (torch.get_num_threads() == 1)]
         binary = compiler.compile_str(
-            source.getvalue(), target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args=_FLAGS
+            source.getvalue(), target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args=flags
         )
+        (folder / _MODULE).write_bytes(binary)
+
+    def open(self, program: Program, options: Options, folder: Path) -> Compiled:
+        from iree import runtime
+
+        binary = (folder / _MODULE).read_bytes()
         config = runtime.Config("local-sync")
         module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, binary), config)
 

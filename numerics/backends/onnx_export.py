@@ -4,17 +4,19 @@ from pathlib import Path
 
 import torch
 
+from numerics._torch.compiling import one_onnx_registry
 from numerics.program.graph import Program
 
 
 def export_onnx(program: Program, folder: Path) -> Path:
     """Write `model.onnx`, with its weights beside it, as `torch.onnx.export` does by default."""
-    exported = torch.onnx.export(
-        program.exported(),
-        dynamo=True,
-        verbose=False,
-        input_names=[f"input{index}" for index in range(len(program.inputs))],
-    )
+    with one_onnx_registry():
+        exported = torch.onnx.export(
+            program.exported(),
+            dynamo=True,
+            verbose=False,
+            input_names=[f"input{index}" for index in range(len(program.inputs))],
+        )
     assert exported is not None
     path = folder / "model.onnx"
     exported.save(path, external_data=True)

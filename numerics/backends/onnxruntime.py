@@ -1,7 +1,6 @@
 """ONNX Runtime on the CPU, through torch's ONNX exporter."""
 
 import ctypes
-import tempfile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from numerics._formats import HALVES
 from numerics.backends.arrays import from_bits, to_bits
-from numerics.backends.base import Backend, Compiled, Options
+from numerics.backends.base import AheadOfTime, Compiled, Options
+from numerics.backends.host import scratch_folder
 from numerics.backends.onnx_export import export_onnx
 from numerics.program.graph import Program, info
 
@@ -21,47 +21,63 @@ def run(model, inputs):
 
 _BFLOAT16 = 16
 """onnx.TensorProto.BFLOAT16"""
+_OPTIMIZED = "optimized.onnx"
 _WIDENING_CAST = "InsertedPrecisionFreeCast"
 """How the runtime names the casts that it puts around an op that has no half-precision kernel."""
 
 
-class OnnxRuntime(Backend):
+class OnnxRuntime(AheadOfTime):
     name = "onnxruntime"
+    exports = True
     packages: ClassVar = {"onnxruntime": "onnxruntime", "onnx": "onnx", "onnxscript": "onnxscript"}
 
     def repro_source(self, options: Options) -> str | None:
         return REPRO
 
     def compile(self, program: Program, options: Options) -> Compiled:
-        import onnx
-        import onnxruntime
+        with scratch_folder() as folder:
+            # Only the optimized graph shows whether half precision was widened.
+            optimized = folder / _OPTIMIZED if program.dtype in HALVES else None
+            return _compiled(program, _session(export_onnx(program, folder), save=optimized), optimized)
 
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = torch.get_num_threads()
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        with tempfile.TemporaryDirectory() as folder:
-            optimized = Path(folder) / "optimized.onnx"
-            if program.dtype in HALVES:
-                settings.optimized_model_filepath = str(optimized)
-                settings.add_session_config_entry(
-                    "session.optimized_model_external_initializers_file_name", "data"
-                )
-            path = export_onnx(program, Path(folder))
-            session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-            nodes = onnx.load(optimized, load_external_data=False).graph.node if optimized.exists() else []
-        widened = any(
-            _WIDENING_CAST in name for node in nodes for name in (node.name, *node.input, *node.output)
-        )
-        wanted = {each.name for each in session.get_inputs()}
+    def build(self, program: Program, options: Options, folder: Path) -> None:
+        with scratch_folder() as exported:
+            _session(export_onnx(program, exported), save=folder / _OPTIMIZED)
 
-        def run(*inputs: Tensor) -> list[Tensor]:
-            feed = {f"input{index}": _to_value(each) for index, each in enumerate(inputs)}
-            outputs = session.run_with_ort_values(None, {name: feed[name] for name in wanted})
-            return [
-                _from_value(v, info(node).dtypes[0]) for v, node in zip(outputs, program.outputs, strict=True)
-            ]
+    def open(self, program: Program, options: Options, folder: Path) -> Compiled:
+        return _compiled(program, _session(folder / _OPTIMIZED, optimize=False), folder / _OPTIMIZED)
 
-        return Compiled(run, "float32" if widened else None, {"provider": session.get_providers()[0]})
+
+def _session(model: Path, save: Path | None = None, optimize: bool = True) -> Any:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimize:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if save:
+        settings.optimized_model_filepath = str(save)
+        settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "data")
+    return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+
+
+def _compiled(program: Program, session: Any, optimized: Path | None) -> Compiled:
+    import onnx
+
+    nodes = onnx.load(optimized, load_external_data=False).graph.node if optimized else []
+    names = (name for node in nodes for name in (node.name, *node.input, *node.output))
+    widened = program.dtype in HALVES and any(_WIDENING_CAST in name for name in names)
+    wanted = {each.name for each in session.get_inputs()}
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        feed = {f"input{index}": _to_value(each) for index, each in enumerate(inputs)}
+        outputs = session.run_with_ort_values(None, {name: feed[name] for name in wanted})
+        return [
+            _from_value(v, info(node).dtypes[0]) for v, node in zip(outputs, program.outputs, strict=True)
+        ]
+
+    return Compiled(run, "float32" if widened else None, {"provider": session.get_providers()[0]})
 
 
 def _to_value(tensor: Tensor) -> Any:

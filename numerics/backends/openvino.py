@@ -1,5 +1,7 @@
 """OpenVINO on the CPU, through its PyTorch front end."""
 
+import io
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from numerics._formats import float_name
 from numerics.backends.arrays import from_bits, to_bits
-from numerics.backends.base import Backend, Compiled, Options
+from numerics.backends.base import AheadOfTime, Compiled, Options
 from numerics.program.graph import Program
 
 REPRO = """\
@@ -20,41 +22,69 @@ def run(model, inputs):
     return compiled([each.contiguous().numpy() for each in inputs]).to_tuple()"""
 
 _PRECISIONS = {"float16": "f16", "bfloat16": "bf16"}
+_BLOB = "model.blob"
 
 
-class OpenVino(Backend):
+class OpenVino(AheadOfTime):
     name = "openvino"
+    exports = True
     packages: ClassVar = {"openvino": "openvino"}
 
     def repro_source(self, options: Options) -> str | None:
         return REPRO
 
     def compile(self, program: Program, options: Options) -> Compiled:
+        return _runnable(program, _compile(program))
+
+    def build(self, program: Program, options: Options, folder: Path) -> None:
+        blob = io.BytesIO()
+        _compile(program).export_model(blob)
+        (folder / _BLOB).write_bytes(blob.getbuffer())
+
+    def open(self, program: Program, options: Options, folder: Path) -> Compiled:
         import openvino
 
-        model = openvino.convert_model(program.exported())
-        # The converter drops inputs that nothing reads.
-        read = [bool(node.users) for node in program.nodes if node.op == "placeholder"]
-        places = [index for index, used in enumerate(read) if used or len(model.inputs) == len(read)]
-        model.reshape({port: list(program.inputs[index].shape) for port, index in enumerate(places)})
-        # Left alone, the runtime picks bfloat16 for a float32 model wherever the processor has it.
-        settings = {
-            "INFERENCE_PRECISION_HINT": _PRECISIONS.get(program.dtype, "f32"),
-            "EXECUTION_MODE_HINT": "ACCURACY",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        }
-        compiled = openvino.Core().compile_model(model, "CPU", settings)
-        precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        blob = io.BytesIO((folder / _BLOB).read_bytes())
+        return _runnable(program, openvino.Core().import_model(blob, "CPU", _settings(program)))
 
-        def run(*inputs: Tensor) -> list[Tensor]:
-            request = compiled.create_infer_request()
-            request.infer([_to_tensor(inputs[index]) for index in places])
-            return [
-                from_bits(each.data, each.element_type == openvino.Type.bf16)
-                for each in request.output_tensors
-            ]
 
-        return Compiled(run, float_name(precision), {"inference_precision": precision})
+def _settings(program: Program) -> dict[str, Any]:
+    """Left alone, the runtime picks bfloat16 for a float32 model wherever the processor has it."""
+    return {
+        "INFERENCE_PRECISION_HINT": _PRECISIONS.get(program.dtype, "f32"),
+        "EXECUTION_MODE_HINT": "ACCURACY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+
+
+def _places(program: Program, model: Any) -> list[int]:
+    """The input behind each of the model's. The converter drops those that nothing reads."""
+    read = [bool(node.users) for node in program.nodes if node.op == "placeholder"]
+    return [index for index, used in enumerate(read) if used or len(model.inputs) == len(read)]
+
+
+def _compile(program: Program) -> Any:
+    import openvino
+
+    model = openvino.convert_model(program.exported())
+    shapes = [openvino.PartialShape(list(map(openvino.Dimension, *each))) for each in program.ranges()]
+    model.reshape({port: shapes[index] for port, index in enumerate(_places(program, model))})
+    return openvino.Core().compile_model(model, "CPU", _settings(program))
+
+
+def _runnable(program: Program, compiled: Any) -> Compiled:
+    import openvino
+
+    places, request = _places(program, compiled), compiled.create_infer_request()
+    precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        request.infer([_to_tensor(inputs[index]) for index in places])
+        return [
+            from_bits(each.data, each.element_type == openvino.Type.bf16) for each in request.output_tensors
+        ]
+
+    return Compiled(run, float_name(precision), {"inference_precision": precision})
 
 
 def _to_tensor(tensor: Tensor) -> Any:

@@ -5,18 +5,18 @@ import contextlib
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from numerics._logging import LOG, is_verbose
-from numerics.backends.stages import Job, Ran, Stopped
+from numerics.backends.stages import MEMORY_REMEDY, Job, Ran, Report, Served, Stopped
 from numerics.backends.wire import encode, receive, send
 
 _KEPT = 6
@@ -36,10 +36,11 @@ class Worker:
         self.environment, self.verbose = worker_environment(), is_verbose()
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         self._replies: queue.Queue[bytes | None] = queue.Queue()
+        self._scratch = tempfile.mkdtemp(prefix="numerics-worker-")
         package = str(Path(__file__).parents[2])
         start = f"import sys; sys.path.append({package!r}); from numerics.backends.worker import main; main()"
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", start],
+            [sys.executable, "-P", "-u", "-c", start, self._scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if self.verbose else self._log,
@@ -61,7 +62,7 @@ class Worker:
             is_verbose(),
         )
 
-    def perform(self, job: Job, timeout: float, announce: Callable[[str], None]) -> Ran | Stopped:
+    def perform(self, job: Job, timeout: float, report: Report) -> Ran | Stopped:
         assert self._process.stdin is not None
         context = os.getcwd(), sys.path, torch.get_num_threads(), LOG.level
         self._log.truncate(0)
@@ -76,8 +77,8 @@ class Worker:
                 reply = pickle.loads(data)
                 if isinstance(reply, Ran | Stopped):
                     return reply
-                stage, limit = reply, timeout
-                announce(stage)
+                stage, limit = reply if isinstance(reply, str) else stage, timeout
+                report(reply)
             reason = self._cause_of_death()
         except queue.Empty:
             reason = f"no answer within {timeout:g} s, so it was stopped. Allow more time with --timeout"
@@ -102,6 +103,10 @@ class Worker:
             status = self._process.wait(5)
         except subprocess.TimeoutExpired:
             return "the process closed its connection"
+        if status == -getattr(signal, "SIGKILL", 9):
+            return (
+                f"the process was killed (SIGKILL), as the system does when memory runs out. {MEMORY_REMEDY}"
+            )
         how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         self._log.seek(0)
         log = self._log.read()[-65536:].decode(errors="replace")
@@ -120,6 +125,7 @@ class Worker:
             assert self._process.stdin is not None
             self._process.stdin.close()
         self._log.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 _idle: dict[str, Worker] = {}
@@ -149,10 +155,16 @@ def warm(name: str) -> None:
     _put_back(name, _take(name))
 
 
-def perform_isolated(job: Job, timeout: float, announce: Callable[[str], None]) -> Ran | Stopped:
+def perform_isolated(job: Job, timeout: float, report: Report) -> Ran | Stopped:
     worker = _take(job.backend.name)
-    outcome = worker.perform(job, timeout, announce)
-    if isinstance(outcome, Stopped) and "CUDA" in outcome.reason:
+    outcomes: list[Ran | Stopped] = []
+
+    def watching(event: str | Served) -> None:
+        outcomes.extend([event.outcome] if isinstance(event, Served) else [])
+        report(event)
+
+    outcome = worker.perform(job, timeout, watching)
+    if any(isinstance(each, Stopped) and "cuda" in each.reason.lower() for each in (outcome, *outcomes)):
         worker.close()  # A failed kernel spoils the device's context for good.
     _put_back(job.backend.name, worker)
     return outcome

@@ -10,12 +10,17 @@ from numerics._settings import split_names
 from numerics.backends.base import Backend, is_importable
 from numerics.backends.cpu import Cpu
 from numerics.backends.cuda import Cuda
-from numerics.backends.dynamo import Dynamo, Inductor
+from numerics.backends.dynamo import Dynamo
 from numerics.backends.function import Compiler, Function, Imported, Registered
+from numerics.backends.inductor import Inductor
 from numerics.backends.mlir import Mlir
 from numerics.backends.onnxruntime import OnnxRuntime
 from numerics.backends.openvino import OpenVino
+from numerics.backends.recordings.reading import spelled_out
+from numerics.backends.replay import Replay
 from numerics.backends.simulated import Sim
+from numerics.backends.tensorrt import TensorRT
+from numerics.backends.torch_tensorrt import TorchTensorRT
 from numerics.policy.schema import ENTRY_POINTS
 
 BackendLike = str | Compiler | Backend
@@ -27,9 +32,11 @@ _BUILT_IN: dict[str, Callable[[], Backend]] = {
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
     "mlir": Mlir,
+    "tensorrt": TensorRT,
+    "torch-tensorrt": TorchTensorRT,
 }
-_PREFIXED: dict[str, Callable[[str], Backend]] = {"dynamo": Dynamo, "sim": Sim.parse}
-OTHER_FORMS = ("sim:POLICY", "dynamo:NAME", "file.py:fn")
+_PREFIXED: dict[str, Callable[[str], Backend]] = {"dynamo": Dynamo, "replay": Replay, "sim": Sim.parse}
+OTHER_FORMS = ("sim:POLICY", "replay:DIR", "dynamo:NAME", "file.py:fn")
 
 
 @functools.cache
@@ -67,12 +74,14 @@ def find_backend(backend: BackendLike) -> Backend:
 def find_backends(backends: BackendLike | Iterable[BackendLike]) -> list[Backend]:
     """Each backend once, in the order given. A name may list several, with commas."""
     given = [backends] if isinstance(backends, str | Backend) or callable(backends) else backends
-    singles = [one for each in given for one in (split_names(each) if isinstance(each, str) else [each])]
+    singles = [
+        one for each in given for one in (spelled_out(split_names(each)) if isinstance(each, str) else [each])
+    ]
     found: dict[str, Backend] = {}
     for backend in map(find_backend, dict.fromkeys(singles)):
         while backend.name in found and type(backend) is Function:
             backend.name += "'"  # Two functions may share a name.
-        found.setdefault(backend.name, backend)
+        found.setdefault(backend.label, backend)
     if not found:
         raise NumericsError("no backend was given. Name one, such as cpu.")
     return list(found.values())

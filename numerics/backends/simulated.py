@@ -39,6 +39,7 @@ class Sim(Backend):
     basis = "simulated"
     isolated = False
     fuses = False
+    compiles = False
 
     def __init__(
         self,

@@ -1,9 +1,12 @@
 """Taking a backend through load, compile and run, in whichever process it lives."""
 
+import re
+import statistics
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,16 @@ from torch import Tensor
 from numerics._errors import NumericsError, summarize
 from numerics._logging import is_verbose
 from numerics._tensors import copy_of, results_of
+from numerics._torch.shapes import dynamo_compiles
 from numerics.backends.arrays import from_bits
-from numerics.backends.base import Backend, Options
+from numerics.backends.base import Backend, BackendError, Compiled, Options
+from numerics.backends.caching import HIT, compile_or_load
 from numerics.program.graph import Program
 from numerics.program.state import default_dtype, seeded
+
+MEMORY_REMEDY = "Use smaller inputs, or a machine with more memory"
+_NO_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|(can't|cannot|failed to) allocate", re.IGNORECASE)
+_STEADY_CALLS, _STEADY_SECONDS = 9, 1.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,9 @@ class Job:
     options: Options
     feeds: tuple[tuple[Tensor, ...], ...]
     """The sets of inputs to run the one compiled program on."""
+    cache: Path | None = None
+    timed: bool = False
+    """Whether each feed is timed and reported by itself, so that one may fail and the rest still run."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +62,24 @@ class Stopped:
     """Whether the user's name for the backend is at fault, and not the backend."""
 
 
-def perform(job: Job, announce: Callable[[str], None]) -> Ran | Stopped:
+@dataclass(frozen=True)
+class Served:
+    """What one feed of a timed job came to."""
+
+    outcome: Ran | Stopped
+    compiled: bool
+    """Whether the backend compiled for it."""
+
+
+Report = Callable[[str | Served], None]
+"""Hears of each stage as it starts, and of each feed of a timed job as it ends."""
+
+
+def perform(job: Job, report: Report) -> Ran | Stopped:
     started: dict[str, float] = {}
 
     def enter(stage: str) -> None:
-        announce(stage)
+        report(stage)
         started[stage] = time.perf_counter()
 
     try:
@@ -62,25 +87,59 @@ def perform(job: Job, announce: Callable[[str], None]) -> Ran | Stopped:
             enter("load")
             job.backend.load()
             enter("compile")
-            compiled = job.backend.compile(job.program, job.options)
+            compiled = compile_or_load(job.backend, job.program, job.options, job.cache)
             enter("run")
-            copies = [tuple(map(copy_of, feed)) for feed in job.feeds]
-            runs = tuple(_owned(compiled.run(*feed)) for feed in copies)
+            waited = started["run"] - started["compile"]
+            if not job.timed:
+                return _run(compiled, job.feeds, waited)
+            built = job.backend.compiles and compiled.details.get("cache") != HIT
+            for index, feed in enumerate(job.feeds):
+                report(_timed(compiled, feed, 0.0 if index else waited, built and not index))
+            return Ran((), compiled.ran_dtype, compiled.details)
     except (Exception, SystemExit) as error:
-        if is_verbose():
-            traceback.print_exc()
-        stage = list(started)[-1]
-        misnamed = stage == "load" and isinstance(error, NumericsError)
-        return Stopped(stage, str(error) if misnamed else summarize(error), misnamed)
-    seconds = {"compile": started["run"] - started["compile"], "run": time.perf_counter() - started["run"]}
-    pairs = enumerate(zip(copies[0], job.feeds[0], strict=True))
+        return _stopped(list(started)[-1], error)
+
+
+def _run(compiled: Compiled, feeds: Sequence[tuple[Tensor, ...]], waited: float) -> Ran:
+    copies = [tuple(map(copy_of, feed)) for feed in feeds]
+    runs, seconds = [], 0.0
+    for feed in copies:
+        start = time.perf_counter()
+        outputs = compiled.run(*feed)
+        seconds += time.perf_counter() - start
+        runs.append(_owned(outputs))
+    pairs = enumerate(zip(copies[0], feeds[0], strict=True))
     changed = [index for index, (after, before) in pairs if not _unchanged(after, before)]
-    return Ran(
-        runs,
-        compiled.ran_dtype,
-        {**compiled.details, **({"changed_inputs": changed} if changed else {})},
-        seconds,
-    )
+    details = {**compiled.details, **({"changed_inputs": changed} if changed else {})}
+    return Ran(tuple(runs), compiled.ran_dtype, details, {"compile": waited, "run": seconds})
+
+
+def _timed(compiled: Compiled, feed: tuple[Tensor, ...], waited: float, built: bool) -> Served:
+    """The first call, and the median of some more. Any backend may call on Dynamo as it runs."""
+    graphs = dynamo_compiles()
+    try:
+        ran = _run(compiled, [feed], waited)
+        later: list[float] = []
+        while len(later) < _STEADY_CALLS and sum(later) < _STEADY_SECONDS:
+            copies = tuple(map(copy_of, feed))
+            start = time.perf_counter()
+            compiled.run(*copies)
+            later.append(time.perf_counter() - start)
+        times = {"first_call": waited + ran.seconds["run"], "steady": statistics.median(later)}
+        outcome: Ran | Stopped = replace(ran, seconds={**ran.seconds, **times})
+    except (Exception, SystemExit) as error:
+        outcome = _stopped("run", error)
+    return Served(outcome, built or dynamo_compiles() > graphs)
+
+
+def _stopped(stage: str, error: BaseException) -> Stopped:
+    if is_verbose():
+        traceback.print_exc()
+    misnamed = stage == "load" and isinstance(error, NumericsError)
+    reason = str(error) if misnamed or isinstance(error, BackendError) else summarize(error)
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
+        reason = f"it ran out of memory ({reason}). {MEMORY_REMEDY}"
+    return Stopped(stage, reason, misnamed)
 
 
 def _unchanged(after: Tensor, before: Tensor) -> bool:

@@ -2,20 +2,16 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import queue
+import select
+import shutil
 import signal
 import sys
 import threading
 from typing import IO
-
-
-def _leave(*_: object) -> None:
-    """End this process, and the compilers that it started."""
-    if hasattr(os, "killpg"):
-        os.killpg(0, signal.SIGKILL)
-    os._exit(1)
 
 
 def _listen(stream: IO[bytes], inbox: "queue.Queue[bytes]") -> None:
@@ -23,22 +19,31 @@ def _listen(stream: IO[bytes], inbox: "queue.Queue[bytes]") -> None:
 
     while (data := receive(stream)) is not None:
         inbox.put(data)
-    _leave()
+    os._exit(1)
 
 
-def _watch_parent() -> None:
-    """Fork a sentinel that ends the group once the parent has gone, even while a compiler holds the GIL."""
-    if hasattr(os, "fork") and (parent := os.getppid()) and os.fork() == 0:
-        os.closerange(0, 3)
-        with contextlib.suppress(OSError):
-            while True:
-                os.kill(parent, 0)
-                threading.Event().wait(0.5)
-        _leave()
+def _watch_parent(scratch: str) -> None:
+    """Fork a sentinel that clears up once the parent has gone, even while a compiler holds the GIL."""
+    if not hasattr(os, "fork"):
+        return
+    parent, group = os.getppid(), os.getpgrp()
+    if os.fork():
+        return
+    os.closerange(1, 3)
+    hangup = select.poll()
+    hangup.register(0, select.POLLHUP)
+    with contextlib.suppress(OSError):
+        while not hangup.poll(500):  # A child of the parent may hold the pipe open, so ask after it too.
+            os.kill(parent, 0)
+    with contextlib.suppress(OSError):
+        os.setpgid(0, 0)
+        os.killpg(group, signal.SIGKILL)  # The worker, and the compilers that it started.
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
 
 
 def main() -> None:
-    _watch_parent()
+    _watch_parent(sys.argv[1])
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # Whatever a runtime prints goes to the log.
@@ -48,9 +53,11 @@ def main() -> None:
 
     from numerics._errors import summarize
     from numerics._logging import LOG
+    from numerics.backends.host import keep_scratch_in
     from numerics.backends.stages import Stopped, perform
     from numerics.backends.wire import encode, send
 
+    keep_scratch_in(sys.argv[1])
     inbox: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     while True:
@@ -63,9 +70,7 @@ def main() -> None:
         except Exception as error:
             send(replies, encode(Stopped("load", summarize(error))))
             continue
-        send(replies, encode(perform(job, lambda stage: send(replies, encode(stage)))))
+        send(replies, encode(perform(job, lambda event: send(replies, encode(event)))))
         del job
-
-
-if __name__ == "__main__":
-    main()
+        if not gc.get_freeze_count():
+            gc.freeze()  # What the first job imported need not be scanned again.

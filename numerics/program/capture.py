@@ -17,7 +17,7 @@ from numerics._tensors import named_leaves
 from numerics._torch import tree_flatten, tree_unflatten
 from numerics.program.copying import Copier
 from numerics.program.flattening import flatten
-from numerics.program.graph import Program
+from numerics.program.graph import Program, dynamic_shapes
 from numerics.program.retyping import retyped
 from numerics.program.state import seeded
 
@@ -38,6 +38,8 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     origin: tuple[str, int] | None = None
     """The file and line of the factory that made it."""
+    varying: tuple[tuple[int, ...], ...] = ()
+    """For each tensor among the arguments, the dimensions that a capture leaves open."""
 
     @classmethod
     def checked(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Call":
@@ -62,6 +64,10 @@ class Call:
 
     def runnable(self) -> "Call":
         return replace(self, model=self.model.module()) if isinstance(self.model, ExportedProgram) else self
+
+    def captured(self, dtype: str | None, prepare: Preparation | None) -> Program:
+        exported = isinstance(self.model, ExportedProgram)
+        return _adopt(self, dtype) if exported else _export(self, dtype, prepare)
 
     def parameter_names(self) -> list[str]:
         """The names of the model's positional parameters, where it shows them."""
@@ -190,11 +196,7 @@ def capture(
     """Export a copy of the model, cast to `dtype` first. `prepare` may change the copy."""
     try:
         with seeded(seed):
-            program = (
-                _adopt(call, dtype)
-                if isinstance(call.model, ExportedProgram)
-                else _export(call, dtype, prepare)
-            )
+            program = call.captured(dtype, prepare)
     except Exception as error:
         raise CaptureError(f"torch.export failed: {summarize(error)}") from error
     if not program.outputs:
@@ -204,7 +206,8 @@ def capture(
 
 def _export(call: Call, dtype: str | None, prepare: Preparation | None) -> Program:
     flat = Flat(call, getattr(torch, dtype) if dtype else None, prepare)
-    exported = torch.export.export(flat, flat.inputs(), strict=False)
+    open_sizes = (dynamic_shapes(call.varying),) if any(call.varying) else None
+    exported = torch.export.export(flat, flat.inputs(), dynamic_shapes=open_sizes, strict=False)
     program = flatten(exported, flat.inputs(), flat.input_names, flat.output_names(), flat.module_names)
     return replace(program, dtype=dtype or call.dtype())
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from numerics._formats import FLOATS, format_of, name_of
+from numerics._tensors import copy_of
 from numerics._torch import HigherOrderOperator, OpOverload
 from numerics.policy.rules import Site
 
@@ -91,6 +92,8 @@ class Program:
     dtype: str
     """The floating dtype that the model is in."""
     default_dtype: torch.dtype = torch.float32
+    served: tuple[tuple[Tensor, ...], ...] = ()
+    """Inputs of other shapes, which one compiled form of it must take too."""
 
     @cached_property
     def nodes(self) -> list[fx.Node]:
@@ -99,6 +102,18 @@ class Program:
     @cached_property
     def outputs(self) -> tuple[fx.Node, ...]:
         return tuple(self.nodes[-1].args[0])  # type: ignore[arg-type]
+
+    def ranges(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """The smallest and the largest shape of each input."""
+        inputs = zip(self.inputs, *self.served, strict=True)
+        sizes = [list(zip(*(each.shape for each in tensors), strict=True)) for tensors in inputs]
+        return [(tuple(map(min, each)), tuple(map(max, each))) for each in sizes]
+
+    def varying(self) -> tuple[tuple[int, ...], ...]:
+        """For each input, the dimensions whose size differs between the inputs that it serves."""
+        return tuple(
+            tuple(dim for dim, size in enumerate(low) if size != high[dim]) for low, high in self.ranges()
+        )
 
     def ops(self) -> Iterator[fx.Node]:
         """Every op, those in branches and loop bodies included."""
@@ -124,14 +139,18 @@ class Program:
             copies[node].meta[INFO] = replace(info(node), eager=True)
         return replace(self, graph=graph)
 
-    def exported(self) -> torch.export.ExportedProgram:
-        """The program as a compiler's front end takes it, on dense inputs."""
-        inputs = tuple(each.clone(memory_format=torch.contiguous_format) for each in self.inputs)
+    def exported(self, dense: bool = True) -> torch.export.ExportedProgram:
+        """The program as a compiler's front end takes it, on dense inputs or else with their own strides."""
+        inputs = tuple(
+            each.clone(memory_format=torch.contiguous_format) if dense else copy_of(each)
+            for each in self.inputs
+        )
         module = self.module()
         if any(not each.is_contiguous() for each in self.inputs):
             reshape_for_view(module.graph)
             module.recompile()
-        return torch.export.export(module, inputs, strict=False)
+        open_sizes = dynamic_shapes(self.varying()) if self.served else None
+        return torch.export.export(module, inputs, dynamic_shapes=open_sizes, strict=False)
 
     def piece(
         self, nodes: Iterable[fx.Node], outputs: Sequence[fx.Node], values: Mapping[fx.Node, Any]
@@ -159,7 +178,13 @@ class Program:
             attributes={name: value for name, value in self.attributes.items() if name in used},
             inputs=tuple(values[node] for node in fed),
             output_names=tuple(node.name for node in outputs),
+            served=(),
         )
+
+
+def dynamic_shapes(varying: Sequence[Sequence[int]]) -> tuple[dict[int, Any] | None, ...]:
+    """What tells torch.export to leave these dimensions open, as far as the model allows."""
+    return tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) or None for dims in varying)
 
 
 def reshape_for_view(graph: fx.Graph) -> None:

@@ -1,0 +1,71 @@
+"""Torch's compilers: symbolic sizes, Dynamo's count of its compiles, and AOTInductor's packages."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, fx
+
+
+def dynamo_compiles() -> int:
+    """How many graphs `torch.compile` has compiled in this process, for whoever asked."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities.counters["stats"]["unique_graphs"] if utilities else 0
+
+
+@contextlib.contextmanager
+def open_sizes() -> Iterator[None]:
+    """Keep Dynamo from making a case of its own of size 1, and from giving up after a few recompiles."""
+    import torch._dynamo
+    from torch.fx.experimental import _config
+
+    with (
+        _config.patch(backed_size_oblivious=True, use_duck_shape=False),
+        torch._dynamo.config.patch(
+            recompile_limit=sys.maxsize,
+            accumulated_recompile_limit=sys.maxsize,
+            capture_scalar_outputs=True,
+            capture_dynamic_output_shape_ops=True,
+        ),
+    ):
+        yield
+
+
+def mark_varying(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    import torch._dynamo
+
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
+
+
+def annotate_symbolic_values(
+    module: fx.GraphModule, inputs: Sequence[Tensor], varying: Sequence[Sequence[int]]
+) -> None:
+    """Give each node a fake `meta["val"]` whose varying sizes are symbols."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+    from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+    def fake(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+        sizes = [DimDynamic.DYNAMIC if dim in dims else DimDynamic.STATIC for dim in range(tensor.dim())]
+        return mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dynamic_sizes=sizes))
+
+    with contextlib.suppress(Exception):  # A graph that branches on data keeps the values found so far.
+        FakeTensorProp(module, mode).propagate_dont_convert_inputs(*map(fake, inputs, varying))
+
+
+def build_inductor_package(exported: torch.export.ExportedProgram, path: Path) -> None:
+    import torch._inductor
+
+    torch._inductor.aoti_compile_and_package(exported, package_path=str(path))
+
+
+def load_inductor_package(path: Path) -> Callable[[list[Tensor]], list[Tensor]]:
+    """The package's native code alone. `aoti_load_package` also probes the compiler, and may unpickle."""
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)  # type: ignore[call-arg]
+    return loader.run

@@ -1,0 +1,61 @@
+"""Inductor: through `torch.compile`, or as an AOTInductor package where the result is to be kept."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._tensors import copy_of
+from numerics._torch.compiling import quick_linking
+from numerics._torch.shapes import build_inductor_package, load_inductor_package
+from numerics.backends.base import AheadOfTime, Compiled, Options
+from numerics.backends.dynamo import Dynamo
+from numerics.program.graph import Program
+
+_PACKAGE = "model.pt2"
+_SETTINGS = ("TORCHINDUCTOR_", "AOT_INDUCTOR_", "AOTINDUCTOR_", "ATEN_CPU_CAPABILITY", "CXX")
+_NOT_SETTINGS = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
+
+
+class Inductor(Dynamo, AheadOfTime):
+    def __init__(self) -> None:
+        super().__init__("inductor")
+        self.name = "inductor"
+
+    def unavailable(self) -> str | None:
+        return None if _compiler() else "no C++ compiler was found; install one or set CXX"
+
+    def compile(self, program: Program, options: Options) -> Compiled:
+        with quick_linking():
+            return super().compile(program, options)
+
+    def target(self) -> dict[str, Any]:
+        names = [name for name in os.environ if name.startswith(_SETTINGS) and name not in _NOT_SETTINGS]
+        settings = {name: os.environ[name] for name in sorted(names)}
+        return {**super().target(), "settings": settings, "compiler": os.path.realpath(_compiler() or "")}
+
+    def build(self, program: Program, options: Options, folder: Path) -> None:
+        with quick_linking():
+            build_inductor_package(program.exported(dense=bool(program.served)), folder / _PACKAGE)
+
+    def open(self, program: Program, options: Options, folder: Path) -> Compiled:
+        package = load_inductor_package(folder / _PACKAGE)
+        strides = [copy_of(each).stride() for each in program.inputs]
+
+        def laid_out(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
+            """The package takes the strides that it was built with on trust."""
+            if program.served or tensor.stride() == stride:
+                return tensor.contiguous() if program.served else tensor
+            return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype).copy_(tensor)
+
+        return Compiled(
+            lambda *inputs: package(list(map(laid_out, inputs, strides))), details={"mode": "AOTInductor"}
+        )
+
+
+def _compiler() -> str | None:
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "cl"]
+    return next(filter(None, map(shutil.which, names)), None)

@@ -1,0 +1,56 @@
+"""`numerics shapes`"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numerics.cli import common
+from numerics.reporting.documents import write_document
+from numerics.reporting.shapes import sweep_lines
+
+
+def shapes(
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="file.py:factory or package.module:factory.")
+    ],
+    backend: common.Backends = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEYWORD=1,2,3",
+            help="Values for a keyword of the factory. Repeat it for every combination.",
+        ),
+    ] = None,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Compile once for the range, and check every shape on that.")
+    ] = False,
+    cache: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep what is compiled there, and load it next time.")
+    ] = None,
+    dtype: common.Dtype = None,
+    policy: common.PolicyName = None,
+    seed: common.Seed = None,
+    timeout: common.Timeout = None,
+    json: common.Json = None,
+    verbose: common.Verbose = False,
+) -> None:
+    """Check a model at several input shapes, and count the recompiles."""
+    with common.working() as progress:
+        progress("importing torch")
+        from numerics.backends.caching import checked_cache
+        from numerics.comparison.comparing import Request
+        from numerics.shaping.sweeping import sweep
+        from numerics.shaping.varying import combinations, load_variants
+
+        choices = combinations(vary or [])
+        request = Request.of(backend, dtype, policy, seed, timeout, progress)
+        executor = replace(request.single("shapes"), cache=cache and checked_cache(cache))
+        request = replace(request, executors=(executor,))
+        request.warm()
+        progress(f"loading {target}")
+        found = sweep(load_variants(target, choices, request.seed), request, target, dynamic)
+    common.show(sweep_lines(found))
+    write_document(json, "shapes", found)
+    raise typer.Exit(common.EXIT_STATUS[found.verdict])
