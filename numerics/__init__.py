@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from numerics.comparison.comparing import compare
     from numerics.comparison.measuring import measure
     from numerics.diagnosis.diagnosing import diagnose
+    from numerics.linting.linting import lint
+    from numerics.passes.verifying import verify_pass
     from numerics.policy.loading import load_policy
     from numerics.rewriting.applying import apply_policy
     from numerics.simulation.simulating import simulate
@@ -25,9 +27,11 @@ __all__ = [
     "assert_close",
     "compare",
     "diagnose",
+    "lint",
     "load_policy",
     "measure",
     "simulate",
+    "verify_pass",
 ]
 
 _HOMES = {
@@ -35,9 +39,11 @@ _HOMES = {
     "compare": "comparison.comparing",
     "apply_policy": "rewriting.applying",
     "diagnose": "diagnosis.diagnosing",
+    "lint": "linting.linting",
     "load_policy": "policy.loading",
     "measure": "comparison.measuring",
     "simulate": "simulation.simulating",
+    "verify_pass": "passes.verifying",
 }
 
 

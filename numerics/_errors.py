@@ -1,7 +1,11 @@
 """The errors that bad input raises, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+MEMORY_REMEDY = "Use smaller inputs, check one submodule at a time, or use a machine with more memory"
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|CUDA out of memory|bad_alloc")
 
 
 class NumericsError(Exception):
@@ -33,6 +37,19 @@ def unknown(what: str, word: str, choices: Iterable[str]) -> str:
     return message
 
 
+def _root_of(error: BaseException) -> BaseException:
+    for _ in range(20):
+        error = error.__cause__ or error
+    return error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    root = _root_of(error)
+    return isinstance(root, MemoryError) or (
+        isinstance(root, RuntimeError) and bool(_NO_MEMORY.search(str(root)))
+    )
+
+
 def summarize(error: BaseException, limit: int = 400) -> str:
     """A foreign exception on one line, with the exception at the root of its chain."""
 
@@ -42,9 +59,10 @@ def summarize(error: BaseException, limit: int = 400) -> str:
             ": "
         )
 
-    root = error
-    for _ in range(20):
-        root = root.__cause__ or root
+    root = _root_of(error)
+    if is_out_of_memory(root):
+        asked = re.search(r"(?i)allocate ([\d.]+ (?:bytes|.iB))", str(root))
+        return f"out of memory{f', asking for {asked[1]}' if asked else ''}. {MEMORY_REMEDY}"
     if root is error or str(root)[:60] in str(error)[:limit]:
         return line(error)
     return f"{line(root)} (raised as {type(error).__name__})"

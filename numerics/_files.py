@@ -1,12 +1,14 @@
 """Reading what people save, and writing so that no half-written file is left."""
 
 import codecs
+import errno
 import os
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from numerics._errors import NumericsError
+from numerics._toml import tidied
 
 MAX_TOML_BYTES = 4 * 2**20
 
@@ -43,17 +45,23 @@ def read_toml(path: Path) -> tuple[dict[str, Any], str]:
         raise NumericsError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if len(data) > MAX_TOML_BYTES:
         raise NumericsError(f"{path}: larger than the limit of {MAX_TOML_BYTES >> 20} MiB. Check the path.")
-    text = decode(data)
+    text = tidied(decode(data), path)
     try:
         return tomllib.loads(text), text
     except ValueError as error:
         raise NumericsError(f"{path}: not valid TOML: {error}. Correct the syntax there.") from None
-    except RecursionError:
-        raise NumericsError(f"{path}: values are nested too deeply. Flatten them.") from None
 
 
 def check_writable(path: Path) -> None:
     """Refuse an output path now, so that long work is not lost on it later."""
+    try:
+        _check_writable(path)
+    except (OSError, RuntimeError) as error:  # A name that is too long, or a loop of links.
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise NumericsError(f"cannot write {path}: {cause}. Choose another path.") from None
+
+
+def _check_writable(path: Path) -> None:
     if path.is_dir():
         problem = "it is a folder"
     elif not path.parent.is_dir():
@@ -63,8 +71,10 @@ def check_writable(path: Path) -> None:
     else:
         if not _is_stream(path):
             scratch = _scratch(path)
-            _write(scratch, b"", path)
-            scratch.unlink()
+            try:
+                _write(scratch, b"\n", path)
+            finally:
+                scratch.unlink(missing_ok=True)
         return
     raise NumericsError(f"cannot write {path}: {problem}. Choose another path.")
 
@@ -96,4 +106,5 @@ def _write(path: Path, data: bytes, shown: Path) -> None:
     try:
         path.write_bytes(data)
     except OSError as error:
-        raise NumericsError(f"cannot write {shown}: {error.strerror}. Choose another path.") from None
+        remedy = "Free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        raise NumericsError(f"cannot write {shown}: {error.strerror}. {remedy} another path.") from None

@@ -60,5 +60,7 @@ def anchor(name: str, folder: Path) -> str:
     """Make the file in a policy or backend name relative to `folder`, wherever the working folder is."""
     if name.startswith("sim:"):
         return "sim:" + anchor(name.removeprefix("sim:"), folder)
+    if name.startswith("replay:") and name != "replay:" and folder != Path.cwd():
+        return f"replay:{folder / Path(name.removeprefix('replay:')).expanduser()}"
     names_a_file = name.lower().endswith(".toml") or ".py:" in name
     return str(folder / name) if names_a_file and folder != Path.cwd() else name

@@ -1,15 +1,19 @@
 """The `numerics` command. Each subcommand imports torch only when it runs, if it needs it."""
 
+import contextlib
+import signal
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from numerics._errors import NumericsError, summarize
 from numerics._logging import is_verbose
+from numerics._memory import explaining_memory
 from numerics._version import __version__
-from numerics.cli import backends, compare, diagnose, policy, probe
+from numerics.cli import backends, compare, coverage, diagnose, lint, policy, probe, shapes
 from numerics.cli.common import BAD_INPUT, EXIT_STATUS
 from numerics.reporting.text import console, safe
 
@@ -18,7 +22,10 @@ app = typer.Typer(
 )
 app.command()(compare.compare)
 app.command()(diagnose.diagnose)
+app.command()(lint.lint)
 app.command()(probe.probe)
+app.command()(coverage.coverage)
+app.command()(shapes.shapes)
 app.add_typer(policy.app, name="policy")
 app.command()(backends.backends)
 
@@ -41,9 +48,24 @@ def _root(
     """
 
 
+@contextlib.contextmanager
+def _ending_in_order() -> Iterator[None]:
+    """SIGTERM, with which CI cancels a job, unwinds as Ctrl-C does, so that scratch files are removed."""
+
+    def interrupt(*_: object) -> None:
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="numerics")
+        with _ending_in_order(), explaining_memory():
+            app(arguments, prog_name="numerics", obj=sys.argv[1:] if arguments is None else arguments)
     except Exception as error:
         if is_verbose():
             traceback.print_exc()

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from numerics._errors import NumericsError
 from numerics._files import check_writable
 from numerics._logging import LOG, is_verbose
 from numerics.reporting.text import console, safe
@@ -24,6 +25,17 @@ BAD_INPUT = 2
 def writable(path: Path | None) -> Path | None:
     if path is not None:
         check_writable(path)
+    return path
+
+
+def report_file(context: typer.Context, path: Path | None) -> Path | None:
+    """A writable path that no other argument names, since a report would replace that file."""
+    if writable(path) is None or path is None or (path.exists() and not path.is_file()):
+        return path
+    words = [word.partition("=")[2] if word.startswith("--") else word for word in context.obj or ()]
+    spellings = [{word, word.rpartition(":")[0], word.partition(":")[2]} - {""} for word in words]
+    if sum(any(os.path.realpath(each) == os.path.realpath(path) for each in word) for word in spellings) > 1:
+        raise NumericsError(f"{path} is named twice, and the report would replace it. Write to another file.")
     return path
 
 
@@ -53,7 +65,7 @@ Timeout = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="For each stage of a backend. 600 by default.")
 ]
 Json = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", callback=writable, help="Also write JSON.")
+    Path | None, typer.Option("--json", metavar="FILE", callback=report_file, help="Also write JSON.")
 ]
 Verbose = Annotated[
     bool,

@@ -10,13 +10,15 @@ from torch.export import ExportedProgram
 
 from numerics._errors import NumericsError, summarize
 from numerics._formats import float_name
+from numerics._memory import explaining_memory
 from numerics._settings import load_settings
 from numerics.backends.execution import Executor, Progress, quietly
 from numerics.backends.registry import BackendLike, find_backends
 from numerics.backends.stages import Ran
 from numerics.comparison.measuring import measure
-from numerics.comparison.records import INCONCLUSIVE, Comparison, Pair, Result, worst_verdict
+from numerics.comparison.records import INCONCLUSIVE, PASS, Comparison, Pair, Result, worst_verdict
 from numerics.comparison.subject import NoReferenceError, Subject
+from numerics.comparison.unexported import open_subject, other_path, rejection_of
 from numerics.comparison.verdicts import add_op_results, judges_of, run_and_judge
 from numerics.policy.loading import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
@@ -59,7 +61,7 @@ class Request:
 
     def single(self, command: str) -> Executor:
         if len(self.executors) > 1:
-            names = ", ".join(each.backend.name for each in self.executors)
+            names = ", ".join(each.backend.label for each in self.executors)
             raise NumericsError(f"{command} takes one backend, and has {names}. Name one.")
         return self.executors[0]
 
@@ -100,7 +102,7 @@ def case_name(model: Any) -> str:
 def blank_result(case: str, executor: Executor, dtype: str) -> Result:
     backend = executor.backend
     return Result(
-        case, backend.name, dtype, None, INCONCLUSIVE, "capture", backend.basis, versions=backend.versions()
+        case, backend.label, dtype, None, INCONCLUSIVE, "capture", backend.basis, versions=backend.versions()
     )
 
 
@@ -113,9 +115,9 @@ def run_comparison(
 ) -> Comparison:
     """`visit` may put the captured subject to further use."""
     request.warm()
-    with contained(request.seed):
+    with explaining_memory(), contained(request.seed):
         try:
-            subject = Subject(call, request.dtype, request.seed, request.progress)
+            subject = open_subject(call, request.dtype, request.seed, request.progress)
         except NoReferenceError as error:
             return unreachable(call, request, case, error)
         checked = [check_backend(subject, executor, case, per_op) for executor in request.executors]
@@ -147,6 +149,12 @@ def check_backend(
 ) -> tuple[Result, dict[str, Any], Executor]:
     """The backend's result, its outputs by name, and the executor of the run that decided it."""
     blank = blank_result(case, executor, subject.dtype)
+    if (rejection := rejection_of(subject)) and executor.backend.exports:
+        return (
+            replace(blank, reason=f"it needs an export, and torch.export failed: {rejection}"),
+            {},
+            executor,
+        )
     try:
         prepared = subject.prepared(executor.policy, executor.backend.name)
     except NoReferenceError as error:
@@ -155,6 +163,8 @@ def check_backend(
     try:
         result, ran, executor = run_and_judge(blank, prepared.program, executor, judges_of(subject, prepared))
         result = add_op_results(result, prepared.program, executor, per_op)
+        if result.verdict == PASS and (reason := other_path(prepared.program, executor)):
+            result = replace(result, verdict=INCONCLUSIVE, reason=reason)
     except (RuntimeError, IndexError) as error:
         return (
             replace(blank, stage="reference", reason=f"the reference failed: {summarize(error)}"),
@@ -171,6 +181,11 @@ def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple
         found.append("the model is in training mode. Call model.eval() unless that is what you deploy.")
     if subject is None:
         return tuple(found)
+    if rejection := rejection_of(subject):
+        found.append(
+            f"torch.export rejects the model ({rejection}), so one eager run was traced. "
+            "The result holds for the path that these inputs take."
+        )
     if isinstance(call.model, ExportedProgram) and subject.dtype != subject.captures.original.dtype:
         found.append(
             f"the program was exported in {subject.captures.original.dtype}, and every use of that dtype was "

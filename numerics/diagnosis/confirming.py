@@ -63,8 +63,13 @@ def confirmed_culprits(search: Search, plan: Plan) -> tuple[list[Culprit], Plan]
     suspects, trials = [*search.scan.suspects, *search.found_by_bisecting], search.trials
     found: list[tuple[Suspect, bool, float | None]] = []
     harmless: list[tuple[list[Suspect], Plan]] = []
-    for group in _groups(suspects):
+    whole: set[Plan] = set()
+    for group in _groups(sorted(suspects, key=lambda each: -each.size)):
         own = _own_changes(group, plan)
+        if own and not any(each.op for each in own):
+            if own in whole:  # One change to a module cannot tell its suspects apart, so the worst stands.
+                continue
+            whole.add(own)
         if not trials.has_time(plan - own):
             found += [(each, False, None) for each in group]
         elif own and (outcome := trials(plan - own)).passed:

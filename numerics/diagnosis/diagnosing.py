@@ -10,14 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from numerics._errors import NumericsError, summarize
+from numerics._memory import explaining_memory
 from numerics.backends.execution import Executor
 from numerics.backends.registry import BackendLike
 from numerics.comparison.comparing import Request, case_name, check_backend, unreachable, warnings_for
 from numerics.comparison.observing import DEFAULT_BUDGET, ObservationError
 from numerics.comparison.records import FAIL, PASS, Result
 from numerics.comparison.subject import NoReferenceError, Subject
+from numerics.comparison.unexported import open_subject
 from numerics.comparison.verdicts import judges_of
-from numerics.diagnosis import confirming
+from numerics.diagnosis import boundaries, confirming
 from numerics.diagnosis.plans import EAGER, Plan, Trials
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix, FixedOp
 from numerics.diagnosis.repro import write_repro
@@ -87,9 +89,9 @@ def run_diagnosis(
     """The fix's `extends` is written to hold from `fix_folder`."""
     executor = request.single("diagnose")
     executor.warm()
-    with contained(request.seed):
+    with explaining_memory(), contained(request.seed):
         try:
-            subject = Subject(call, request.dtype, request.seed, request.progress)
+            subject = open_subject(call, request.dtype, request.seed, request.progress)
         except NoReferenceError as error:
             comparison = unreachable(call, request, case, error)
             return Diagnosis(
@@ -119,9 +121,13 @@ def diagnose_subject(
         hidden = result.verdict != PASS and result.ran_dtype not in (None, result.dtype)
         advice = f"to see the fault, diagnose on a backend that keeps to {result.dtype}: cpu or sim:tensorrt."
         return replace(diagnosis, notes=(advice,) * hidden)
+    if "recorded" in result.details:
+        advice = f"a recording holds only outputs. Diagnose on {executor.backend.name}, or on its simulation."
+        return replace(diagnosis, notes=(advice,))
     prepared = subject.prepared(executor.policy, executor.backend.name)
     program, trials = prepared.program, Trials(subject, named, judges_of(subject, prepared), limits.seconds)
     scan, notes = _scan(subject, program, executor, limits, trials, result)
+    notes += boundaries.declared_narrowings(result.details)
     search = Search(program, scan, trials)
     plan, fix = search.passing_plan(), None
     if plan is None:

@@ -14,6 +14,7 @@ from numerics.comparison.measuring import measure
 from numerics.comparison.outputs import OutputJudge, malformed
 from numerics.comparison.records import PASS
 from numerics.comparison.subject import Subject
+from numerics.comparison.unexported import other_path
 from numerics.comparison.verdicts import failing_overrides
 from numerics.policy.lookup import Policy
 from numerics.policy.rules import Origin, Rule
@@ -126,6 +127,7 @@ class Trials:
             adequate
             and self._conforms(plan, program, ran.outputs)
             and not failing_overrides(program, executor)
+            and not other_path(program, executor)
         )
         return Outcome(passed, error)
 

@@ -15,7 +15,7 @@ from numerics.comparison.elements import Excess, excess
 from numerics.comparison.measuring import measure
 from numerics.comparison.observing import Observation, observe
 from numerics.comparison.ops import check_op, has_defined_values, hides_overflow
-from numerics.diagnosis import hazards
+from numerics.diagnosis import boundaries, hazards
 from numerics.diagnosis.causes import explain
 from numerics.diagnosis.records import Step
 from numerics.diagnosis.rewrites import compiled_alone, skipped_producer
@@ -54,6 +54,7 @@ class Scanner:
         self._recent: dict[fx.Node, Observation] = {}
         self._right_alone: dict[str, list[bool]] = {}
         self._errors: dict[fx.Node, float] = {}
+        self._narrowed: set[fx.Node] = set()
         self.scan = Scan(list(hazards.damaged_leaves(self._shadow.values)))
         self.scan.too_large.update(
             node for node, value in self._shadow.values.items() if self._is_too_large(node, value)
@@ -81,7 +82,8 @@ class Scanner:
     def _finished(self) -> Scan:
         """One suspect for each op. A wrong result says more than a hazard does."""
         merged: dict[fx.Node, Suspect] = {}
-        for each in sorted(self.scan.suspects, key=lambda each: not each.wrong):
+        suspects = boundaries.at_edges(self.scan.suspects, self._narrowed)
+        for each in sorted(suspects, key=lambda each: not each.wrong):
             first = merged.setdefault(each.node, each)
             if not first.wrong:
                 merged[each.node] = replace(first, others=tuple(dict.fromkeys((*first.others, *each.others))))
@@ -100,6 +102,7 @@ class Scanner:
             return
         replay = None
         if seen and executor:
+            self._narrowed.update([node] if any(map(boundaries.held_in, seen.results)) else [])
             replay = Replay(
                 node, seen.args, seen.kwargs, self._policy.tolerance_at(site_of(node, executor.backend.name))
             )
@@ -135,6 +138,9 @@ class Scanner:
         if found is None or (fused and isinstance(found, Excess) and hides_overflow(seen)):
             return
         actual, exact = max(pairs, key=lambda pair: _error(*pair))
+        if isinstance(found, Excess) and (narrowed := boundaries.narrowing(seen, replay, actual, exact)):
+            self.scan.suspects.append(narrowed)
+            return
         suspect = explain(seen, actual, exact, found)
         if fused and suspect.cause != "graph_rewrite":
             suspect = self._as_rewrite(suspect, seen, replay, executor) or suspect

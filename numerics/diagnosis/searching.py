@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from numerics._formats import HALVES
+from numerics.comparison.unexported import rejection_of
+from numerics.diagnosis import boundaries
 from numerics.diagnosis.causes import PRECISION_CAUSES
 from numerics.diagnosis.plans import EAGER, Change, Plan, Trials, changes
 from numerics.diagnosis.scanning import Scan, Scanner
@@ -52,6 +54,8 @@ class Search:
         if not self._is_eager:
             near |= changes((node for each in suspects if each.wrong for node in each.nodes), EAGER)
             yield near
+        if rejection_of(self.trials.subject):
+            yield from self._whole_modules(near)
         yield self._bisected(near) if fuses else frozenset()
         base = near | self._branching_modules(near)
         yield base
@@ -66,6 +70,25 @@ class Search:
         modules = self._dtype_dependent() | {info(node).module for node in nodes if is_control_flow(node)}
         yield everything | {Change.of_module(name, self.wide) for name in modules}
         yield frozenset() if fuses or self._is_eager else self._bisected(near)
+        if rejection_of(self.trials.subject):
+            yield frozenset(Change.of_module(name, self.wide) for name in self._modules())
+
+    def _modules(self) -> set[str]:
+        captures = self.trials.subject.captures
+        stacks = (
+            node.meta["nn_module_stack"] for each in (self.program, captures.original) for node in each.ops()
+        )
+        return {"", *(path for stack in stacks for path, _ in stack.values())}
+
+    def _whole_modules(self, near: Plan) -> Iterator[Plan]:
+        """What Python read is a constant of a traced graph. Only a run with wider modules changes it."""
+        eager = frozenset(each for each in near if each.action == EAGER)
+        owners = {each.module for each in near - eager}
+        while owners - {""}:
+            inside = tuple(f"{name}." for name in owners)
+            names = (name for name in self._modules() if f"{name}.".startswith(inside))
+            yield eager | {Change.of_module(name, self.wide) for name in names}
+            owners = {name.rpartition(".")[0] for name in owners}
 
     @property
     def _is_eager(self) -> bool:
@@ -131,6 +154,8 @@ class Search:
         ops = [node for node in self.program.nodes if is_op(node)]
         if not self.trials(base | changes(ops, EAGER)).passed:
             return frozenset()
+        if self._has_narrowing_boundary and not self.trials(base).passed:
+            return base | changes(ops, EAGER)
         plan, high = base, len(ops)
         while not self.trials(plan).passed and high and len(self.found_by_bisecting) < _MOST_BISECTIONS:
             low = 0
@@ -146,6 +171,11 @@ class Search:
             self.found_by_bisecting.append(Suspect(ops[high], "graph_rewrite", text, 0.0, wrong=True))
             plan |= changes([ops[high]], EAGER)
         return plan | changes(ops[:high], EAGER) if not self.trials(plan).passed else plan
+
+    @property
+    def _has_narrowing_boundary(self) -> bool:
+        """Then each op that is run in eager PyTorch hands the fault on to its innocent neighbour."""
+        return any(each.cause == boundaries.CAUSE for each in self.scan.suspects)
 
 
 def smallest(plan: Plan, trials: Trials, order: Sequence[str]) -> tuple[Plan, bool]:

@@ -29,6 +29,7 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
             or result.reason
             or result.ops
             or result.applied
+            or "total_ops" in result.details
             or result.basis != "measured"
         ):
             lines += [Text(), *result_lines(result)]
@@ -62,11 +63,22 @@ def result_lines(result: Result) -> list[Text]:
             lines.append(field("worst", output.measurement.worst))
     if len(failed) > _SHOWN:
         lines.append(field("", f"and {len(failed) - _SHOWN} more outputs"))
-    lines += simulation_lines(result.details)
+    lines += [field("recorded", origin["summary"])] if (origin := result.details.get("recorded")) else []
+    lines += _segment_lines(result.details) + simulation_lines(result.details)
     lines += [field("applied", each) for each in result.applied[:_SHOWN]]
     if len(result.applied) > _SHOWN:
         lines.append(field("", f"and {len(result.applied) - _SHOWN} more rules, listed by --json"))
     return lines + (_op_lines(result.ops) if result.ops else [])
+
+
+def _segment_lines(details: Mapping[str, Any]) -> list[Text]:
+    """How much of the graph a backend took, where it may leave some to PyTorch."""
+    if "total_ops" not in details:
+        return []
+    segments = f"{details['segments']} segment{'s' * (details['segments'] != 1)}"
+    lines = [field("compiled", f"{details['compiled_ops']:,} of {details['total_ops']:,} ops, in {segments}")]
+    left = [f"{op} ({count})" for op, count in details.get("fallback", {}).items()]
+    return [*lines, field("in eager", ", ".join(left))] if left else lines
 
 
 def simulation_lines(details: Mapping[str, Any]) -> list[Text]:
