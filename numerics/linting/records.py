@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 ERROR, WARNING, NOTE = "error", "warning", "note"
-MODEL, LOWERING = "model", "lowering"
+MODEL, LOWERING, DEVICE = "model", "lowering", "device"
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Finding:
     target: str = ""
     backend: str | None = None
     introduced_by: str | None = None
-    """`model` or `lowering`. None for a saved ONNX or MLIR graph, whose model is out of reach."""
+    """`model`, `lowering` or `device`. None where that is not known, as in a saved ONNX or MLIR graph."""
     source_op: str | None = None
     """The model's op that this one was lowered from, where the graph says."""
     dtype: str | None = None
@@ -68,7 +68,7 @@ class UnusedSuppression:
 @dataclass(frozen=True)
 class LintReport:
     verdict: str
-    """`fail` with an error among `findings`, else `inconclusive` with anything `unchecked`, else `pass`."""
+    """`fail` with an error among `findings`, else `inconclusive` if a graph or op was not understood."""
     policy: str
     findings: tuple[Finding, ...]
     """Worst first, without those that are suppressed or in the baseline."""
@@ -80,6 +80,8 @@ class LintReport:
     fixed: int = 0
     """How many entries of the baseline, for these targets, are no longer found."""
     seed: int | None = None
+    notes: tuple[str, ...] = ()
+    """What had to be assumed or left out."""
 
     @property
     def passed(self) -> bool:

@@ -1,0 +1,97 @@
+"""`numerics lint`"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numerics._errors import NumericsError
+from numerics.cli import common
+from numerics.reporting.documents import plain, write_document
+from numerics.reporting.text import safe
+
+Targets = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="TARGET...",
+        help="file.py:factory, package.module:factory, hf:NAME, or a .pt2, .onnx, .mlir or TorchScript file.",
+    ),
+]
+Sarif = Annotated[
+    Path | None, typer.Option(metavar="FILE", callback=common.report_file, help="Also write SARIF 2.1.0.")
+]
+Github = Annotated[
+    bool | None,
+    typer.Option("--github/--no-github", help="Also print annotations. The default under GitHub Actions."),
+]
+Baseline = Annotated[Path | None, typer.Option(metavar="FILE", help="Fail only on findings that it lacks.")]
+WriteBaseline = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", callback=common.report_file, help="Accept today's findings, and write them here."
+    ),
+]
+Fix = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="OUT.pt2", callback=common.report_file, help="Write the model with verified rewrites."
+    ),
+]
+
+
+def lint(
+    targets: Targets,
+    backend: common.Backends = None,
+    dtype: common.Dtype = None,
+    policy: common.PolicyName = None,
+    baseline: Baseline = None,
+    write_baseline: WriteBaseline = None,
+    fix: Fix = None,
+    sarif: Sarif = None,
+    github: Github = None,
+    inputs: common.Inputs = None,
+    seed: common.Seed = None,
+    timeout: common.Timeout = None,
+    json: common.Json = None,
+    verbose: common.Verbose = False,
+) -> None:
+    """Hold graphs against a precision policy, without running them."""
+    from numerics.linting import baseline as baselines
+    from numerics.linting.files import is_saved_graph
+    from numerics.linting.linting import Linter
+    from numerics.reporting.annotations import annotation_lines
+    from numerics.reporting.linting import lint_lines
+    from numerics.reporting.sarif import write_sarif
+
+    if fix and (len(targets) > 1 or is_saved_graph(targets[0])):
+        raise NumericsError("--fix rewrites one PyTorch model. Give one factory, .pt2 file or hf:NAME.")
+    fixed = None
+    with common.working() as progress:
+        linter = Linter(backend, dtype, policy, seed, timeout, baseline, progress)
+        if fix:
+            from numerics.passes.fixing import fix_program
+
+            call = linter.load(targets[0], inputs)
+            linter.add_model(call, targets[0])
+            name = linter.destinations[0].backend
+            fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, name, progress)
+        else:
+            linter.add_targets(targets, inputs)
+    report = linter.report(accept_all=write_baseline is not None)
+    common.show(lint_lines(report))
+    if fixed:
+        from numerics.reporting.fixing import fix_lines
+
+        common.show(fix_lines(fixed))
+    if os.environ.get("GITHUB_ACTIONS") == "true" if github is None else github:
+        for line in annotation_lines(report):
+            print(line)
+    if write_baseline and not report.unchecked:
+        baselines.write_baseline(write_baseline, report.baselined)
+        common.show([safe(f"wrote {write_baseline}")])
+    elif write_baseline:
+        common.show([safe(f"{write_baseline} was not written, since a graph is unchecked.")])
+    write_sarif(sarif, report)
+    write_document(json, "lint", {**plain(report), "fix": fixed}, report.seed)
+    raise typer.Exit(common.EXIT_STATUS[report.verdict])

@@ -1,0 +1,56 @@
+"""Targets that are saved graphs. Reading one does not import torch into this process."""
+
+import importlib.util
+import zipfile
+from pathlib import Path
+
+from numerics._errors import NumericsError, TargetError
+from numerics.linting.isolation import read_isolated
+from numerics.linting.readers.building import retype
+from numerics.linting.view import Graph
+
+_READERS = "numerics.linting.readers"
+_ONNX = f"{_READERS}.onnx_model:read_onnx", "onnx"
+_MLIR = f"{_READERS}.mlir_module:read_mlir", "torch_mlir"
+_FORMATS = {".onnx": _ONNX, ".mlir": _MLIR, ".mlirbc": _MLIR}
+_SCRIPTS = (".pt", ".pth", ".ts", ".jit", ".torchscript")
+
+
+def is_saved_graph(target: str) -> bool:
+    path = Path(target)
+    if target.startswith("hf:") or path.suffix.lower() == ".pt2":
+        return False
+    is_named = path.suffix.lower() in (*_FORMATS, *_SCRIPTS) and ".py:" not in target
+    return is_named or _is_script(path)
+
+
+def _is_script(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return False
+
+
+def check_present(target: str) -> None:
+    if not Path(target).is_file():
+        raise TargetError(f"there is no file {target}. Check the path.")
+
+
+def read_saved(path: Path, dtype: str | None, inputs: Path | None, timeout: float) -> Graph:
+    if path.suffix.lower() not in _FORMATS:
+        if not _is_script(path):
+            raise TargetError(
+                f"{path} is not a whole TorchScript module. Save one with torch.jit.save, "
+                "or load the weights in a factory and give file.py:factory."
+            )
+        return read_isolated(f"{_READERS}.torchscript:read_script_file", path, timeout, dtype, inputs)
+    reader, package = _FORMATS[path.suffix.lower()]
+    if inputs is not None:
+        raise NumericsError(f"{path} is linted without inputs. Leave --inputs out.")
+    if importlib.util.find_spec(package) is None:
+        raise NumericsError(f'reading {path} needs {package}; pip install "torch-numerics[cpu-backends]".')
+    graph = read_isolated(reader, path, timeout)
+    if dtype:
+        retype(graph, dtype)
+    return graph

@@ -1,0 +1,320 @@
+"""ONNX files, with their subgraphs, functions and external data."""
+
+import ast
+import functools
+import re
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from numerics._errors import TargetError, summarize
+from numerics.linting.locations import users_frame
+from numerics.linting.readers.aten import add_result, kind_of
+from numerics.linting.readers.building import Builder
+from numerics.linting.readers.onnx_ops import ATEN, FIRST_ONLY
+from numerics.linting.spans import Span, span_of_array
+from numerics.linting.view import NOWHERE, Graph, Node, Place, Shape, extent
+
+Names = MutableMapping[str, Node]
+_SMALL = 64
+"""Tensors up to this size may be shapes or axes, which type inference reads."""
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TRACED_FRAME = re.compile(r"^(\S.*?)\((\d+)\): ", re.MULTILINE)
+_SOURCE_OP = re.compile(r"target=torch\.ops\.([\w.]+)")
+_EXPORT = "Export the model again."
+_RENAMED = {"FLOAT": "float32", "DOUBLE": "float64"}
+
+
+def read_onnx(path: Path) -> Graph:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:
+        raise TargetError(f"{path} is not a whole ONNX model ({summarize(error, 160)}). {_EXPORT}") from error
+    if not (model.ir_version and model.opset_import and model.graph.output):
+        raise TargetError(f"{path} is not a whole ONNX model: it lacks a graph or an opset. {_EXPORT}")
+    try:
+        reader = _Reader(path)
+        return reader.finish("onnx", reader.graph(reader.prepared(model).graph, {}, None))
+    except (IndexError, KeyError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise TargetError(f"{path} is not a valid ONNX model ({summarize(error, 240)}). {_EXPORT}") from error
+
+
+@functools.cache
+def _dtype(number: int) -> str | None:
+    name = onnx.TensorProto.DataType.Name(number)
+    return None if not number else _RENAMED.get(name) or name.lower().replace("float8e", "float8_e")
+
+
+def _type_of(kind: Any) -> tuple[str | None, Shape | None]:
+    which = kind.WhichOneof("value")
+    if which in ("sequence_type", "optional_type"):
+        return _type_of(getattr(kind, which).elem_type)[0], None
+    if which not in ("tensor_type", "sparse_tensor_type"):
+        return which, None
+    tensor = getattr(kind, which)
+    dims = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)
+    return _dtype(tensor.elem_type), dims if tensor.HasField("shape") else None
+
+
+def _place_of(node: Any) -> Place:
+    if not node.metadata_props:
+        frames = (
+            [(file, int(line)) for file, line in _TRACED_FRAME.findall(node.doc_string)]
+            if node.doc_string
+            else ()
+        )
+        scope = (
+            node.name.rpartition("/")[0].strip("/").replace("/", ".") if node.name.startswith("/") else None
+        )
+        return Place(scope, *users_frame(frames)) if frames or scope is not None else NOWHERE
+    facts = {each.key.removeprefix("pkg.torch.onnx."): each.value for each in node.metadata_props}
+    frames = [(file, int(line)) for file, line in _FRAME.findall(facts.get("stack_trace", ""))]
+    source = _SOURCE_OP.search(facts.get("fx_node", ""))
+    return Place(
+        _module(facts.get("name_scopes", "").rpartition(",")[0]),
+        *users_frame(frames[::-1]),
+        source and source[1],
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _module(scopes: str) -> str | None:
+    """The last of the scopes that come before the node's own name."""
+    try:
+        return str(ast.literal_eval(scopes + "]")[-1])
+    except (SyntaxError, ValueError, IndexError, TypeError):
+        return None
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _graphs(attribute.g)
+
+
+class _Reader(Builder):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._spans: dict[str, Span | None] = {}
+        self._lists: dict[Node, list[int]] = {}
+
+    def prepared(self, model: Any) -> Any:
+        """The model with its functions inlined, its weights summed up and dropped, and its types inferred."""
+        self._drop_weights(model.graph)
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        if model.functions:  # Those of another opset are left, and converting them needs types.
+            try:
+                model = onnx.inliner.inline_local_functions(onnx.shape_inference.infer_shapes(model), True)
+            except (RuntimeError, onnx.shape_inference.InferenceError):
+                self.notes.append("some functions could not be converted to the model's opset.")
+        try:
+            return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True)
+        except onnx.shape_inference.InferenceError as error:
+            if re.search("inconsistent type|elem type differs", str(error)):
+                raise ValueError(str(error)) from None
+        try:
+            return onnx.shape_inference.infer_shapes(model)
+        except onnx.shape_inference.InferenceError as error:
+            raise ValueError(str(error)) from None
+
+    def _drop_weights(self, top: Any) -> None:
+        for tensor in (each for graph in _graphs(top) for each in graph.initializer):
+            array = self._array(tensor)
+            if array.size > _SMALL:
+                # The key rides in the tensor, since names repeat between subgraphs and inlining changes them.
+                key = str(len(self._spans))
+                self._spans[key] = span_of_array(array)
+                hollow = {"name": tensor.name, "dims": tensor.dims, "data_type": tensor.data_type}
+                tensor.CopyFrom(onnx.TensorProto(doc_string=f"span {key}", **hollow))
+            elif tensor.external_data:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+
+    def _array(self, tensor: Any) -> np.ndarray:
+        if not onnx.external_data_helper.uses_external_data(tensor):
+            return onnx.numpy_helper.to_array(tensor)  # type: ignore[no-any-return]
+        loaded = (
+            onnx.TensorProto()
+        )  # A message keeps all its memory for life, so the model must not hold the data.
+        loaded.CopyFrom(tensor)
+        try:
+            return onnx.numpy_helper.to_array(loaded, str(self._path.parent))  # type: ignore[no-any-return]
+        except Exception as error:
+            raise TargetError(
+                f"{self._path}: the external data of {tensor.name} cannot be read ({summarize(error, 240)}). "
+                "Put the whole data file beside the model."
+            ) from error
+
+    def _constant(self, name: str, tensor: Any, label: str | None, dims: Sequence[int] | None = None) -> Node:
+        node = Node(
+            name,
+            "constant",
+            "constant",
+            [],
+            _dtype(tensor.data_type),
+            tuple(dims or tensor.dims),
+            label=label,
+        )
+        if (key := tensor.doc_string.removeprefix("span ")) in self._spans and not tensor.raw_data:
+            node.span = self._spans[key]
+        else:
+            array = self._array(tensor)
+            node.span = span_of_array(array)
+            if array.size <= _SMALL and array.dtype.kind == "i":
+                self._lists[node] = array.reshape(-1).tolist()
+        return self.add(node)
+
+    def graph(self, graph: Any, outer: Names, given: Sequence[Node | None] | None) -> list[Node]:
+        names: Names = ChainMap({}, outer) if outer else {}
+        types = {each.name: each.type for each in (*graph.output, *graph.value_info)}
+        for tensor in graph.initializer:
+            label = (
+                None if re.fullmatch(r"(val|scalar_tensor\w*?|onnx::\w+?)_?\d*", tensor.name) else tensor.name
+            )
+            names[tensor.name] = self._constant(tensor.name, tensor, label)
+        for sparse in graph.sparse_initializer:
+            names[sparse.values.name] = self._constant(
+                sparse.values.name, sparse.values, sparse.values.name, sparse.dims
+            )
+        weights = set(names.maps[0] if isinstance(names, ChainMap) else names)
+        for index, port in enumerate(graph.input):
+            if port.name not in weights:
+                bound = given[index] if given and index < len(given) else None
+                names[port.name] = bound or self.add(
+                    Node(port.name, "input", "input", [], *_type_of(port.type), label=port.name)
+                )
+        for node in graph.node:
+            operands = [self._named(names, name) if name else None for name in node.input]
+            names.update(zip(node.output, self._results(node, operands, names, types), strict=False))
+        return [self._named(names, port.name) for port in graph.output]
+
+    def _named(self, names: Names, name: str) -> Node:
+        if name not in names:
+            raise ValueError(f'the value "{name}" is read before any node makes it')
+        return names[name]
+
+    def _results(self, old: Any, operands: list[Node | None], names: Names, types: Any) -> Sequence[Node]:
+        kind, domain, outputs = old.op_type, old.domain, list(old.output)
+        options = {each.name: onnx.helper.get_attribute_value(each) for each in old.attribute}
+        standard = domain in ("", "ai.onnx")
+        if standard and kind == "Constant":
+            return [self._inline_constant(outputs[0], *next(iter(options.items())))]
+        typed = [_type_of(types[name]) if name in types else (None, None) for name in outputs or [""]]
+        op = f"{'onnx' if standard else domain}.{kind}"
+        inputs = [each for each in operands if each]
+        node = Node(old.name or "".join(outputs[:1]), op, op, inputs, *typed[0], _place_of(old))
+        if standard and kind in ("If", "Loop", "Scan"):
+            return self._control_flow(node, kind, operands, options, names)
+        for body in (each for each in options.values() if isinstance(each, onnx.GraphProto)):
+            node.inputs += self.graph(body, names, None)
+        if not _is_defined(kind, "" if standard else domain):
+            node.unknown = f"{op} is not a standard ONNX op"
+        elif standard:
+            self._describe(node, kind, operands, options)
+        if node.dtype is None and not node.unknown and all(each.dtype for each in inputs):
+            node.unknown = "the dtype of this op's result cannot be inferred"
+        if node.kind == "clamp":
+            bounds = [
+                self.literal(options[key], node.dtype) if key in options else None for key in ("min", "max")
+            ]
+            low, high, *_ = *operands[1:], None, None
+            return [self.clamp(node, inputs[0], low or bounds[0], high or bounds[1])]
+        self.add(node)
+        if len(outputs) == 1 or node.kind not in ("select", "topk"):
+            return [node, *(add_result(self, node, index, *typed[index]) for index in range(1, len(outputs)))]
+        node.shape = None
+        return [add_result(self, node, index, *each) for index, each in enumerate(typed)]
+
+    def _inline_constant(self, name: str, key: str, value: Any) -> Node:
+        if key == "sparse_value":
+            return self._constant(name, value.values, None, value.dims)
+        if key != "value":
+            dtype = np.float32 if "float" in key else np.int64 if "int" in key else object
+            value = onnx.numpy_helper.from_array(np.array(value, dtype))
+        return self._constant(name, value, None)
+
+    def _describe(self, node: Node, kind: str, operands: list[Node | None], options: dict[str, Any]) -> None:
+        name = ATEN.get(kind)
+        reduces = kind.startswith("Reduce")
+        node.inputs = node.inputs[:1] if reduces or (name or kind) in FIRST_ONLY else node.inputs
+        if kind == "Cast":
+            node.dtype = _dtype(options["to"])
+        elif kind == "CastLike":
+            node.dtype = node.dtype or (operands[1].dtype if operands[1] else None)
+        if name is None:
+            return
+        node.aten = f"aten.{name}"
+        node.kind = kind_of(node.aten)
+        first = node.inputs[0]
+        if len(node.inputs) < {"where": 3, "arange": 3, "sub": 2, "div": 2}.get(node.kind, 1):
+            raise ValueError(f"the {kind} node {node.name} lacks an input")
+        if reduces or name in ("cumsum", "argmax", "argmin", "topk", "softmax", "log_softmax"):
+            default = None if reduces else 0 if name.startswith("arg") else -1
+            axes = options.get("axes", options.get("axis", default))
+            if len(operands) > 1 and operands[1] and name != "topk":
+                axes = self._lists.get(operands[1], "unknown")
+            node.terms = extent(first.shape, axes)
+            if reduces and first.size and node.size:
+                node.terms = first.size // node.size
+        if kind == "ReduceSumSquare":
+            node.inputs = [self.derived(node, "mul", [first, first], "aten.mul")]
+        elif kind == "ConstantOfShape":
+            fill = options.get("value") or onnx.numpy_helper.from_array(np.zeros(1, np.float32))
+            node.inputs = [self._constant(node.name, fill, None)]
+        elif name == "size":
+            node.inputs = []
+        elif kind == "Pad":
+            node.inputs = [first, *filter(None, operands[2:3])]
+        elif kind.startswith("Scatter"):
+            node.inputs, reduction = (
+                node.inputs[::2],
+                options.get("reduction", b"none").decode(errors="replace"),
+            )
+            node.options = {"reduce": reduction}
+            node.kind = node.kind if reduction in ("add", "mul") else "join"
+            node.accumulator = node.dtype if reduction in ("add", "mul") else None
+        elif kind == "Attention" and "softmax_precision" in options:
+            node.accumulator = _dtype(options["softmax_precision"])
+        elif name.endswith("_norm") and not reduces:
+            node.options = {"eps": options.get("epsilon", 1e-5), "stash_type": True}
+            if kind in ("LayerNormalization", "RMSNormalization") or "stash_type" in options:
+                stash = _dtype(options.get("stash_type", onnx.TensorProto.FLOAT))
+                if stash == "float64" != node.dtype:  # The op widens its data, as a pair of casts would.
+                    wide = self.derived(node, "to", [first], "aten._to_copy")
+                    wide.dtype, node.inputs[0] = stash, wide
+                node.accumulator = None if node.dtype == "float64" and "stash_type" not in options else stash
+
+    def _control_flow(
+        self, node: Node, kind: str, operands: list[Node | None], options: dict[str, Any], names: Names
+    ) -> Sequence[Node]:
+        if kind == "If":
+            arms = [self.graph(options[key], names, None) for key in ("then_branch", "else_branch")]
+            return self.either(node.op, arms, node.place)  # type: ignore[no-any-return]
+        skipped = 2 if kind == "Loop" else 0
+        states = operands[skipped : len(operands) - options.get("num_scan_inputs", 0)]
+        carried = [self.carried(node.op, each) for each in states]
+        slices = [
+            each and add_result(self, each, 0, each.dtype, None) for each in operands[skipped + len(states) :]
+        ]
+        counters = [
+            self.add(Node("", node.op, "carry", [], dtype, ())) for dtype in ("int64", "bool")[:skipped]
+        ]
+        start = len(self.nodes)
+        returned = self.graph(options["body"], names, [*counters, *carried, *slices])[skipped // 2 :]
+        first, last = operands[0], operands[-1]
+        trips = (first and first.value) if kind == "Loop" else (last and last.shape and last.shape[0])
+        self.close_loop(start, carried, returned, int(trips) if trips and trips < 2**62 else None)  # type: ignore[operator,arg-type]
+        return returned
+
+
+@functools.cache
+def _is_defined(kind: str, domain: str) -> bool:
+    return bool(onnx.defs.has(kind, domain))

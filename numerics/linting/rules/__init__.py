@@ -1,0 +1,1 @@
+"""One file for each rule. A file here registers itself."""

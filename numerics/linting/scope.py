@@ -1,0 +1,106 @@
+"""What a rule is given: a graph, how its nodes hang together, and what the policy says of each."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numerics._formats import FLOATS
+from numerics.linting.devices import Destination
+from numerics.linting.propagation import span_from_inputs
+from numerics.linting.view import KEEPS_VALUES, MOVES_VALUES, Graph, Node
+from numerics.policy.loading import load_policy
+from numerics.policy.lookup import Policy
+from numerics.policy.ops import op_class
+from numerics.policy.rules import Decision, Site
+
+_REACH = 64
+"""How many nodes a search around one node may visit. This keeps the time linear in the graph."""
+_EAGER_READERS = ("exported", "torchscript")
+
+
+@dataclass(frozen=True)
+class Hit:
+    """What a rule yields."""
+
+    node: Node
+    message: str
+    remedy: str
+    mild: bool = False
+    """A warning, where the rule's own severity is higher."""
+    by_device: bool = False
+    """Whether the graph is sound, and the way that the device runs it is not."""
+    related: tuple[Node, ...] = ()
+    """Other nodes of the same fault, at which a lowering may show it."""
+
+
+class Scope:
+    def __init__(
+        self, graph: Graph, policy: Policy, destination: Destination, model: "Scope | None" = None
+    ) -> None:
+        """Where `graph` is a lowering, `model` is what it was lowered from."""
+        self.graph, self.nodes, self.model = graph, graph.nodes, model
+        self.policy, self.destination = policy, destination
+        self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        self._roots: dict[Node, Node] = {}
+        self._kinds: dict[str, list[Node]] = {}
+        for node in graph.nodes:
+            if node.inputs:
+                node.span = node.span or span_from_inputs(node)
+                for each in dict.fromkeys(node.inputs):
+                    self.users[each].append(node)
+                if node.kind in KEEPS_VALUES:
+                    self._roots[node] = self.root(node.inputs[0])
+            self._kinds.setdefault(node.kind, []).append(node)
+
+    def of_kind(self, *kinds: str) -> list[Node]:
+        return [node for kind in kinds for node in self._kinds.get(kind, ())]
+
+    def root(self, node: Node) -> Node:
+        """The node whose values this one only casts or reshapes."""
+        return self._roots.get(node, node)
+
+    def uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
+        """Each op that computes with the node's values, with the operand that they arrive as."""
+        pending, budget = [node], _REACH
+        for operand in pending:
+            for user in self.users[operand]:
+                if (budget := budget - 1) < 0:
+                    return
+                if user.kind in MOVES_VALUES:
+                    pending.append(user)
+                else:
+                    yield user, operand
+
+    def class_of(self, node: Node) -> str | None:
+        return self.policy.class_of(node.aten) if node.aten else None
+
+    def required(self, key: str, node: Node, dtype: str, role: str = "require") -> Decision[Any]:
+        """The policy's setting for data of `dtype`. The model's op counts before what it was lowered to."""
+        for op in filter(None, (node.place.source_op, node.aten or node.op)):
+            if (decision := self.policy.setting(role, key, self._site(node, op, dtype))).origin:
+                break
+        return decision
+
+    def modelled(self, key: str, node: Node, dtype: str) -> Decision[Any]:
+        """What the device does at the node, or may choose to do."""
+        device = self._device if node.aten and dtype in FLOATS else None
+        if device is None or (device is not self.destination.device and not self._runs_eagerly(node)):
+            return Decision(None)
+        conditions = self.destination.choices | node.options.get("traits", frozenset())
+        return device.setting(
+            "model", key, replace(self._site(node, node.aten, dtype), conditions=conditions)
+        )
+
+    @functools.cached_property
+    def _device(self) -> Policy | None:
+        if self.destination.device or self.graph.reader not in _EAGER_READERS:
+            return self.destination.device
+        return load_policy("pytorch-cpu")
+
+    def _runs_eagerly(self, node: Node) -> bool:
+        """With no backend, a model runs on the CPU. Compilers add into the tensor itself as the CPU does."""
+        return self.destination.backend is None or op_class(node.aten) == "scatter"
+
+    def _site(self, node: Node, op: str, dtype: str) -> Site:
+        return Site(op, dtype, self.destination.backend, node.place.module, node.place.occurrence)
