@@ -192,7 +192,7 @@ def test_the_shipped_files_name_only_real_cases():
 
 def test_a_case_that_cannot_be_built_still_has_a_row(run, pytester):
     pytester.makepyfile(
-        test_cases="from pytest import mark\n@mark.numerics_case('a', 'half')\ndef test(check_numerics): 1 / 0"
+        test_cases="from pytest import mark\n@mark.numerics_case('a', 'f16')\ndef test(check_numerics): 1 / 0"
     )
     (row,) = run().rows.values()
     assert (row["verdict"], row["dtype"]) == ("inconclusive", "float16")

@@ -81,15 +81,19 @@ def _exportable_flags() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
+    # With any handler here, and pytest adds its own, torch prints every graph that it traces into a record.
+    trace = logging.getLogger("torch.__trace")
+    before, handlers = logging.root.manager.disable, trace.handlers
     with warnings.catch_warnings():
         warnings.simplefilter("default" if is_verbose() else "ignore")
         if not is_verbose():
             logging.disable(logging.ERROR)
+            trace.handlers = [each for each in handlers if not type(each).__module__.startswith("_pytest")]
         try:
             yield
         finally:
             logging.disable(before)
+            trace.handlers = handlers
 
 
 @contextlib.contextmanager

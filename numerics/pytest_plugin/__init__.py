@@ -12,23 +12,24 @@ from numerics.pytest_plugin.summary import Summary
 if TYPE_CHECKING:
     from numerics.pytest_plugin.checking import Checker
 
+_MARKERS = (
+    "numerics_known_failure(reason, backend=None, dtype=None, stage='compare'): "
+    "check_numerics is expected not to pass there.",
+    "numerics_accept(reason): accept a portability or sensitivity flag on this test.",
+    "numerics_case(name, dtype, op=None): a suite case: it tests the backend, not the model.",
+    "numerics_core: a small suite case.",
+    "numerics_sample: one of a few suite cases from every family, for a quick run on a compiled backend.",
+    "pretrained: downloads a pretrained model from Hugging Face.",
+)
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "numerics_known_failure(reason, backend=None, dtype=None, stage='compare'): "
-        "check_numerics is expected not to pass there.",
-    )
-    config.addinivalue_line(
-        "markers", "numerics_accept(reason): accept a portability or sensitivity flag on this test."
-    )
-    config.addinivalue_line(
-        "markers", "numerics_case(name, dtype, op=None): a suite case: it tests the backend, not the model."
-    )
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
     if not hasattr(config, "workerinput"):
         options.check_options(config)
         config.pluginmanager.register(Summary(config), "numerics-summary")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from numerics._errors import NumericsError
+from numerics._files import shipped
 from numerics._formats import float_name
 
 
@@ -35,6 +36,18 @@ def suite_case(item: pytest.Item) -> SuiteCase | None:
 def backend_of(item: pytest.Item) -> str | None:
     name = getattr(getattr(item, "callspec", None), "params", {}).get("numerics_backend")
     return None if name is None else str(name)
+
+
+def is_shipped(item: pytest.Item) -> bool:
+    return item.path.parent.resolve() == shipped("suites").resolve()
+
+
+def case_of(item: pytest.Item, backend: str) -> str:
+    """The test's id without its backend. That of a shipped case does not depend on where pytest runs."""
+    nodeid = item.nodeid
+    if is_shipped(item):
+        nodeid = f"suites/{item.path.name}::{nodeid.partition('::')[2]}"
+    return split_id(nodeid, (backend,))[0]
 
 
 def split_id(nodeid: str, backends: tuple[str, ...]) -> tuple[str, str | None]:

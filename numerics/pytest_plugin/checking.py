@@ -19,7 +19,7 @@ from numerics.policy.loading import PolicyLike
 from numerics.portability.records import UNKNOWN, Finding
 from numerics.program.capture import Call
 from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
-from numerics.pytest_plugin.cases import split_id, suite_case
+from numerics.pytest_plugin.cases import case_of, suite_case
 from numerics.pytest_plugin.portability import CASE_FINDINGS
 from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
 from numerics.reporting.comparison import result_lines
@@ -46,7 +46,7 @@ class Checker:
         ):
             pytest.skip(f"{backend}: {reason}")
         self._names = {backend, found.name, Path(backend).name}
-        self._case = split_id(item.nodeid, (backend,))[0]
+        self._case = case_of(item, backend)
         self._notes = Notes(
             op=self._suite.op if self._suite and self._suite.op else function_of(self._case),
             name=self._suite.name if self._suite else None,

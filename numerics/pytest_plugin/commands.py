@@ -8,7 +8,7 @@ import pytest
 
 from numerics._files import shipped
 from numerics.pytest_plugin import options
-from numerics.pytest_plugin.cases import SuiteCase
+from numerics.pytest_plugin.cases import SuiteCase, is_shipped
 
 
 def replay(item: pytest.Item, backend: str, *more: str) -> str:
@@ -26,7 +26,7 @@ def replay(item: pytest.Item, backend: str, *more: str) -> str:
 
 def diagnose(item: pytest.Item, backend: str, case: SuiteCase | None) -> str:
     """A shipped case is a target of the command line. Any other is built by its test."""
-    if case is None or item.path.parent.resolve() != shipped("suites").resolve():
+    if case is None or not is_shipped(item):
         return replay(item, backend, "--numerics-diagnose")
     package = "numerics.suites" if (shipped("suites").parent / "__init__.py").exists() else "suites"
     target = f"{package}.targets:" + quote(f"{case.name}-{case.dtype}", safe="/+").replace(".", "%2E")

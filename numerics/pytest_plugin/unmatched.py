@@ -9,7 +9,7 @@ import pytest
 from numerics._errors import NumericsError
 from numerics._files import shipped
 from numerics.pytest_plugin import transport
-from numerics.pytest_plugin.cases import backend_of, split_id, suite_case
+from numerics.pytest_plugin.cases import backend_of, case_of, suite_case
 
 if TYPE_CHECKING:
     from numerics.pytest_plugin.known import Source
@@ -50,7 +50,7 @@ class Unmatched:
         from numerics.pytest_plugin.known_files import fits
 
         items = [each for found in self._children.values() for each in found if isinstance(each, pytest.Item)]
-        ids = [split_id(each.nodeid, (name,))[0] for each in items if (name := backend_of(each))]
+        ids = [case_of(each, name) for each in items if (name := backend_of(each))]
         cases = set()
         for each in items:
             with contextlib.suppress(NumericsError):  # A wrong mark fails its own test.
@@ -77,7 +77,8 @@ class Unmatched:
         """Whether this run would have seen such a test, if there were one."""
         file, *parts = nodeid.partition("[")[0].split("::")
         if file not in self._children:
-            return "*" not in file and not (self._config.rootpath / file).exists()
+            roots = self._config.rootpath, shipped("suites").parent
+            return "*" not in file and not any((root / file).exists() for root in roots)
         parent = file
         for part in parts[:-1]:
             inner = f"{parent}::{part}"
