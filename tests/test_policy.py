@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,11 @@ import torch
 from numerics import NumericsError, load_policy
 from numerics.policy.loading import shipped_policies
 from numerics.policy.ops import op_class, op_name
+from numerics.policy.schema import TABLES, PolicyFile
 
+from .doubles import ROOT
+
+EVERY_KEY = ROOT / "tests" / "data" / "policy-schema-1.toml"
 SUMS = ["sum", "mean", "var", "std", "layer_norm", "group_norm", "linalg_vector_norm", "softmax", "cumsum"]
 SUMS += ["matmul", "linear", "conv2d", "scaled_dot_product_attention"]
 
@@ -113,7 +118,9 @@ def test_the_extending_file_wins_and_is_remembered(policy_file):
     assert (decision.value, decision.origin.file, decision.origin.line) == ("float64", str(path), 4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1"]
+)
 def test_files_as_people_save_them(tmp_path, encoding):
     text = '# café\r\nSchema = 1\r\nEXTENDS = " Strict"\r\n[Gate.FP16]\r\nRelative-L2 = 0.5\r\n[[Rule]]\r\n'
     text += 'Op = "torch.ops.aten.MEAN"\r\nDType = ["Half", "torch.bfloat16"]\r\nAccumulate = "F64"\r\n'
@@ -144,7 +151,22 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ('[[rule]]\ncompute = "float32"', ['role = "apply"']),
         ("[rule]\nulp = 1", ["[[rule]]"]),
         ("[[rule]\n", ["not valid TOML", "line 2"]),
-        ("x = " + "[" * 5000, ["nested"]),
+        pytest.param("x = " + "[" * 5000, [":2", "32 levels"], id="brackets"),
+        pytest.param("a." * 1_000_000 + "a = 1", ["32 levels"], id="dotted-key"),
+        pytest.param("#" * 2**22, ["4 MiB"], id="size"),
+        pytest.param("[[rule]]\n" * 20_001, ["20,000 rules"], id="rules"),
+        pytest.param("[[rule]]\nop = '" + "a" * 5000 + "'", ["4,096 characters"], id="text"),
+        pytest.param("[[rule]]\nop = [" + "'meen', " * 50_000 + "]", ["and more"], id="many-slips"),
+        ('extends = "~nobody-here/a.toml"', ["no policy file"]),
+        ("[gate.half]\ncosine = 0.5\n[gate.fp16]\ncosine = 0.9", ['"float16" is given twice']),
+        ('[coverage]\nforbid_fallback = ["meen"]', [":3 [coverage]", '"aten.mean"']),
+        ('[lint.severity]\nf64-upcats = "off"', [":3 [lint.severity]", 'Did you mean "f64-upcast"']),
+        ('[lint.severity]\nf64-upcast = "warn"', ['Did you mean "warning"']),
+        ('[[lint.suppress]]\nreason = "x"\nrule = "needles-f64"', [":4 suppression 1", '"needless-f64"']),
+        ('[[lint.suppress]]\nreason = "x"\nop = "aten.meen"', ['"aten.mean"']),
+        ('[[lint.suppress]]\nrule = "f64-upcast"\nreason = " "', [":2", "needs a reason"]),
+        ('[[lint.suppress]]\nreason = "x"', ["every finding"]),
+        ('[lint.suppress]\nreason = "x"', ["[[lint.suppress]]"]),
     ],
 )
 def test_errors_name_the_place_and_the_remedy(policy_file, text, words):
@@ -168,6 +190,70 @@ def test_a_cycle_is_an_error_and_a_diamond_is_not(policy_file):
     with pytest.raises(NumericsError, match="cycle"):
         load_policy(policy_file('extends = "b.toml"', "a.toml"))
     assert len(load_policy(policy_file('extends = ["strict", "relaxed"]')).files) == 4
+
+
+def test_pasted_text_is_mended_outside_strings(policy_file):
+    text = (
+        'description = "True\u00a0\u201cas is\u201d"\nextends\u00a0=\u00a0\u201cstrict\u201d\n'
+        + " " * 100_000
+    )
+    policy = load_policy(
+        policy_file(text + '\n[[rule]]\nbackend = " SIM:TensorRT"\ntf32 = True # TRUE\n\x1a')
+    )
+    assert policy.description == "True\u00a0\u201cas is\u201d"
+    assert "policies/strict.toml" in policy.files
+    assert policy.tolerance("mm", "float32", backend="sim:tensorrt").tf32
+
+
+def test_every_key_of_schema_1_still_opens(cli):
+    written = set(re.findall(r"\w+(?= =|\]|\.)", EVERY_KEY.read_text()))
+    assert {key for table in (PolicyFile, *TABLES.values()) for key in table.accepted_keys()} <= written
+    policy = load_policy(EVERY_KEY)
+    assert policy.tables["coverage.forbid_fallback"].value == ("aten.matmul",)
+    assert policy.class_of("library.fused.default") == "pointwise"
+    shown = cli("policy", "show", EVERY_KEY)
+    assert "lint.severity.f64-upcast" in shown.out
+    assert "It runs once." in shown.out
+    assert shown.json["suppressions"][0]["origin"]["line"] == 27
+
+
+def test_lint_settings_are_inherited_with_their_origins(policy_file):
+    entry = '[[lint.suppress]]\nreason = "{}"\nrule = "F64_Upcast"\n'
+    base = policy_file(
+        '[lint.severity]\nf64-upcast = "off"\nunfused-log = "Note"\n' + entry.format("a"), "b.toml"
+    )
+    policy = load_policy(
+        policy_file('extends = "b.toml"\nlint.severity.F64_upcast = "warning"\n' + entry.format("b"))
+    )
+    assert (policy.severity("f64-upcast").value, policy.severity("f64-upcast").origin.line) == ("warning", 3)
+    assert (policy.severity("unfused-log").value, policy.severity("unfused-log").origin.file) == (
+        "note",
+        str(base),
+    )
+    assert policy.severity("needless-f64").origin is None
+    assert [each.reason for each in policy.suppressing("f64-upcast")] == ["b", "a"]
+    assert policy.suppressing("needless-f64") == []
+
+
+@pytest.mark.parametrize(
+    ("key", "pattern", "hit", "miss"),
+    [
+        ("op", "layer_norm", "aten.native_layer_norm.default", "aten.group_norm.default"),
+        ("op", "aten::mean", "aten.mean.dim", "aten.nanmean.default"),
+        ("op", "cast", "onnx.Cast", "onnx.CastLike"),
+        ("op", "arith.*", "arith.extf", "linalg.generic"),
+        ("op", "aten::Int", "aten.Int.Tensor", None),
+        ("module", "encoder.*.norm", "encoder.3.norm.inner", "encoder.3.normal"),
+        ("file", "models/rope.py", "/home/a/models/rope.py", "/home/a/my_models/rope.py"),
+        ("file", "./vendor/", "vendor/deep/net.py", "vendored/net.py"),
+        ("file", "*.onnx", "build/net.onnx", "net.onnx.py"),
+    ],
+)
+def test_what_a_suppression_selects(policy_file, key, pattern, hit, miss):
+    policy = load_policy(policy_file(f'[[lint.suppress]]\nreason = "x"\n{key} = "{pattern}"'))
+    for value, count in ((hit, 1), (miss, 0)):
+        where = {"files": [value]} if key == "file" else {key: value}
+        assert len(policy.suppressing("f64-upcast", **where)) == count
 
 
 def test_commands(cli, tmp_path):
@@ -196,6 +282,6 @@ def test_commands(cli, tmp_path):
 
 
 def test_policy_commands_do_not_import_torch():
-    code = "import sys, numerics.cli\ntry: numerics.cli.main(['policy', 'check', 'strict'])\n"
+    code = "import sys, numerics.cli\ntry: numerics.cli.main(['policy', 'check', sys.argv[1]])\n"
     code += "except SystemExit as stop: sys.exit(stop.code or 'torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code, EVERY_KEY]).returncode == 0

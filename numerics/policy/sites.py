@@ -8,7 +8,7 @@ from typing import Any
 
 from numerics._formats import FLOATS
 from numerics.policy.lookup import Policy
-from numerics.policy.ops import _aten, lineage, op_class
+from numerics.policy.ops import every_op, lineage, op_class
 from numerics.policy.patterns import telling_names
 from numerics.policy.rules import Rule, Site, backend_matches
 
@@ -97,15 +97,10 @@ def telling_sites(before: Policy, after: Policy, role: str) -> Iterator[tuple[Si
 def telling_ops(named: frozenset[str]) -> list[str]:
     """One op for each way of being selected by these names and by class."""
     kinds: dict[object, str] = {}
-    for op in (*sorted(named), *_every_op(), _UNKNOWN_OP):
+    for op in (*sorted(named), *every_op(), _UNKNOWN_OP):
         places = tuple(name if name in named else None for name in lineage(op))
         kinds.setdefault((op_class(op), any(places) and places), op)
     return list(kinds.values())
-
-
-@functools.cache
-def _every_op() -> list[str]:
-    return [f"aten.{name}.{overload}" for name, overloads in _aten().items() for overload in overloads]
 
 
 def _values(rules: Iterable[Rule], selector: str) -> frozenset[Any]:

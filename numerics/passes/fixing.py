@@ -1,0 +1,134 @@
+"""`lint --fix`: every pass in turn, with each rewrite checked before it is kept."""
+
+import functools
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from numerics._errors import NumericsError, summarize
+from numerics._files import check_writable, write_atomically
+from numerics.backends.execution import Progress, quietly
+from numerics.comparison.records import FAIL
+from numerics.comparison.subject import NoReferenceError
+from numerics.linting.checking import lint_program
+from numerics.linting.records import ERROR
+from numerics.passes.accumulation import find_accumulations
+from numerics.passes.arange import find_ranges
+from numerics.passes.exporting import export, flat_module
+from numerics.passes.judging import Reference, new_findings
+from numerics.passes.norms import find_norms
+from numerics.passes.records import Edit, Fixed
+from numerics.passes.regions import objections
+from numerics.passes.rewrites import Context, Finder, Key, Rewrite, find, module_of, rewritten
+from numerics.passes.zero_dim import find_chains
+from numerics.policy.lookup import Policy
+from numerics.program.capture import Call, CaptureError
+from numerics.program.graph import op_of
+from numerics.program.sources import source_line
+from numerics.program.state import contained
+
+PASSES: dict[str, Finder] = {
+    "resolve_zero_dim": find_chains,
+    "integer_arange": find_ranges,
+    "decompose_norms": find_norms,
+    "set_accumulation": find_accumulations,
+}
+"""In this order, since a range may end in a resolved size, and a decomposed norm may lie in a detour."""
+
+
+def fix_program(
+    call: Call,
+    dtype: str | None,
+    policy: Policy,
+    seed: int,
+    path: Path,
+    backend: str | None = None,
+    progress: Progress = quietly,
+) -> Fixed:
+    """Save the model at `path`, with each rewrite that passes both alone and in the whole program."""
+    if path.suffix.lower() != ".pt2":
+        raise NumericsError(f"--fix writes an exported program, and {path} does not end in .pt2. Rename it.")
+    check_writable(path)
+    with contained(seed):
+        progress("exporting the model to fix")
+        try:
+            program = export(call, dtype)
+            fixer = _Fixer(program, policy, backend, seed)
+        except (CaptureError, NoReferenceError) as error:
+            raise NumericsError(f"no rewrite can be checked, so {path} was not written: {error}.") from error
+        for name, finder in PASSES.items():
+            progress(f"fixing: {name}")
+            program = fixer.improved(program, name, finder)
+        progress(f"saving {path}")
+        content = io.BytesIO()
+        try:
+            torch.export.save(program, content)
+            content.seek(0)
+            problem = fixer.problem(lambda: torch.export.load(content))
+        except Exception as error:
+            problem = summarize(error)
+        if problem:
+            raise NumericsError(
+                f"{path} was not written, since the program does not survive torch.export.save: {problem}. "
+                "Have the model take and return only tensors, numbers, tuples and dicts."
+            )
+        write_atomically(path, content.getvalue())
+        return Fixed(
+            str(path), tuple(fixer.kept), tuple(fixer.rejected), tuple(lint_program(program, policy, backend))
+        )
+
+
+class _Fixer:
+    def __init__(self, original: ExportedProgram, policy: Policy, backend: str | None, seed: int) -> None:
+        self.policy, self.backend, self.seed = policy, backend, seed
+        self.reference = Reference(original, policy, seed)
+        self.findings = lint_program(original, policy, backend)
+        self.kept: list[Edit] = []
+        self.rejected: list[Edit] = []
+
+    def improved(self, program: ExportedProgram, name: str, finder: Finder) -> ExportedProgram:
+        if not (found := find(finder, Context(program, self.policy, self.backend))):
+            return program
+        reasons = objections(program, found, self.reference.feeds, self.policy, self.seed)
+        made = functools.lru_cache(1)(
+            functools.partial(rewritten, program, finder, self.policy, self.backend)
+        )
+        accepted: tuple[Key, ...] = ()
+        waiting = [tuple(key for key in found if key not in reasons)]
+        while waiting:  # All at once, and by halves if that fails.
+            if not (keys := waiting.pop()):
+                continue
+            if not (problem := self.problem(functools.partial(made, accepted + keys))):
+                accepted += keys
+            elif len(keys) == 1:
+                reasons[keys[0]] = problem
+            else:
+                waiting += [keys[len(keys) // 2 :], keys[: len(keys) // 2]]
+        for key, rewrite in found.items():
+            (self.rejected if key in reasons else self.kept).append(_edit(name, rewrite, reasons.get(key)))
+        return made(accepted) if accepted else program
+
+    def problem(self, make: Callable[[], ExportedProgram]) -> str | None:
+        """What speaks against a whole rewritten program."""
+        try:
+            program = make()
+            failed = next(
+                (each for each in self.reference.judge(flat_module(program)) if each.verdict == FAIL), None
+            )
+        except Exception as error:
+            return f"the rewritten program raised {summarize(error, 160)}"
+        if failed:
+            return f"the model's {failed.name} would fail: {failed.reason}"
+        found = new_findings(self.findings, lint_program(program, self.policy, self.backend))
+        return next(
+            (f"it would bring in {each.rule}: {each.message}" for each in found if each.severity == ERROR),
+            None,
+        )
+
+
+def _edit(name: str, rewrite: Rewrite, reason: str | None) -> Edit:
+    node = rewrite.node
+    return Edit(name, op_of(node), rewrite.change, module_of(node), *source_line(node), reason)

@@ -1,0 +1,32 @@
+"""What `lint --fix` did, on the terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from numerics.passes.records import Edit, Fixed
+from numerics.reporting.text import field, safe, source, table
+
+
+def fix_lines(fixed: Fixed) -> list[Text]:
+    kept = f"{len(fixed.kept)} rewrite{'s' * (len(fixed.kept) != 1)}"
+    checked = f"{kept}, checked against the float64 truth" if fixed.kept else "no rewrite"
+    lines = [Text(), safe(f"Wrote {fixed.path} with {checked}.", "bold")]
+    lines += table(("count", "op", "change", "at"), _rows(fixed.kept), indent=2) if fixed.kept else []
+    for each in fixed.rejected:
+        lines.append(field("rejected", f"{each.op} at {_place(each)}, {each.change}: {each.reason}"))
+    left = Counter(each.rule for each in fixed.remaining)
+    return [
+        *lines,
+        field("left", ", ".join(f"{count} {rule}" for rule, count in left.items()) or "no finding"),
+    ]
+
+
+def _place(edit: Edit) -> str:
+    return source(edit.file, edit.line) or edit.module or "the top level"
+
+
+def _rows(edits: Sequence[Edit]) -> list[tuple[object, ...]]:
+    counts = Counter((each.op, each.change, _place(each)) for each in edits)
+    return [(count, *row) for row, count in counts.items()]
