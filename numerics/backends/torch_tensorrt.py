@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from numerics._tensors import results_of
-from numerics.backends.base import Backend, Compiled, Options, is_importable
+from numerics.backends.base import Backend, BackendError, Compiled, Options, is_importable
 from numerics.backends.cuda import missing_gpu, on_device, set_flags
 from numerics.backends.partitions import describe, engines_of, is_work, joined, mark_origins, segment_of
 from numerics.backends.pieces import NotCompiledError
@@ -42,10 +42,10 @@ _WHERE_KNOWN = {
 
 
 def settings_for(options: Options) -> dict[str, Any]:
-    """The settings that every release must take. One switch covers TF32 in matmuls and convolutions."""
+    """The settings that every release must take."""
     return {
         "min_block_size": 1,
-        "disable_tf32": not (options.tf32_matmul and options.tf32_convolution),
+        "disable_tf32": not options.tf32,
         "use_fp32_acc": "float16" not in options.half_accumulation,
         "truncate_double": True,
     }
@@ -58,7 +58,16 @@ def exported_on(program: Program, device: torch.device) -> tuple[ExportedProgram
     mark_origins(module.graph)
     module.recompile()
     inputs = _dense(program.inputs, device)
-    return torch.export.export(module, inputs, strict=False), inputs
+    open_sizes = tuple(_open_sizes(*each) for each in program.ranges()) if program.served else None
+    return torch.export.export(module, inputs, dynamic_shapes=open_sizes, strict=False), inputs
+
+
+def _open_sizes(smallest: tuple[int, ...], largest: tuple[int, ...]) -> dict[int, Any] | None:
+    """Torch-TensorRT reads its profiles from the bounds of the exported sizes."""
+    sizes = enumerate(zip(smallest, largest, strict=True))
+    return {
+        dim: torch.export.Dim.AUTO(min=low, max=high) for dim, (low, high) in sizes if low != high
+    } or None
 
 
 def _dense(tensors: tuple[Tensor, ...], device: torch.device) -> tuple[Tensor, ...]:
@@ -77,7 +86,7 @@ class Compilation:
         self.settings = settings_for(options) | {k: v for k, v in _WHERE_KNOWN.items() if k in self._known}
         # The function takes any keyword and ignores those that it does not know.
         if lost := [k for k in (*self.settings, "arg_inputs", "device", "dryrun") if k not in self._known]:
-            raise RuntimeError(
+            raise BackendError(
                 f"Torch-TensorRT {torch_tensorrt.__version__} has no option {', '.join(lost)}, "
                 "and would ignore it. Install the release that matches this torch"
             )
@@ -103,6 +112,7 @@ class TorchTensorRT(Backend):
     name = "torch-tensorrt"
     packages: ClassVar = {"torch_tensorrt": "torch-tensorrt", "tensorrt": "tensorrt"}
     exports = True
+    dynamic = True
 
     def unavailable(self) -> str | None:
         reason = missing_gpu()
@@ -119,7 +129,7 @@ class TorchTensorRT(Backend):
             import torch_tensorrt  # noqa: F401
         except Exception as error:  # Missing libraries raise a plain Exception.
             cause = " ".join(str(error).split())[:250]
-            raise RuntimeError(f"torch_tensorrt cannot be imported ({cause}). {_INSTEAD}") from None
+            raise BackendError(f"torch_tensorrt cannot be imported ({cause}). {_INSTEAD}") from None
 
     def device(self) -> tuple[torch.device, str]:
         """The device to run on, and its name."""
@@ -138,7 +148,7 @@ class TorchTensorRT(Backend):
             ran.clear()
             outputs = [each.cpu() for each in results_of(module(*_dense(inputs, device)))]
             if len(ran) < details["segments"]:
-                raise RuntimeError(f"only {len(ran)} of its {details['segments']} TensorRT engines ran")
+                raise BackendError(f"only {len(ran)} of its {details['segments']} TensorRT engines ran")
             return outputs
 
         details |= {"device": name, "cuda": torch.version.cuda, "settings": compilation.settings, **flags}
@@ -169,7 +179,7 @@ def _watch_engines(module: fx.GraphModule, planned: int) -> set[nn.Module]:
     # A part that was not built stays a graph module, under an engine's name.
     engines = [each for each in engines_of(module).values() if not isinstance(each, fx.GraphModule)]
     if len(engines) != planned:
-        raise RuntimeError(
+        raise BackendError(
             f"Torch-TensorRT planned {planned} engine{'s' * (planned != 1)} and built {len(engines)}, "
             "so PyTorch would run in their place. Run with -v for its log"
         )

@@ -16,8 +16,12 @@ _LARGEST_K = 3840
 _CASTS = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)
 
 
+def uses_first_result_only(node: fx.Node) -> bool:
+    return [user.args[1] for user in node.users if user.target is operator.getitem and user.users] == [0]
+
+
 def _first_result_only(given: Given) -> bool:
-    return [user.args[1] for user in given["node"].users if user.target is operator.getitem] == [0]
+    return uses_first_result_only(given["node"])
 
 
 def _on_booleans(given: Given) -> bool:
@@ -74,7 +78,7 @@ _NEEDS: list[tuple[str, str, Callable[[Given], bool]]] = [
         lambda given: not given["ceil_mode"] and given.get("divisor_override") is None,
     ),
     (
-        "max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices",
+        "max_pool1d max_pool2d max_pool3d",
         "no ceil_mode and no dilation",
         lambda given: not given["ceil_mode"] and set(given["dilation"]) <= {1},
     ),
@@ -100,6 +104,7 @@ _NEEDS: list[tuple[str, str, Callable[[Given], bool]]] = [
         "sizes that do not depend on data",
         lambda given: len(given["node"].all_input_nodes) == 1,
     ),
+    ("scatter_reduce", "include_self", lambda given: given["include_self"]),
     ("native_dropout", "inference mode", lambda given: given["train"] is False),
     ("rand randn randperm", "no dtype and no layout", _default_options),
     ("scaled_dot_product_attention", "keys and values of one shape, like the queries'", _matching_attention),

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import operator
 from pathlib import Path
 
 import torch
@@ -10,16 +9,17 @@ from torch import Tensor, fx
 
 from numerics._errors import summarize
 from numerics._tensors import results_of
-from numerics._torch import OpOverload
+from numerics._torch import OpOverload, find_op
 from numerics._torch.decomposing import composite_decompositions, registered_decompositions
 from numerics.backends.partitions import is_work
 from numerics.backends.torch_tensorrt import exported_on
-from numerics.coverage.conditions import unmet_need
+from numerics.coverage.conditions import unmet_need, uses_first_result_only
 from numerics.coverage.surveys import ESTIMATED, NoAnswerError, Survey, steps_of
 from numerics.program.graph import Program, op_of
 
 NO_CONVERTER = "no converter"
 _TABLE = Path(__file__).with_name("torch_tensorrt_ops.json")
+_COMPLEX = "Torch-TensorRT rewrites complex arithmetic, and can fail at it, so expect other counts there"
 _IDENTITIES = ("aten.alias.default", "aten.detach.default", "aten.lift_fresh_copy.default")
 _INDEXED_POOLS = ("aten.max_pool2d_with_indices.default", "aten.max_pool3d_with_indices.default")
 
@@ -51,7 +51,7 @@ def estimate(program: Program) -> Survey:
     refusals: dict[fx.Node, str | None] = {}
     for node in nodes:
         refusals[node] = _refusal(node, refusals)
-    notes = []
+    notes = [_COMPLEX] if any(map(_is_complex, nodes)) else []
     if version.split(".")[:2] != torch.__version__.split(".")[:2]:
         notes.append(f"torch {torch.__version__} takes another release of Torch-TensorRT, which may differ")
     method = f"an estimate for Torch-TensorRT {version}, from a table of its converters and decompositions"
@@ -68,6 +68,8 @@ def _lowered(program: Program) -> fx.Graph:
     for node in list(graph.nodes):
         if op_of(node) in _IDENTITIES:
             node.replace_all_uses_with(node.args[0])
+        elif op_of(node) in _INDEXED_POOLS and uses_first_result_only(node):
+            node.target = find_op(op_of(node).replace("_with_indices", ""))
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))  # Assertions go too.
     return graph
 
@@ -98,18 +100,11 @@ def _refusal(node: fx.Node, earlier: dict[fx.Node, str | None]) -> str | None:
         # Complex ops are rewritten on pairs of reals, unless PyTorch has made their operand.
         from_pytorch = any(_is_complex(each) and earlier.get(each) for each in node.all_input_nodes)
         return "complex tensors" if op not in known.complex or from_pytorch else None
-    if op in _INDEXED_POOLS:
-        if any(user.target is operator.getitem and user.args[1] for user in node.users):
-            return "its converter needs its indices unused"
-    elif op in known.replaced:
-        return None
-    elif op not in known.converted:
+    if op not in known.converted and op not in known.replaced:
         return NO_CONVERTER
-    elif op in known.static_only and any(map(_is_dynamic, (node, *node.all_input_nodes))):
+    if op in known.static_only and any(map(_is_dynamic, (node, *node.all_input_nodes))):
         return "its converter needs shapes that do not depend on data"
-    elif op not in known.conditional:
-        return None
-    need = unmet_need(node)
+    need = unmet_need(node) if op in known.conditional or op in known.replaced else None
     return need and f"its converter needs {need}"
 
 
