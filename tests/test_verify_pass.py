@@ -63,7 +63,7 @@ def transformer(op):
 
 def annotated(op):
     def rewrite(thing: ExportedProgram):
-        retarget(thing.graph, op)
+        retarget(thing.graph, aten.relu_.default if op is same else op)
         return thing
 
     return rewrite

@@ -1,6 +1,7 @@
 """Running a pass, in whichever of the usual shapes its author gave it."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +74,7 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 def _stated_form(function: Callable[..., Any]) -> str | None:
     """What the first parameter's annotation says, or else its name."""
     for first in _parameters(function)[:1]:
-        annotation = str(first.annotation)
+        annotation = re.findall(r"\w+", str(first.annotation))
         by_type = [form for form, kind in _FORMS.items() if kind.__name__ in annotation]
         by_name = [form for form, names in _NAMES.items() if first.name in names]
         return next(iter(by_type), None) or next(iter(by_name), None)

@@ -1,7 +1,6 @@
 """A model as an exported program that is called as the model is, and inputs to check it on."""
 
-import contextlib
-import inspect
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -63,13 +62,14 @@ def export(call: Call, dtype: str | None, dynamic_shapes: Any = None) -> Exporte
 
 
 def _as_forward(function: Callable[..., Any]) -> Callable[..., Any]:
-    """With the function's own argument names. Export records source lines only below a `forward`."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    with contextlib.suppress(TypeError, ValueError):
-        forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    """Export takes the arguments' names from `forward`, and source lines only from frames of that name."""
+    if not isinstance(function, types.FunctionType):
+        return function
+    code = function.__code__.replace(co_name="forward")
+    forward = types.FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    forward.__kwdefaults__ = function.__kwdefaults__
     return forward
 
 

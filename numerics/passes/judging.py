@@ -1,7 +1,6 @@
 """Holding a rewritten graph against the float64 truth of the graph that it came from."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS, OutputResult
 from numerics.comparison.subject import NoReferenceError
 from numerics.linting.records import Finding
 from numerics.passes.exporting import Feed, call_of, feeds_of, flat_module, user_inputs
+from numerics.policy.lint_rules import SEVERITIES
 from numerics.policy.lookup import Policy
 from numerics.program.capture import CaptureError, capture
 from numerics.program.graph import Program, float_dtypes, info, is_op, site_of
@@ -162,13 +162,15 @@ def judge_change(judge: OutputJudge, after: Any, before: Tensor) -> OutputResult
 
 def new_findings(before: Sequence[Finding], after: Sequence[Finding]) -> list[Finding]:
     """A pass renames nodes and ops, so findings are matched by rule, and by module where a node has one."""
-    left = Counter((each.rule, each.severity, each.module or "") for each in before)
-    found = []
-    for each in sorted(after, key=lambda each: not each.module):
-        own = each.rule, each.severity, each.module or ""
-        matches = [own] if each.module else [own, *(key for key in left if key[:2] == own[:2])]
-        if key := next((key for key in matches if left[key]), None):
-            left[key] -= 1
+    left, found = list(before), []
+    for each in sorted(after, key=lambda each: (not each.module, -_weight(each))):
+        alike = [old for old in left if old.rule == each.rule and _weight(old) >= _weight(each)]
+        if matches := [old for old in alike if not each.module or old.module == each.module]:
+            left.remove(min(matches, key=lambda old: (bool(old.module), _weight(old))))
         else:
             found.append(each)
     return found
+
+
+def _weight(finding: Finding) -> int:
+    return SEVERITIES.index(finding.severity)

@@ -17,7 +17,7 @@ from numerics.comparison.comparing import Request
 from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS, worst_verdict
 from numerics.comparison.subject import NoReferenceError
 from numerics.linting.checking import lint_program
-from numerics.linting.records import NOTE
+from numerics.linting.records import ERROR, WARNING, Finding
 from numerics.passes.adapting import Pass, passes_of, run_passes
 from numerics.passes.exporting import export, exported_like, flat_module
 from numerics.passes.judging import Reference, new_findings
@@ -91,7 +91,7 @@ def _verify(exported: ExportedProgram, passes: Sequence[Pass], policy: Policy, s
             result if verdict == FAIL else replace(result, verdict=INCONCLUSIVE, stage="lint", reason=reason)
         )
     result = replace(result, findings=tuple(found))
-    if verdict != FAIL and (first := next((each for each in found if each.severity != NOTE), None)):
+    if verdict != FAIL and (first := next((each for each in found if _violates(each)), None)):
         return replace(
             result,
             verdict=FAIL,
@@ -99,6 +99,11 @@ def _verify(exported: ExportedProgram, passes: Sequence[Pass], policy: Policy, s
             reason=f"it brings in {first.rule} at {first.op}: {first.message}",
         )
     return result
+
+
+def _violates(finding: Finding) -> bool:
+    """Fusing ops into a custom one is what many passes are for, and its values have been judged."""
+    return finding.severity == ERROR or (finding.severity == WARNING and finding.rule != "unknown-op")
 
 
 def _place(error: BaseException) -> str:
