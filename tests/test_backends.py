@@ -1,21 +1,24 @@
+import io
 import os
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from importlib.metadata import EntryPoint
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from numerics import NumericsError, compare, load_policy
-from numerics.backends import cuda, registry
+from numerics.backends import base, cuda, registry
 from numerics.backends.execution import Executor
 from numerics.program.capture import Call, capture
 
 from . import doubles
-from .doubles import EXAMPLES, named, require
+from .doubles import EXAMPLES, ROOT, named, require
 
 BACKENDS = [*registry.backend_names(), "dynamo:aot_eager", named(doubles.honest)]
 
@@ -108,19 +111,81 @@ def test_workers_stay_warm_quiet_and_without_telemetry(monkeypatch, capfd):
 def test_no_worker_outlives_the_command(tmp_path, how):
     notice = tmp_path / "pid"
     command = [sys.executable, "-m", "numerics", "compare", f"{EXAMPLES}:encoder", "-b", named(doubles.hangs)]
-    process = subprocess.Popen(command, env=os.environ | {"HANG_NOTICE": str(notice)}, stderr=subprocess.PIPE)
+    environment = os.environ | {"HANG_NOTICE": str(notice), "TMPDIR": str(tmp_path)}
+    process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)
     while not (notice.exists() and notice.read_text()):
         assert process.poll() is None
         time.sleep(0.1)
+    (scratch,) = tmp_path.glob("numerics-worker-*")
+    (scratch / "model.onnx").write_text("half of it")
     process.send_signal(how)
     assert b"Traceback" not in process.communicate()[1]
     assert process.returncode not in (0, 1)
     for _ in range(100):
-        state = subprocess.run(["ps", "-o", "stat=", "-p", notice.read_text()], capture_output=True).stdout
-        if state[:1] in (b"", b"Z"):
+        # The worker leads a session, which holds all that it started.
+        states = subprocess.run(["ps", "-o", "stat=", "-s", notice.read_text()], capture_output=True).stdout
+        if all(state.startswith(b"Z") for state in states.split()) and not scratch.exists():
             return
         time.sleep(0.1)
-    pytest.fail("the worker is still running")
+    pytest.fail("a process or a file of the worker is left")
+
+
+def test_a_worker_killed_for_memory_says_so_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("HANG_NOTICE", str(tmp_path / "notice"))
+    (result,) = compare(torch.exp, torch.ones(3), backends=f"{ROOT}/tests/shape_models.py:killed").results
+    assert (result.verdict, result.stage) == ("inconclusive", "compile")
+    assert "when memory runs out. Use smaller inputs" in result.reason
+    pid, folder = (tmp_path / "notice").read_text().split(" ", 1)
+    assert not Path(folder).exists()
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
+    assert state[:1] in (b"", b"Z")
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_failed_allocation_is_named(allocate):
+    (result,) = compare(torch.exp, torch.ones(3), backends=lambda *_: allocate(2**58)).results
+    assert result.reason.startswith("it ran out of memory")
+
+
+@pytest.mark.parametrize(
+    ("backend", "extra"),
+    [
+        ("onnxruntime", "cpu-backends"),
+        ("openvino", "cpu-backends"),
+        ("mlir", "cpu-backends"),
+        ("tensorrt",) * 2,
+    ],
+)
+def test_a_missing_backend_names_its_extra(monkeypatch, backend, extra):
+    monkeypatch.setattr(base, "is_importable", lambda module: False)
+    (result,) = compare(torch.exp, torch.ones(3), backends=backend).results
+    assert (result.verdict, result.stage) == ("inconclusive", "load")
+    assert f'pip install "torch-numerics[{extra}]"' in result.reason
+
+
+def test_a_broken_pt2_is_bad_input(cli, tmp_path):
+    path = tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(nn.Linear(64, 64).eval(), (torch.ones(64),)), path)
+    whole, archive = path.read_bytes(), zipfile.ZipFile(io.BytesIO(path.read_bytes()))
+    weights = max(archive.infolist(), key=lambda each: each.file_size).filename
+
+    def rewritten(name, content):
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as copy:
+            for each in archive.namelist():
+                if content is not None or not each.endswith(name):
+                    copy.writestr(each, content if each.endswith(name) else archive.read(each))
+        return data.getvalue()
+
+    torch.save({"weight": torch.ones(2)}, path)
+    at = whole.index(archive.read(weights)) + 100
+    broken = [b"", b"text", whole[: len(whole) // 2], whole[:-10], path.read_bytes()]
+    broken += [rewritten("models/model.json", b"{}"), rewritten(weights, None), rewritten(weights, b"1234")]
+    broken += [whole[:at] + bytes(8) + whole[at + 8 :]]
+    for index, content in enumerate(broken):
+        path.write_bytes(content)
+        run = cli("compare", path, "-b", "cpu")
+        assert (index, run.status, "not a whole exported program" in run.err) == (index, 2, True), run.err
 
 
 def test_falling_back_to_eager_is_no_pass(monkeypatch):

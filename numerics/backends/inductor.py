@@ -1,4 +1,4 @@
-"""Inductor: through `torch.compile`, or as an AOTInductor package where the result is to be kept."""
+"""Inductor: through `torch.compile`, or as an AOTInductor package for a cache or a range of shapes."""
 
 import os
 import shutil
@@ -29,6 +29,8 @@ class Inductor(Dynamo, AheadOfTime):
         return None if _compiler() else "no C++ compiler was found; install one or set CXX"
 
     def compile(self, program: Program, options: Options) -> Compiled:
+        if program.served:  # `torch.compile` would compile again wherever a size is 1.
+            return AheadOfTime.compile(self, program, options)
         with quick_linking():
             return super().compile(program, options)
 

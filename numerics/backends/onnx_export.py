@@ -21,3 +21,8 @@ def export_onnx(program: Program, folder: Path) -> Path:
     path = folder / "model.onnx"
     exported.save(path, external_data=True)
     return path
+
+
+def input_index(name: str) -> int:
+    """The place among the program's inputs of the one that has this name in the file."""
+    return int(name.removeprefix("input"))

@@ -1,6 +1,7 @@
 """From a target on the command line to a model and its inputs."""
 
 import inspect
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -83,6 +84,9 @@ def _load_exported(path: Path, has_inputs: bool) -> Call:
     if not path.is_file():
         raise TargetError(f"there is no file {path}. Check the path.")
     try:
+        with zipfile.ZipFile(path) as archive:  # Torch reads the weights without their checksums.
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} is damaged")
         exported = torch.export.load(path)
     except Exception as error:
         raise TargetError(

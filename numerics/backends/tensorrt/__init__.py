@@ -1,0 +1,101 @@
+"""TensorRT 10 and 11: ONNX export, a strongly typed network, and execution on torch's CUDA tensors."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from numerics.backends.base import AheadOfTime, BackendError, Compiled, Options
+from numerics.backends.cuda import missing_gpu
+from numerics.backends.host import scratch_folder
+from numerics.backends.tensorrt import building
+from numerics.backends.tensorrt.availability import startup_problem
+from numerics.backends.tensorrt.engine import DTYPES, Engine
+from numerics.backends.tensorrt.log import Log, log_of
+from numerics.backends.tensorrt.repro import REPRO
+from numerics.program.graph import Program, float_dtypes, info
+
+_PLAN, _NOTES = "model.plan", "model.json"
+_INSTEAD = "To simulate it on this machine, use --backend sim:tensorrt"
+
+
+class TensorRT(AheadOfTime):
+    name = "tensorrt"
+    packages: ClassVar = {"tensorrt": "tensorrt", "onnx": "onnx", "onnxscript": "onnxscript"}
+    extra = "tensorrt"
+    exports = True
+
+    def unavailable(self) -> str | None:
+        lacking = ", and ".join(filter(None, [super().unavailable(), missing_gpu()]))
+        problem = lacking or startup_problem()
+        return problem and f"{problem}. {_INSTEAD}"
+
+    def repro_source(self, options: Options) -> str | None:
+        dtypes = ", ".join(f'"{name}": {dtype}' for name, dtype in DTYPES.items())
+        return REPRO.format(tf32="set" if options.tf32 else "clear", dtypes=dtypes)
+
+    def load(self) -> None:
+        trt, log = _library()
+        # The parser turns some ONNX ops into plugins, and an engine that has one needs it to load.
+        log.need(trt.init_libnvinfer_plugins(log.logger, ""), "register its plugins")
+
+    def target(self) -> dict[str, Any]:
+        """A plan is tied to the exact version of the library and to the model of GPU."""
+        return {
+            "device": torch.cuda.get_device_name(_device()),
+            "capability": list(torch.cuda.get_device_capability(_device())),
+            "cuda": torch.version.cuda,
+            "tensorrt": _library()[0].__version__,
+            "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
+        }
+
+    def parse(self, program: Program) -> None:
+        """Raise with the parser's messages unless it takes the whole program. Nothing is built."""
+        with scratch_folder() as exported:
+            building.parse(*_library(), program, exported)
+
+    def build(self, program: Program, options: Options, folder: Path) -> None:
+        trt, log = _library()
+        with scratch_folder() as exported:
+            parsed = building.parse(trt, log, program, exported)
+            plan, notes = building.build(trt, log, parsed, program, options)
+            (folder / _PLAN).write_bytes(plan)
+        (folder / _NOTES).write_text(json.dumps(notes))
+
+    def open(self, program: Program, options: Options, folder: Path) -> Compiled:
+        notes = json.loads((folder / _NOTES).read_text())
+        for name, values in notes["shape_inputs"].items():
+            if values != building.shape_values(program, name):
+                raise BackendError(f"the engine was built for other values of {name}")
+        engine = Engine(*_library(), (folder / _PLAN).read_bytes(), notes["outputs"], _device())
+        dtypes = [info(node).dtypes[0] for node in program.outputs]
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            return [_restored(each, dtype) for each, dtype in zip(engine.run(inputs), dtypes, strict=True)]
+
+        details = self.target() | {"flags": notes["flags"]}
+        if any("float64" in float_dtypes(node) for node in program.nodes[:-1]):
+            details["narrowed"] = "float64 ran as float32, since TensorRT has no float64"
+        return Compiled(run, "float32" if program.dtype == "float64" else None, details)
+
+
+def _library() -> tuple[Any, Log]:
+    import tensorrt
+
+    log = log_of(tensorrt)
+    log.clear()
+    return tensorrt, log
+
+
+def _device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _restored(output: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Undo the parser's narrowing of float64, and the exporter's pairs for complex. Other faults must show."""
+    if dtype in (torch.float64, torch.complex128) and output.dtype == torch.float32:
+        output = output.double()
+    return torch.view_as_complex(output.clone()) if dtype is not None and dtype.is_complex else output
