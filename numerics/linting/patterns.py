@@ -55,6 +55,11 @@ def is_mask(scope: Scope, node: Node, scores: set[Node]) -> bool:
     return span.high <= 0 and (fills or node in scores)
 
 
+def is_lost_fill(node: Node, scores: set[Node]) -> bool:
+    """Whether the node is a mask's fill that is infinite already."""
+    return node in scores and node.span is not None and bool(node.span.infinities) and not node.span.largest
+
+
 def _only_scales(scope: Scope, node: Node) -> bool:
     return not any(
         user.kind == "mul" and any(after.kind == "sub" for after, _ in scope.uses(user))
@@ -96,7 +101,12 @@ def float64_regions(scope: Scope) -> list[list[Node]]:
     regions: dict[int, list[Node]] = {}
     for node in members:
         regions.setdefault(region_of[node], []).append(node)
-    return list(regions.values())
+    return [each for each in regions.values() if not all(map(_is_idle, each))]
+
+
+def _is_idle(node: Node) -> bool:
+    """A lone number, such as the zero that a sum starts from."""
+    return node.value is not None or node.kind == "carry"
 
 
 def narrowest_sources(scope: Scope) -> dict[Node, frozenset[str]]:

@@ -84,23 +84,24 @@ class Scope:
 
     def modelled(self, key: str, node: Node, dtype: str) -> Decision[Any]:
         """What the device does at the node, or may choose to do."""
-        device = self._device if node.aten and dtype in FLOATS else None
-        if device is None or (device is not self.destination.device and not self._runs_eagerly(node)):
+        device = self._device(node) if node.aten and dtype in FLOATS else None
+        if device is None:
             return Decision(None)
         conditions = self.destination.choices | node.options.get("traits", frozenset())
         return device.setting(
             "model", key, replace(self._site(node, node.aten, dtype), conditions=conditions)
         )
 
-    @functools.cached_property
-    def _device(self) -> Policy | None:
-        if self.destination.device or self.graph.reader not in _EAGER_READERS:
-            return self.destination.device
-        return load_policy("pytorch-cpu")
+    def _device(self, node: Node) -> Policy | None:
+        """With no backend, a model runs on the CPU. Compilers scatter into the tensor, as that does."""
+        is_eager = self.destination.backend is None and self.graph.reader in _EAGER_READERS
+        if self.destination.device is None and (is_eager or op_class(node.aten) == "scatter"):
+            return self._cpu
+        return self.destination.device
 
-    def _runs_eagerly(self, node: Node) -> bool:
-        """With no backend, a model runs on the CPU. Compilers add into the tensor itself as the CPU does."""
-        return self.destination.backend is None or op_class(node.aten) == "scatter"
+    @functools.cached_property
+    def _cpu(self) -> Policy:
+        return load_policy("pytorch-cpu")
 
     def _site(self, node: Node, op: str, dtype: str) -> Site:
         return Site(op, dtype, self.destination.backend, node.place.module, node.place.occurrence)

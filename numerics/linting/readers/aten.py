@@ -39,6 +39,7 @@ _OPERANDS = frozenset({"self", "other", "input", "value", "fill_value", "s", "a"
 _POSITIONS = frozenset({"index", "indices", "offsets", "out", "size", "shape", "repeats"})
 _GIVES_POSITIONS = frozenset({"max", "min", "topk", "sort", "median", "mode", "kthvalue", "cummax", "cummin"})
 _DIMS = ("dim", "dims")
+_ENDS = (None, 2**63 - 1)
 
 
 @functools.cache
@@ -138,6 +139,8 @@ def _normalize(node: Node, given: Mapping[str, Any]) -> None:
         node.kind = "floor_divide"
     elif kind == "embedding_bag" and given.get("mode") == 2:
         node.options = {**node.options, "reduce": "amax"}
+    elif kind == "select" and given.get("step") == 1 and not given.get("start") and given.get("end") in _ENDS:
+        node.kind, node.inputs = "view", inputs[:1]
     elif kind in ("select", "view"):
         node.inputs = inputs[:1]
     arity = {"where": 3, "sub": 2, "to": 1, "view": 1, "select": 1, "full": 1}.get(node.kind)

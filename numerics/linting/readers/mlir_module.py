@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.passmanager import PassManager
 
 from numerics._errors import TargetError
 from numerics._files import decode
@@ -25,6 +26,7 @@ _MOST_NODES = 2_000_000
 _CONSTANTS = ("arith.constant", "torch.vtensor.literal", "torch.tensor.literal")
 _ATEN = ("torch.aten.", "torch.prim.", "torch.prims.")
 _NO_ARITHMETIC = ("cf.assert", "torch.runtime.assert", "torch.bind_symbolic_shape", "memref.dealloc")
+_PREDICATES = {2: "gt", 3: "ge", 4: "lt", 5: "le", 9: "gt", 10: "ge", 11: "lt", 12: "le"}
 _ALLOCATIONS = ("tensor.empty", "memref.alloc", "memref.alloca", "torch.symbolic_int")
 
 
@@ -33,6 +35,9 @@ def read_mlir(path: Path) -> Graph:
     context = ir.Context()
     torch_dialect.register_dialect(context)
     context.allow_unregistered_dialects = True
+    # Python cannot register tm_tensor, which linalg output uses. Running a pass that needs it loads it.
+    loader = PassManager.parse("builtin.module(func.func(convert-torch-to-tmtensor))", context)
+    loader.run(ir.Module.parse("", context).operation)
     try:
         module = ir.Module.parse(data if data.startswith(_BYTECODE) else decode(data), context)
     except (ir.MLIRError, ValueError) as error:
@@ -211,12 +216,16 @@ class _Reader(Builder):
         node.inputs = list(nodes_in(operands))
         if node.kind in ("view", "select", "softmax") or name == "tensor.pad":
             node.inputs = node.inputs[:1] or [self.literal(operands[0] or 0)]
-        elif node.kind == "size" or name in _ALLOCATIONS:
+        elif node.kind == "size":
             node.inputs = []
+        elif name in _ALLOCATIONS:  # One allocation serves unrelated ops, and must not tie them together.
+            node.inputs, node.dtype = [], None
+        elif node.kind == "where" and len(node.inputs) == 3:
+            _as_clamp(node)
         elif name.startswith("tensor.insert"):
             node.inputs = node.inputs[:2]
         elif name == "arith.cmpf":
-            node.kind = "lt" if _text(op, "predicate").partition(" ")[0] in ("3", "4", "10", "11") else "gt"
+            node.kind = _PREDICATES.get(int(_text(op, "predicate").partition(" ")[0]), name)
         if self._loops is not None and node.kind not in ("select", "size"):
             node.scalar = all(each.scalar for each in node.inputs)
         if name in ("tensor.pad", "tensor.generate"):
@@ -272,6 +281,8 @@ class _Reader(Builder):
                 continue
             if reduced is not None and value.kind in ("add", "mul") and total in value.inputs:
                 _as_reduction(value, total, node, reduced)
+            elif reduced is not None and value.kind == "where" and total in value.inputs:  # As in argmax.
+                value.kind, value.inputs = "join", [each for each in value.inputs[1:] if each is not total]
             dtype, shape, _ = type_of(str(port.type)) if port is not None else (value.dtype, None, False)
             kind = "full" if value.scalar else "view"
             results.append(self.add(Node(node.name, node.op, kind, [value], dtype, shape, node.place)))
@@ -303,3 +314,12 @@ def _as_reduction(step: Node, total: Node, structured: Node, reduced: Shape) -> 
     step.inputs = [each for each in step.inputs if each is not total] or step.inputs
     step.kind, step.op = kind_of(aten), structured.op
     mark_total(step, aten, count_of(reduced))
+
+
+def _as_clamp(node: Node) -> None:
+    """Torch-MLIR writes a clamp as a comparison, and a choice between its operands."""
+    condition, chosen, other = node.inputs
+    if condition.kind in _PREDICATES.values() and {chosen, other} == set(condition.inputs):
+        takes_smaller = condition.kind.startswith("l") == (chosen is condition.inputs[0])
+        node.kind = "minimum" if takes_smaller else "maximum"
+        node.inputs = sorted((chosen, other), key=lambda each: each.scalar)

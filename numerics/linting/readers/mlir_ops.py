@@ -6,7 +6,8 @@ _FORMS = {
     "view": """bufferization.to_buffer bufferization.to_tensor tensor.cast tensor.collapse_shape
         tensor.expand_shape tensor.reshape torch.copy.to_tensor torch.copy.to_vtensor
         torch.prim.unchecked_cast torch.tensor_static_info_cast torch_c.from_builtin_tensor torch_c.from_f64
-        torch_c.from_i1 torch_c.from_i64 torch_c.to_builtin_tensor torch_c.to_f64 torch_c.to_i1 torch_c.to_i64""",
+        torch_c.from_i1 torch_c.from_i64 torch_c.to_builtin_tensor torch_c.to_f64 torch_c.to_i1
+        torch_c.to_i64""",
     "slice": "memref.load tensor.extract tensor.extract_slice tensor.gather",
     "cat": "tensor.concat tensor.from_elements tensor.insert tensor.insert_slice tensor.scatter",
     "full": "tensor.splat",

@@ -6,6 +6,7 @@ from numerics.linting.patterns import (
     describe,
     first_misfits,
     is_kept_wide,
+    is_lost_fill,
     is_mask,
     too_large,
 )
@@ -45,7 +46,7 @@ def constant_overflow(scope: Scope) -> Iterator[Hit]:
     for node in scope.of_kind("constant"):
         if node.span and node.span.infinities and (form := node.format) and form.precision < 24:
             spoiled = any(_spoils(scope, node, user) for user, _ in scope.uses(node))
-            if spoiled and not too_large(node.span, form):
+            if spoiled and not too_large(node.span, form) and not is_lost_fill(node, scores):
                 message = f"{describe(scope, node)} holds infinities, as a cast to {form.name} leaves them."
                 yield Hit(node, message, "Convert the model again, and keep this part wider.")
 

@@ -9,6 +9,8 @@ from numerics.linting.spans import Span
 from numerics.linting.view import Node
 
 _COUNTS = frozenset({"to", "arange", "constant", "add", "sub", "cumsum"})
+_FEW = 16
+"""A floating constant with no more values than this holds magnitudes, even if they are whole."""
 
 
 @rule("inexact-positions", severity="error")
@@ -26,7 +28,8 @@ def inexact_positions(scope: Scope) -> Iterator[Hit]:
     **Allow it** where the numbers are magnitudes, and not identities.
     """
     for node, span, form in first_misfits(scope, _is_inexact):
-        if node.kind in _COUNTS or any(each.is_integer for each in node.inputs):
+        is_ramp = node.kind in _COUNTS and (span.bits is None or span.distinct > _FEW)
+        if is_ramp or any(each.is_integer for each in node.inputs):
             yield _hit(scope, node, span, form)
     for node in scope.nodes:
         if (target := node.format) and not (node.span and _is_inexact(node.span, target)):

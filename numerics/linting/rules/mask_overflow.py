@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from numerics.linting.patterns import before_softmax, first_misfits, is_mask, too_large
+from numerics.linting.patterns import before_softmax, first_misfits, is_lost_fill, is_mask, too_large
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope
 from numerics.linting.spans import MASKING, overflows
@@ -18,7 +18,7 @@ def mask_overflow(scope: Scope) -> Iterator[Hit]:
     It is an error where the fill does not fit the dtype, as -1e9 does not fit float16. It is a warning
     where the fill fits and then overflows: `finfo(float16).min` plus a score below -16, or two masks
     added together. That too is an error where a constant mask covers a whole row. A fill of `-inf` is
-    taken as meant.
+    taken as meant, unless the mask is multiplied by it.
 
     **Why:** a row that is all -inf gives NaN in a softmax, where the finite fill gives a uniform row.
 
@@ -35,6 +35,9 @@ def mask_overflow(scope: Scope) -> Iterator[Hit]:
             message = f"{what} {span.extreme:g}, which overflows {form.name}."
             users = tuple(user for user, _ in scope.uses(node))
             yield Hit(node, message, _INSTEAD, mild=node.kind == "add", related=users)
+    for node in scope.of_kind("constant"):
+        if is_lost_fill(node, scores) and any(user.kind == "mul" for user, _ in scope.uses(node)):
+            yield Hit(node, "a mask is multiplied by an infinite fill, and 0 * inf is NaN.", _INSTEAD)
     for node in scope.nodes:
         if not reported.isdisjoint(node.inputs) and node.span:
             reported.add(node)

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import Any
 
 from numerics._formats import FLOATS, HALVES, is_wider
 from numerics.linting.registry import rule
@@ -87,10 +88,10 @@ def _left_open(scope: Scope, node: Node, dtype: str) -> Hit | None:
 
 def _chains(scope: Scope) -> Iterator[Hit]:
     """A residual stream is no such chain, since other ops read each of its steps."""
-    lengths: dict[Node, int] = {}
+    lengths: dict[Any, int] = {}
     for node in scope.of_kind("add"):
         if node.dtype in HALVES and not node.accumulator and all(each.value is None for each in node.inputs):
-            steps = [each for each in node.inputs if each in lengths and len(scope.users[each]) == 1]
+            steps = [each for each in (_only_read(scope, each) for each in node.inputs) if each in lengths]
             lengths[node] = 1 + max((lengths.pop(each) for each in dict.fromkeys(steps)), default=1)
     for node, length in lengths.items():
         if length >= _CHAIN:
@@ -100,3 +101,12 @@ def _chains(scope: Scope) -> Iterator[Hit]:
                 yield _hit(
                     node, f"a chain of adds keeps the total of {length:,} terms in {node.dtype}", required
                 )
+
+
+def _only_read(scope: Scope, node: Node) -> Node | None:
+    """The node behind any views, if nothing else reads it."""
+    while len(scope.users[node]) == 1:
+        if node.kind != "view":
+            return node
+        node = node.inputs[0]
+    return None
