@@ -61,6 +61,7 @@ def test_each_known_difference_is_flagged_and_its_near_miss_is_not(rows):
 
 MIXED = """
 import functools, os, random, unittest
+from concurrent.futures import ThreadPoolExecutor
 import numpy as np, pytest, torch
 
 def note(name):
@@ -160,6 +161,28 @@ def test_needs_no_dispatch_mode():
 def test_a_case(check_numerics):
     check_numerics(lambda x: x.cumsum(0), torch.ones(4096, 2).half())
 
+def test_a_case_and_more(check_numerics):
+    assert check_numerics(torch.sin, torch.ones(3) / 3).verdict == "pass"
+    assert count() == 4096
+
+def test_in_a_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(count).result() == 4096
+
+@pytest.mark.parametrize("x", [torch.ones(4)])
+def test_writes_to_its_parameter(x):
+    assert x.add_(1).sum() == 8
+
+@pytest.fixture(scope="module")
+def lasting():
+    return torch.nn.Linear(2, 1), torch.Generator().manual_seed(0)
+
+def test_uses_up_a_fixture(lasting):
+    model, generator = lasting
+    model(torch.ones(2)).sum().backward()
+    assert model.bias.grad == 1
+    assert torch.rand(1, generator=generator) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+
 class TestMethods:
     def test_new_self(self):
         assert not hasattr(self, "seen")
@@ -176,10 +199,11 @@ def test_last(breaks_last):
     assert torch.ones(2).sum() == 2
 """
 EXPECTED = {
-    "portable": "untouched fixtures_and_random_numbers shared_first new_self last",
+    "portable": "untouched fixtures_and_random_numbers shared_first new_self last "
+    "writes_to_its_parameter[x0] uses_up_a_fixture",
     "non-portable": "blame_among_bystanders shared_later reruns_left_no_trace backward "
-    "expected_to_fail accepted subtests a_case[cpu] unit",
-    "unknown": "flaky fails_anyway unmodelled complex cached skipped "
+    "expected_to_fail accepted subtests a_case[cpu] a_case_and_more[cpu] unit",
+    "unknown": "flaky fails_anyway unmodelled complex cached skipped in_a_thread "
     "dies_under_simulation needs_no_dispatch_mode",
 }
 
@@ -229,6 +253,9 @@ def test_sum(count):
     x = torch.ones(count, dtype=torch.half)
     assert x.sum() == x.float().sum()
 
+def test_shape():
+    assert torch.ones(3, 2).sum(0).shape == (2,)
+
 def test_no_sum():
     assert torch.ones(1).exp() > 2
 """)
@@ -236,6 +263,7 @@ def test_no_sum():
     assert short(rows, "sensitivity") == {
         "sum[8]": "insensitive",
         "sum[10000]": "sensitive",
+        "shape": "not-applicable",
         "no_sum": "not-applicable",
     }
     assert {outcome for outcome, _ in outcomes} == {"PASSED"}

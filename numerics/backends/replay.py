@@ -91,7 +91,9 @@ class Replay(Backend):
             )
         whole = [run for run in self._runs if run.whole and not run.way]
         own = [run for run in whole if self._is_this_case(run)]
-        if not (related := own or [run for run in whole if _resembles(run, now, flags)]):
+        if not (
+            related := own or [run for run in whole if run.dtype == dtype and _resembles(run, now, flags)]
+        ):
             return f"{where} has no entry for this model and these inputs. Record it where {self.name} runs"
         if not (candidates := [run for run in related if run.dtype == dtype]):
             held = ", ".join(sorted({run.dtype for run in related}))
@@ -103,10 +105,8 @@ class Replay(Backend):
 
 
 def _resembles(run: Run, now: Identity, flags: dict[str, Any]) -> bool:
-    changed = changes(run, now, flags)
-    return "graph" not in changed or (
-        "weights" not in changed and ("inputs" not in changed or now.weights != tensors_digest(()))
-    )
+    same = {"graph", "weights", "inputs"} - set(changes(run, now, flags))
+    return bool(same - {"weights"}) or (bool(same) and now.weights != tensors_digest(()))
 
 
 def _without_folders(case: str) -> str:

@@ -21,7 +21,7 @@ from numerics.portability.watching import Touched
 from numerics.simulation.interception import Use
 
 _CONFIRMATIONS = 3
-_FLAKY = "it is flaky: the same arithmetic does not always give the same outcome"
+_FLAKY = "it is flaky, or cannot run twice: the same arithmetic does not always give the same outcome"
 
 
 class NoAnswerError(Exception):
@@ -87,11 +87,17 @@ def _portability(passed: bool, touched: Touched, rerun: Rerun, real: OnCuda | No
         return Finding(
             UNKNOWN, reason=f"it uses {', '.join(unmodelled)}, which is not modelled", op=unmodelled[0]
         )
+    if touched.unseen:
+        return _out_of_sight(touched)
     if on_cuda is None and (gone := sorted(touched.differing - {use.op for use in trial.uses})):
         return Finding(
             UNKNOWN, reason=f"{gone[0]} did not run again, so its result may be cached", op=gone[0]
         )
     return Finding(PORTABLE, basis)
+
+
+def _out_of_sight(touched: Touched) -> Finding:
+    return Finding(UNKNOWN, reason=f"it runs ops in {min(touched.unseen)}, where they are not simulated")
 
 
 def _blamed(finding: Finding, variant: Variant, trial: Trial, rerun: Rerun) -> Finding:
@@ -130,6 +136,8 @@ def _blamed(finding: Finding, variant: Variant, trial: Trial, rerun: Rerun) -> F
 
 def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Finding:
     """Only the narrowest dtype that the test sums is narrowed, since wider sums are its reference."""
+    if not touched.sums and touched.unseen:
+        return _out_of_sight(touched)
     if not touched.sums:
         return Finding(NOT_APPLICABLE, reason="it uses no modelled op that accumulates")
     if not passed:
@@ -139,6 +147,8 @@ def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Finding:
     try:
         uses = [use for use in rerun(CUDA).uses if use.op in ops and use.dtype == dtype]
         trial = rerun(Variant(narrowed=dtype, only=frozenset(uses)))
+        if trial.passed and uses and rerun(Variant(spoilt=True, only=frozenset(uses))).passed:
+            return Finding(NOT_APPLICABLE, reason=f"it never looks at the values of its {dtype} sums")
         if not uses or (not trial.passed and not rerun(CONTROL).passed):
             raise NoAnswerError("it does not run the same way twice")
     except NoAnswerError as error:

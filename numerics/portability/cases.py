@@ -58,6 +58,8 @@ class CapturedCase:
         )
 
     def _rerun(self, variant: Variant) -> Trial:
+        if variant.spoilt:  # A case is always judged on its values.
+            return Trial(False)
         backend = Sim("sim:pytorch-cuda", self._cuda, adjust=variant.adjustment(), only=variant.only)
         passed = self._passes(backend)
         assert backend.simulation is not None

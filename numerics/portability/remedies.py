@@ -23,4 +23,6 @@ def remedy(use: Use, reordered: bool = False) -> str:
         return f"CUDA uses TF32 here: set torch.backends.{flag}.allow_tf32 = False, or allow an error of 1e-3"
     if use.dtype in HALVES and kind in (*SUMMING, "interpolation", "range"):
         return f"the devices round {use.dtype} at different points: compute this op in float32, or {derive}"
+    if kind == "scatter":
+        return f"CUDA's atomics race: call torch.use_deterministic_algorithms(True), or {derive}"
     return f"the devices differ in the last bits here: {derive}"

@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
 
 from numerics._formats import name_of
 from numerics._tensors import tensors_in
+from numerics._torch import Args, Kwargs, OpOverload
 from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.ops import SUMMING, op_class
-from numerics.simulation.engine import Adjustment
+from numerics.simulation.device import Device
+from numerics.simulation.engine import Adjustment, Simulation
 from numerics.simulation.interception import Use
 from numerics.simulation.kernels.call import OpCall
 
@@ -24,8 +29,13 @@ class Variant:
     """Sums of this dtype get an accumulator that is too narrow."""
     exact: bool = False
     """Each op rounds only its result."""
+    spoilt: bool = False
+    """The ops give NaN, which any test of their values notices."""
     only: frozenset[Use] | None = None
     """Where set, all other ops run on the CPU's own kernels."""
+
+    def simulation(self, cuda: Device) -> Simulation:
+        return (_Spoiling if self.spoilt else Simulation)(cuda, 0, self.adjustment(), self.only, trace=True)
 
     def adjustment(self) -> Adjustment:
         """For one run, since it counts the products that it has reordered."""
@@ -52,6 +62,18 @@ class Variant:
         elif self.order is None or (self.order == "shuffled" and kind != "scatter"):  # Only atomics race.
             return how
         return replace(how, order=self.order or "sequential", variance="two_pass")
+
+
+class _Spoiling(Simulation):
+    def compute(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype, kind: str | None
+    ) -> Any:
+        before = self.rules.total()
+        result = super().compute(op, args, kwargs, dtype, kind)
+        for each in tensors_in(result) if self.rules.total() > before else ():
+            if each.is_floating_point():
+                each.fill_(math.nan)
+        return result
 
 
 CUDA = Variant()

@@ -22,6 +22,8 @@ class Touched:
 
     weak: set[str] = field(default_factory=set)
     """Ops that both devices round more than once."""
+    unseen: set[str] = field(default_factory=set)
+    """Where ops ran that could not be watched."""
 
     def half_precision(self) -> bool:
         """Whether an op may lose more than one rounding of a 16-bit format."""
@@ -32,6 +34,7 @@ class Touched:
         self.unmodelled |= other.unmodelled
         self.sums |= other.sums
         self.weak |= other.weak
+        self.unseen |= other.unseen
 
 
 class Watch(Interceptor):

@@ -62,6 +62,10 @@ class Portability:
 
     def _answer(self, question: str, item: pytest.Item, first: FirstRun) -> Finding:
         if found := item.stash.get(CASE_FINDINGS, {}).get(question):
+            has_own_ops = first.touched.differing and not item.get_closest_marker("numerics_case")
+            if question == "portability" and first.passed and has_own_ops:  # It may assert more by itself.
+                rerun = functools.partial(self._reruns.again, item, first)
+                found = [*found, assessing.portability(True, first.touched, rerun)]
             return max(
                 found,
                 key=lambda each: (

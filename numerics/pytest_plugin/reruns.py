@@ -10,16 +10,18 @@ import pytest
 
 from numerics.portability.assessing import NoAnswerError, Trial
 from numerics.portability.cases import trial_of
+from numerics.portability.rewinding import Snapshot
+from numerics.portability.unseen import noticing_unseen
 from numerics.portability.variants import Variant
 from numerics.portability.watching import Touched, Watch
 from numerics.program.state import RandomState
 from numerics.pytest_plugin import internals
 from numerics.pytest_plugin.forking import apart
 from numerics.simulation.device import Device
-from numerics.simulation.engine import Simulation
 
 Fixture = pytest.FixtureDef[Any]
 _SLOWDOWN, _LEAST_SECONDS = 100, 60
+_CHECK = "check_numerics"
 
 
 @dataclass
@@ -29,6 +31,10 @@ class FirstRun:
     touched: Touched = field(default_factory=Touched)
     wide_fixtures: list[Fixture] = field(default_factory=list)
     """Those that outlive the test and whose values depend on the device."""
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    """The test's parameters and wide fixtures, as it found them."""
+    checked: list[Any] = field(default_factory=list)
+    """What `check_numerics` returned."""
 
     @property
     def passed(self) -> bool | None:
@@ -45,6 +51,24 @@ def outcome(reports: list[pytest.TestReport]) -> bool | None:
     return None if all(each.skipped or each.when == "setup" for each in own) else True
 
 
+class _CheckedOnce:
+    """Stands for `check_numerics`. A case has a verdict of its own, so a rerun only gets its result again."""
+
+    def __init__(self, check: Any, results: list[Any], is_first: bool) -> None:
+        self._check, self._results = check, results
+        self._earlier = [] if is_first else list(results)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if self._earlier:
+            return self._earlier.pop(0)
+        self._results.append(self._check(*args, **kwargs))
+        return self._results[-1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._check, name)
+
+
 class Reruns:
     """A plugin: its hooks put the current mode around a test's set-up and call."""
 
@@ -56,13 +80,20 @@ class Reruns:
         self._states: dict[object, RandomState] = {}
         self._by_fixture: dict[Fixture, Touched] = {}
         self._requests: dict[Fixture, Any] = {}
+        self._wide_values: dict[str, Any] = {}
+        self._checked: list[Any] = []
 
     def first(self, item: pytest.Item, watched: bool = True) -> FirstRun:
         watch = Watch(self._cuda)
         run = self._first = FirstRun(touched=watch.touched)
         self._mode = watch if watched else contextlib.nullcontext()
+        self._checked = run.checked
+        run.snapshot.add(getattr(getattr(item, "callspec", None), "params", None))
+        for name in getattr(item, "fixturenames", ()):
+            run.snapshot.add(self._wide_values.get(name))
         try:
-            run.reports = internals.run_unreported(item)
+            with noticing_unseen(run.touched.unseen):
+                run.reports = internals.run_unreported(item)
         finally:
             self._first, self._mode = None, contextlib.nullcontext()
         return run
@@ -71,11 +102,12 @@ class Reruns:
         """Under `variant`, or with no dispatch mode at all."""
 
         def rerun() -> Trial:
-            simulation = variant and Simulation(self._cuda, 0, variant.adjustment(), variant.only, trace=True)
+            simulation = variant and variant.simulation(self._cuda)
             self._mode, state = simulation or contextlib.nullcontext(), RandomState.now()
             try:
                 with (
                     internals.muted(item.config) as subtests,
+                    first.snapshot.rewound(),
                     internals.rebuilt(first.wide_fixtures, self._requests),
                 ):
                     passed = outcome([*internals.run_unreported(item), *subtests])
@@ -103,6 +135,8 @@ class Reruns:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         self._same_numbers("call")
+        if _CHECK in (arguments := getattr(item, "funcargs", {})):
+            arguments[_CHECK] = _CheckedOnce(arguments[_CHECK], self._checked, self._first is not None)
         try:
             with self._mode:
                 return (yield)
@@ -121,9 +155,13 @@ class Reruns:
         watch.note_in(Touched())
         self._by_fixture[fixturedef], self._requests[fixturedef] = watch.touched, request
         try:
-            return (yield)
+            value = self._wide_values[fixturedef.argname] = yield
         finally:
             watch.note_in(outer)
+        request.addfinalizer(lambda: self._wide_values.pop(fixturedef.argname, None))
+        if self._first is not None:
+            self._first.snapshot.add(value)
+        return value
 
     def _note_fixtures(self, item: pytest.Item, first: FirstRun) -> None:
         for fixture in internals.active_fixtures(item):

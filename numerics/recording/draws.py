@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from numerics._errors import NumericsError
 from numerics._torch import Args, DispatchMode, Kwargs, named_arguments, without_dispatch_modes
 from numerics.backends.recordings.entries import Draw, Drawn, encode
 from numerics.backends.recordings.reading import Recording
@@ -42,9 +43,16 @@ class Draws(DispatchMode):
         held = [(recording, entry) for recording in recordings for entry in recording.drawn]
         self._held = sorted(held, key=lambda each: each[1].case != case)
         self._opened: dict[int, Unpacker] = {}
+        self._damage: NumericsError | None = None
         self._packer = Packer()
         self._noted: dict[str, Draw] = {}
         self.has_work = keep or bool(held)
+
+    def __exit__(self, *exception: Any) -> None:
+        """Damage is reported here, where it cannot be taken for a fault of the code that drew."""
+        super().__exit__(*exception)
+        if self._damage:
+            raise self._damage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -85,7 +93,11 @@ class Draws(DispatchMode):
         if recording is None or entry is None or entry.draws[key].digest == own:
             return None
         if id(entry) not in self._opened:
-            self._opened[id(entry)] = Unpacker(recording.data(entry))
+            try:
+                self._opened[id(entry)] = Unpacker(recording.data(entry))
+            except NumericsError as error:
+                self._damage = error
+                return None
         return self._opened[id(entry)].tensor(entry.draws[key].difference), entry.draws[key].digest
 
     def save(self, sink: Sink) -> None:
