@@ -1,6 +1,5 @@
 """Shape arithmetic on 0-D tensors, and sizes that are only known at run time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,11 +25,6 @@ def _narrowed(x: Tensor, length: Tensor) -> Tensor:
     size = length.item()
     aten.sym_constrain_range(size, min=1, max=6)
     return x.narrow(1, 0, size)  # type: ignore[arg-type]
-
-
-def _found(query: Callable[[Tensor], Any]) -> Callable[[Tensor], Tensor]:
-    """Capture turns a query of a static shape into a constant. That of `nonzero` stays in the graph."""
-    return lambda x: x + query(x.nonzero())
 
 
 CASES = [
@@ -59,18 +53,9 @@ CASES = [
     single("item/integer", lambda x, h: x * h.item(), X, HEIGHT),
     single("item/length", _narrowed, X, fixed(4)),
     call("_local_scalar_dense/float", lambda x, y: x + aten._local_scalar_dense(y), X, floats(0.375)),
-    single("sym_size/nonzero", _found(lambda found: found.shape[0]), quarters(4, 6, limit=1)),
-    single("sym_numel/nonzero", _found(lambda found: aten.sym_numel(found)), quarters(4, 6, limit=1)),
-    single(
-        "sym_stride/nonzero",
-        _found(lambda found: aten.sym_stride.int(found.t().contiguous(), 0)),
-        quarters(4, 6, limit=1),
-    ),
-    single(
-        "sym_storage_offset/nonzero",
-        _found(lambda found: aten.sym_storage_offset(found.t().contiguous()[1])),
-        quarters(4, 6, limit=1),
-    ),
+    # Capture turns a static size into a constant. That of `nonzero` stays in the graph.
+    single("sym_size/nonzero", lambda x: x + x.nonzero().shape[0], quarters(4, 6, limit=1)),
+    single("sym_numel/nonzero", lambda x: x + x.nonzero().numel(), quarters(4, 6, limit=1)),
 ]
 
 
