@@ -14,6 +14,8 @@ import numerics
 from numerics.passes import decompose_norms, fixing, integer_arange, resolve_zero_dim, set_accumulation
 from numerics.passes.rewrites import Rewrite, aten
 from numerics.program.capture import Call
+from numerics.reporting.fixing import fix_lines
+from numerics.reporting.text import as_plain
 
 
 class Of(nn.Module):
@@ -251,6 +253,21 @@ def test_accumulation_comes_down_unless_float64_is_meant(policy_file):
     assert dtypes(set_accumulation(before, accepted), "var") == ["float64"]
 
 
+def test_variance_is_spelled_out_for_mlir():
+    def function(x):
+        pairs = *torch.var_mean(x, (0, -1), keepdim=True), *torch.std_mean(x, 0, unbiased=False)
+        return x.var(), x.std(1, correction=3), *pairs
+
+    def rewrite(program):
+        program = set_accumulation(program, backend="mlir")
+        assert [name for name in ("var", "std", "var_mean", "std_mean") if nodes(program, name)] == []
+        return program
+
+    x = 50 + torch.randn(4, 9, 5)
+    result = numerics.verify_pass(function, (x,), rewrite, dtype="half", dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert result, result.reason
+
+
 def test_passes_take_graph_modules_and_refuse_other_things():
     x = torch.randn(3, 8)
     module = exported(lambda x: x.double().sum().float() * (size(x) * 2).item(), x).module()
@@ -325,6 +342,14 @@ def test_fix_rejects_what_only_the_whole_model_shows(tmp_path, monkeypatch):
     fixed = fix(lambda x: (x + 3, (x + 0).floor()), (torch.ones(8),), tmp_path / "out.pt2")
     assert (len(fixed.kept), len(fixed.rejected)) == (1, 1)
     assert "the model's output[1] would fail" in fixed.rejected[0].reason
+
+
+def test_fix_says_when_the_model_still_fails(tmp_path):
+    fixed = fix(
+        lambda x: (x * 300).pow(2).mean().sqrt() + x.sum(), (torch.ones(8).half(),), tmp_path / "out.pt2"
+    )
+    assert [each.op for each in fixed.kept] == ["aten.sum.default"]
+    assert "already failed" in as_plain(fix_lines(fixed))
 
 
 def test_fix_checks_inside_branches_and_refuses_what_it_cannot_check(tmp_path):

@@ -12,6 +12,7 @@ from numerics._formats import FLOATS, FORMATS, HALVES, is_wider, name_of
 from numerics._tensors import tensors_in
 from numerics._torch import OpOverload, is_mutating, with_arguments
 from numerics.linting.checking import lint_program
+from numerics.linting.devices import destinations
 from numerics.passes.rewrites import (
     Context,
     Emit,
@@ -30,6 +31,7 @@ from numerics.passes.rewrites import (
     value_of,
     with_parts,
 )
+from numerics.passes.variance import in_two_passes
 from numerics.policy.loading import PolicyLike
 from numerics.policy.ops import family
 from numerics.program.graph import op_of
@@ -51,9 +53,18 @@ def find_accumulations(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
         if rewrite := _narrowed(region, context):
             taken.update(rewrite.steps)
             yield rewrite
-    for node in graph.nodes:
-        if node not in taken and _is_plain(node) and (rewrite := _widened(node, context)):
+    # Torch-MLIR computes every variance in float64, whatever it is cast to first.
+    to_mlir = destinations(context.backend, context.policy)[0].lowering == "mlir"
+    for node in (each for each in graph.nodes if each not in taken and _is_plain(each)):
+        if rewrite := (_without_variance(node, context) if to_mlir else None) or _widened(node, context):
             yield rewrite
+
+
+def _without_variance(node: fx.Node, context: Context) -> Rewrite | None:
+    floats = _floats(node)
+    if not floats or floats[0] == "float64" or not (rewrite := in_two_passes(node, "float32")):
+        return None
+    return None if _is_meant(node, floats[0], context) else rewrite
 
 
 def _floats(node: fx.Node) -> list[str]:

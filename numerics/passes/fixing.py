@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from numerics._errors import NumericsError, summarize
 from numerics._files import check_writable, write_atomically
 from numerics.backends.execution import Progress, quietly
-from numerics.comparison.records import FAIL
+from numerics.comparison.records import FAIL, INCONCLUSIVE
 from numerics.comparison.subject import NoReferenceError
 from numerics.linting.checking import lint_program
 from numerics.linting.records import ERROR
@@ -45,23 +45,29 @@ def fix_program(
     policy: Policy,
     seed: int,
     path: Path,
-    backend: str | None = None,
+    backend: str | Sequence[str | None] | None = None,
     progress: Progress = quietly,
 ) -> Fixed:
     """Save the model at `path`, with each rewrite that passes both alone and in the whole program."""
     if path.suffix.lower() != ".pt2":
         raise NumericsError(f"--fix writes an exported program, and {path} does not end in .pt2. Rename it.")
     check_writable(path)
+    backends = [backend] if backend is None or isinstance(backend, str) else list(backend) or [None]
     with contained(seed):
         progress("exporting the model to fix")
         try:
             program = export(call, dtype)
-            fixer = _Fixer(program, policy, backend, seed)
+            fixer = _Fixer(program, policy, backends[0], seed)
         except (CaptureError, NoReferenceError) as error:
             raise NumericsError(f"no rewrite can be checked, so {path} was not written: {error}.") from error
-        for name, finder in PASSES.items():
+        # What a backend needs on top comes last, since the other rewrites may bring it in.
+        rounds = [
+            *((name, backends[0]) for name in PASSES),
+            *(("set_accumulation", each) for each in backends if each),
+        ]
+        for name, target in rounds:
             progress(f"fixing: {name}")
-            program = fixer.improved(program, name, finder)
+            program = fixer.improved(program, name, target)
         progress(f"saving {path}")
         content = io.BytesIO()
         try:
@@ -76,8 +82,11 @@ def fix_program(
                 "Have the model take and return only tensors, numbers, tuples and dicts."
             )
         write_atomically(path, content.getvalue())
+        remaining = {
+            each.node + each.rule: each for name in backends for each in lint_program(program, policy, name)
+        }
         return Fixed(
-            str(path), tuple(fixer.kept), tuple(fixer.rejected), tuple(lint_program(program, policy, backend))
+            str(path), tuple(fixer.kept), tuple(fixer.rejected), tuple(remaining.values()), fixer.notes
         )
 
 
@@ -88,14 +97,15 @@ class _Fixer:
         self.findings = lint_program(original, policy, backend)
         self.kept: list[Edit] = []
         self.rejected: list[Edit] = []
+        self.notes: tuple[str, ...] = ()
+        """Those of the program that was judged last."""
 
-    def improved(self, program: ExportedProgram, name: str, finder: Finder) -> ExportedProgram:
-        if not (found := find(finder, Context(program, self.policy, self.backend))):
+    def improved(self, program: ExportedProgram, name: str, backend: str | None) -> ExportedProgram:
+        finder = PASSES[name]
+        if not (found := find(finder, Context(program, self.policy, backend))):
             return program
         reasons = objections(program, found, self.reference.feeds, self.policy, self.seed)
-        made = functools.lru_cache(1)(
-            functools.partial(rewritten, program, finder, self.policy, self.backend)
-        )
+        made = functools.lru_cache(1)(functools.partial(rewritten, program, finder, self.policy, backend))
         accepted: tuple[Key, ...] = ()
         waiting = [tuple(key for key in found if key not in reasons)]
         while waiting:  # All at once, and by halves if that fails.
@@ -107,20 +117,20 @@ class _Fixer:
                 reasons[keys[0]] = problem
             else:
                 waiting += [keys[len(keys) // 2 :], keys[: len(keys) // 2]]
-        for key, rewrite in found.items():
-            (self.rejected if key in reasons else self.kept).append(_edit(name, rewrite, reasons.get(key)))
+        edits = [_edit(name, rewrite, reasons.get(key)) for key, rewrite in found.items()]
+        self.kept += [each for each in edits if not each.reason]
+        self.rejected += [each for each in edits if each.reason and each not in self.rejected]
         return made(accepted) if accepted else program
 
     def problem(self, make: Callable[[], ExportedProgram]) -> str | None:
         """What speaks against a whole rewritten program."""
         try:
             program = make()
-            failed = next(
-                (each for each in self.reference.judge(flat_module(program)) if each.verdict == FAIL), None
-            )
+            outputs = list(self.reference.judge(flat_module(program)))
         except Exception as error:
             return f"the rewritten program raised {summarize(error, 160)}"
-        if failed:
+        self.notes = tuple(f"{each.name}: {each.reason}" for each in outputs if each.verdict == INCONCLUSIVE)
+        if failed := next((each for each in outputs if each.verdict == FAIL), None):
             return f"the model's {failed.name} would fail: {failed.reason}"
         found = new_findings(self.findings, lint_program(program, self.policy, self.backend))
         return next(

@@ -153,7 +153,13 @@ def judge_change(judge: OutputJudge, after: Any, before: Tensor) -> OutputResult
     if ours is None or theirs is None or ours.nonfinite_mismatches > theirs.nonfinite_mismatches:
         return new
     is_noise = new.conformant and math.isfinite(ours.relative_l2)
-    if is_noise or identical(after, before) or not ours.finite_relative_l2 > 2 * theirs.finite_relative_l2:
+    is_better = ours.nonfinite_mismatches < theirs.nonfinite_mismatches
+    if (
+        is_noise
+        or is_better
+        or identical(after, before)
+        or not ours.finite_relative_l2 > 2 * theirs.finite_relative_l2
+    ):
         return replace(
             new, verdict=INCONCLUSIVE, reason=f"it already failed before the rewrite: {old.reason}"
         )

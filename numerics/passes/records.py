@@ -52,3 +52,5 @@ class Fixed:
     rejected: tuple[Edit, ...]
     remaining: tuple[Finding, ...]
     """What the linter still finds in the saved program, before any lowering."""
+    notes: tuple[str, ...] = ()
+    """Outputs that fail with the rewrites and without, so that only the single rewrites were checked."""

@@ -16,15 +16,14 @@ def fix_lines(fixed: Fixed) -> list[Text]:
     lines += table(("count", "op", "change", "at"), _rows(fixed.kept), indent=2) if fixed.kept else []
     for each in fixed.rejected:
         lines.append(field("rejected", f"{each.op} at {_place(each)}, {each.change}: {each.reason}"))
-    left = Counter(each.rule for each in fixed.remaining)
-    return [
-        *lines,
-        field("left", ", ".join(f"{count} {rule}" for rule, count in left.items()) or "no finding"),
-    ]
+    lines += [field("note", each) for each in fixed.notes]
+    counts = Counter(each.rule for each in fixed.remaining)
+    left = ", ".join(f"{count} {rule}" for rule, count in counts.items()) or "no finding"
+    return [*lines, field("left", f"{left}, before any lowering")]
 
 
 def _place(edit: Edit) -> str:
-    return source(edit.file, edit.line) or edit.module or "the top level"
+    return source(edit.file, edit.line) or (f"module {edit.module}" if edit.module else "the top level")
 
 
 def _rows(edits: Sequence[Edit]) -> list[tuple[object, ...]]:
