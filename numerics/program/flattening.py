@@ -34,7 +34,11 @@ def flatten(
 ) -> Program:
     """`module_names` maps the exported module paths to the user's, where they differ."""
     if _needs_functionalizing(exported.graph_module):
-        exported = exported.run_decompositions({})
+        # instance_norm updates its running statistics, and only its parts say so.
+        op = torch.ops.aten.instance_norm.default
+        hidden = exported.graph.find_nodes(op="call_function", target=op)
+        table = {op: torch.export.default_decompositions()[op]} if hidden else {}
+        exported = exported.run_decompositions(table)
     builder = _Builder(module_names)
     specs, state = exported.graph_signature.input_specs, {**exported.constants, **exported.state_dict}
     placeholders = [node for node in exported.graph.nodes if node.op == "placeholder"]
