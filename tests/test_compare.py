@@ -413,3 +413,42 @@ def test_half_instance_norm_passes_per_op():
         result(nn.InstanceNorm2d(4).eval(), torch.randn(1, 4, 8, 8) + 0.5, dtype="half", per_op=True).verdict
         == "pass"
     )
+
+
+def test_large_values_hide_no_leak_into_zeros():
+    def model(x):
+        return torch.cat([x[:, :1] * 1e6, (x * 3).relu()], 1)
+
+    x = torch.randn(32, 64)
+    assert result(model, x).verdict == "pass"
+    leaky = miscompiling("aten.relu", lambda _, x: F.leaky_relu(x, 1e-3))
+    assert result(model, x, backends=leaky).verdict == "fail"
+
+
+def test_a_result_out_of_range_says_that_no_backend_could_pass():
+    assert "no float16 result can" in result(torch.exp, torch.tensor([1.0, 20]), dtype="half").reason
+
+
+EDGES = {
+    "imaginary-parts": lambda: (torch.fft.fft, torch.randn(3, 1, 31) + 1),
+    "rank-deficient": lambda: (torch.linalg.pinv, torch.randn(6, 2) @ torch.randn(2, 6)),
+    "small-loss": lambda: (lambda x: F.cross_entropy(x, torch.arange(4)), torch.eye(4) * 8),
+    "recurrence": lambda: (lambda x: torch.special.chebyshev_polynomial_t(x, 9), torch.rand(500)),
+    "next-stair": lambda: (
+        lambda x, y: torch.div(x, y, rounding_mode="trunc"),
+        (torch.tensor([1.0, 1e4]), torch.tensor([0.1, 0.3])),
+    ),
+    "running-statistics": lambda: (nn.InstanceNorm1d(3, track_running_stats=True), torch.randn(2, 3, 8)),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_sound_edges_pass(name):
+    found = result(*EDGES[name](), per_op=True)
+    assert (found.verdict, found.reason) == ("pass", None)
+
+
+def test_an_exact_quotient_may_not_slip():
+    below = miscompiling("aten.div", lambda _, x, y: (x / y * (1 - 2**-24)).trunc())
+    args = torch.tensor([6.0, 1e4]), torch.tensor([3.0, 0.3])
+    assert result(lambda x, y: torch.div(x, y, rounding_mode="trunc"), args, backends=below).verdict == "fail"

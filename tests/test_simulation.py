@@ -244,3 +244,16 @@ def test_the_policy_probed_from_mlir_gives_its_wrong_mean(cli, tmp_path):
     comparison = compare(*large_mean(), backends=["mlir", f"sim:{path}"])
     assert [each.verdict for each in comparison.results] == ["fail", "fail"]
     assert comparison.pairs[0].max_abs_error == 0
+
+
+def test_saturating_casts_to_small_integers(model_policy):
+    with simulate(model_policy('class = "cast"\nfloat_to_int = "saturate"')):
+        assert torch.tensor([300.0, -1e20, 5.5]).to(torch.int8).tolist() == [127, -128, 5]
+
+
+def test_a_truncated_quotient_may_come_from_a_reciprocal(model_policy):
+    x = torch.arange(1.0, 200) * 41
+    with simulate(model_policy('op = "div"\ndivide = "reciprocal"')):
+        found = torch.div(x, 41, rounding_mode="trunc")
+    assert torch.equal(found, (x * (1 / 41)).trunc())
+    assert not torch.equal(found, x / 41)

@@ -82,6 +82,8 @@ class OutputJudge:
                 if conformant.holds:
                     break
         reason = "; ".join(check.text for check in (adequate, conformant) if not check.holds and check.text)
+        if not adequate.holds and is_inexact(actual) and self._is_out_of_range(actual):
+            reason += f"; no {name_of(actual.dtype)} result can meet the gate"
         baseline = self.baseline()
         return OutputResult(
             name=self.name,
@@ -95,6 +97,11 @@ class OutputJudge:
             if baseline is None
             else measure(baseline, self.truth_for(baseline)).relative_l2,
         )
+
+    def _is_out_of_range(self, actual: Tensor) -> bool:
+        """Whether even the truth misses the gate once it is rounded to the output's dtype."""
+        best = self.expected.value.to(actual.dtype)
+        return not self.adequacy(best, measure(best, self.expected.value)).holds
 
     def truth_for(self, actual: Tensor) -> Tensor:
         selection, truth = self.expected.selection, self.expected.value

@@ -21,9 +21,15 @@ def without_fill(truth: Tensor) -> Tensor | None:
 
 
 def by_scale(size: Tensor, columns: list[Tensor], least: float) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Ever smaller elements, down to `least`: their sizes, and the same elements of each column."""
+    """Ever smaller elements, down to `least`: their sizes, and the same elements of each column.
+
+    Zeros go along while half of the other elements do. Fewer do not show what noise may flip a ReLU.
+    """
+    nonzero = int(size.count_nonzero())
     while size.numel() and (top := float(size.max()) / _STEP) > least:
         smaller = (size <= top) & (size > 0)
+        if 2 * int(smaller.sum()) >= nonzero:
+            smaller = size <= top
         size, columns = size[smaller], [each[smaller] for each in columns]
         if size.numel():
             yield size, columns

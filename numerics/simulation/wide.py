@@ -30,6 +30,7 @@ _THRESHOLDS = frozenset(
         "threshold",
     )
 )
+_RANK_CUTOFFS = ("linalg_pinv", "linalg_matrix_rank", "linalg_lstsq")
 _BIT_LEVEL = (aten.view.dtype, aten.view_copy.dtype, aten.nextafter.default)
 
 
@@ -86,6 +87,8 @@ def _only_moves(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
 def _pinned(op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> dict[str, Any]:
     """Arguments whose meaning follows the dtype, fixed at what they mean in `dtype`."""
     name = family(str(op))
+    if name in _RANK_CUTOFFS:
+        return _rank_cutoff(op, named_arguments(op, args, kwargs), dtype)
     if name not in ("nan_to_num", "rms_norm", "softmax", "log_softmax") and name not in _THRESHOLDS:
         return {}
     given = named_arguments(op, args, kwargs)
@@ -104,3 +107,14 @@ def _pinned(op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> d
         if rounded != scalar and abs(rounded) != torch.inf and rounded != 0:
             return {"self": torch.where(subject == rounded, scalar, subject)}
     return {}
+
+
+def _rank_cutoff(op: OpOverload, given: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """By default, singular values within the dtype's rounding of zero count as zero."""
+    key = "rcond" if "rcond" in given else "rtol"
+    if given.get(key, 0) is not None or (
+        given.get("atol") is not None and bool(torch.as_tensor(given["atol"]).any())
+    ):
+        return {}
+    cutoff = torch.finfo(dtype).eps * max(next(iter(given.values())).shape[-2:])
+    return {key: torch.tensor(cutoff, dtype=torch.float64) if str(op).endswith("tensor") else cutoff}

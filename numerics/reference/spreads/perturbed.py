@@ -15,15 +15,19 @@ _TRIALS = 3
 _ROWS_BEFORE_MATMUL = 25
 
 
-def _conditioning(call: WideCall) -> list[Tensor]:
-    """How far each result moves, per unit of random relative change in the inputs."""
+def _conditioning(call: WideCall, by_norm: bool = False) -> list[Tensor]:
+    """How far each result moves, per unit of random relative change in the inputs.
+
+    With `by_norm`, small elements change as much as typical ones, as in a backward stable factorisation.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def shaken(tensor: Tensor) -> Tensor:
         if not is_inexact(tensor):
             return tensor
         # Towards zero only, so that a probability of 1 stays in its domain.
-        return tensor * (1 - 2 * _STEP * torch.rand(tensor.shape, generator=generator, dtype=torch.float64))
+        share = 2 * _STEP * torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
+        return tensor - share * (tensor + tensor.sgn() * rms(tensor) if by_norm else tensor)
 
     moves = [size_of(each) * 0 if is_inexact(each) else torch.zeros(()) for each in call.results]
     unmoved = call.again()  # With this kernel's own signs, where a factorisation leaves them open.
@@ -45,7 +49,8 @@ def composite(call: WideCall) -> list[Spread]:
             spreads.append(Spread())
             continue
         size = size_of(result)
-        scale = size + move + rms(move)
+        # A small loss is the logarithm of a sum near 1, and keeps that sum's absolute error.
+        scale = size + move + rms(move) + (call.name == "cross_entropy_loss")
         terms = max(largest / max(result.numel(), 1), width)
         # A distance that is held in the output's dtype on the way has cancelled, which is a fault.
         inner = size if "dist" in call.name else scale
@@ -58,7 +63,7 @@ def normwise(call: WideCall) -> list[Spread]:
     order = max((max(tensor.shape, default=1) for tensor in tensors_in(call.args)), default=1)
     steps = math.log2(order + 2) if "fft" in call.name else order + 1
     spreads = []
-    for result, move in zip(call.results, _conditioning(call), strict=True):
+    for result, move in zip(call.results, _conditioning(call, "fft" not in call.name), strict=True):
         scale = size_of(result) + rms(result) + move + rms(move) if is_inexact(result) else 0.0
         spreads.append(rounded(scale * math.sqrt(steps)))
     return spreads

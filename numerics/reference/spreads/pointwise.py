@@ -31,6 +31,8 @@ _CORRECTLY_ROUNDED = frozenset(
 )
 _REMAINDERS = frozenset(("fmod", "remainder", "frac"))
 _STAIRS = frozenset(("round", "fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"))
+_PRODUCT_AND_ADDEND = frozenset(("addcdiv", "addcmul", "addr"))
+"""As in a matmul, the product may be rounded before it is added."""
 _GATED = frozenset(("gelu", "silu", "mish", "hardswish"))
 """x times a factor between 0 and 1, where the factor is only good to an absolute error."""
 _SATURATING = frozenset(
@@ -57,6 +59,8 @@ def pointwise(call: WideCall) -> list[Spread]:
 
 def _function_error(call: WideCall) -> Spread:
     name, size = call.name, size_of(call.results[0])
+    if name in _STAIRS or call.given.get("rounding_mode") == "trunc":
+        return rounded(size) + _slip(call)
     if name in _CORRECTLY_ROUNDED:
         if call.given.get("alpha", 1) == 1:
             return Spread()
@@ -66,12 +70,36 @@ def _function_error(call: WideCall) -> Spread:
         return Spread(inner=product)
     if name in _REMAINDERS:
         return rounded(size_of(torch.as_tensor(call.first, dtype=torch.float64)))
-    if name in _STAIRS:
-        return rounded(size)
     spread = rounded(_conditioning(call)) + Spread(size, size)
+    if "_polynomial_" in name:
+        return spread + _recurrence(call)
+    if name in _PRODUCT_AND_ADDEND:
+        return spread + Spread(inner=size_of(call.first * call.given.get("beta", 1)))
     if name in _GATED:
         return spread + (rounded if name in ("gelu", "hardswish") else Spread)(size_of(call.first))
     return spread + Spread(worst=1.0) if name in _SATURATING else spread
+
+
+def _slip(call: WideCall) -> Spread:
+    """A quotient that is rounded before it is cut may land on the next stair. An exact one may not."""
+    values = call.first
+    if not is_inexact(values):
+        return Spread()
+
+    def jump(change: float) -> Tensor:
+        key = next(iter(call.given))
+        up, down = (call.again(**{key: values * (1 + each)})[0] for each in (change, -change))
+        return size_of(up - down)
+
+    unit = min(roundoff(call.dtype), roundoff(torch.float32))
+    return rounded(jump(2 * unit) * (jump(2.0**-51) == 0) / unit)
+
+
+def _recurrence(call: WideCall) -> Spread:
+    """Each of a polynomial's n steps errs by a share of the two before it, which may cancel."""
+    degree = call.given["n"]
+    before = sum(size_of(call.again(n=degree - step)[0]) for step in (1, 2))
+    return rounded(before * size_of(torch.as_tensor(degree)))
 
 
 def _conditioning(call: WideCall) -> Tensor:
