@@ -74,8 +74,8 @@ def lint(
 
             call = linter.load(targets[0], inputs)
             linter.add_model(call, targets[0])
-            name = linter.destinations[0].backend
-            fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, name, progress)
+            names = [each.backend for each in linter.destinations]
+            fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, names, progress)
         else:
             linter.add_targets(targets, inputs)
     report = linter.report(accept_all=write_baseline is not None)

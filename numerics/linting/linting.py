@@ -156,6 +156,10 @@ class Linter:
                     self._progress(f"capturing {target}")
                     scope, own = self._check(model.graph(backend), target, destination, MODEL)
                     found += own
+                    if model.rejection:
+                        raise CaptureError(
+                            f"only the path of these inputs was linted, since {model.rejection}"
+                        )
                     program = model.program(backend) if form else None
                 except CaptureError as error:
                     self._unchecked.append(Unchecked(target, backend, None, str(error)))

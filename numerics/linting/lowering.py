@@ -1,7 +1,6 @@
 """What a backend lowers a program to. The compilers run in a worker, as they do for `compare`."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import fx
 
@@ -12,7 +11,7 @@ from numerics.backends.mlir import lower
 from numerics.backends.onnx_export import export_onnx
 from numerics.backends.pool import perform_isolated, warm
 from numerics.backends.stages import Job, Stopped
-from numerics.linting.readers.exported import read_exported
+from numerics.linting.readers.exported import body_prefix, read_exported
 from numerics.linting.view import NOWHERE, Graph, Place
 from numerics.program.graph import Program, info, is_op, op_of
 
@@ -64,16 +63,15 @@ def lowered(program: Program, form: str, seed: int, timeout: float) -> Graph | s
     return graph
 
 
-def _tagged(program: Program, places: list[Place]) -> Program:
+def _tagged(program: Program, places: list[Place], prefix: str = "") -> Program:
     """Every lowering keeps a node's source line and little else, so that line is made to number the node."""
-    graph = fx.Graph()
+    graph, attributes = fx.Graph(), dict(program.attributes)
     graph.output(graph.graph_copy(program.graph, copies := dict[fx.Node, fx.Node]()))
     for node in filter(is_op, program.nodes):
-        known = info(node)
-        places.append(Place(known.module, known.file, known.line, op_of(node), known.occurrence, node.name))
-        copies[node].meta["stack_trace"] = f'File "{_TAG}", line {len(places)}, in forward\n    {node.name}'
-    attributes: dict[str, Any] = {
-        name: _tagged(value, places) if isinstance(value, Program) else value
-        for name, value in program.attributes.items()
-    }
+        known, name = info(node), prefix + node.name
+        places.append(Place(known.module, known.file, known.line, op_of(node), known.occurrence, name))
+        copies[node].meta["stack_trace"] = f'File "{_TAG}", line {len(places)}, in forward\n    {name}'
+        held = (str(each.target) for each in node.all_input_nodes if each.op == "get_attr")
+        for index, body in enumerate(each for each in held if isinstance(attributes[each], Program)):
+            attributes[body] = _tagged(attributes[body], places, body_prefix(name, index))
     return replace(program, graph=graph, attributes=attributes)

@@ -4,12 +4,14 @@ import functools
 
 from torch.export import ExportedProgram
 
+from numerics._torch.linting import every_frame
 from numerics.linting.readers.exported import read_exported, read_program
 from numerics.linting.readers.torchscript import is_script, read_script
 from numerics.linting.view import Graph
 from numerics.policy.lookup import Policy
 from numerics.program.capture import Call, CaptureError, run_eagerly
 from numerics.program.graph import Program
+from numerics.program.tracing import TracedCall
 from numerics.rewriting.rules import Captures
 
 
@@ -20,21 +22,26 @@ class Model:
         self._call, self._dtype, self._policy, self._seed = call, dtype, policy, seed
         self._graphs: dict[Program | None, Graph] = {}
         self._programs: dict[str | None, Program] = {}
+        self.rejection: str | None = None
+        """Why torch.export refused the model, whose graph is then that of one run."""
 
     @functools.cached_property
     def _captures(self) -> Captures:
         try:
             return Captures(self._call, self._dtype, self._seed)
-        except CaptureError:
+        except CaptureError as error:
             run_eagerly(self._call)  # This raises where the inputs are at fault, and not the exporter.
-            raise
+            self.rejection = str(error)
+            call = self._call.runnable()
+            return Captures(TracedCall(call.model, call.args, call.kwargs), self._dtype, self._seed)
 
     def program(self, backend: str | None) -> Program:
-        """Raises `CaptureError` where torch.export rejects the model."""
+        """Raises `CaptureError` where there is none."""
         if is_script(self._call.model):
             raise CaptureError("a TorchScript module cannot be lowered. Lint the model that it was made from")
         if backend not in self._programs:
-            self._programs[backend] = self._captures.rewritten(self._policy, backend).program
+            with every_frame():
+                self._programs[backend] = self._captures.rewritten(self._policy, backend).program
         return self._programs[backend]
 
     def graph(self, backend: str | None) -> Graph:

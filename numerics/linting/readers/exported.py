@@ -63,6 +63,11 @@ def read_module(module: fx.GraphModule) -> Graph:
     return _Reader().read(module, {}, ())
 
 
+def body_prefix(name: str, index: int) -> str:
+    """What sets the names in a branch or a loop's body apart from those around it."""
+    return f"{name}.{index}."
+
+
 def _type_of(node: fx.Node, index: int = 0) -> tuple[str | None, Shape | None, bool]:
     """The dtype and shape of one result, and whether it is a plain number."""
     value = next(iter(results_of(node.meta.get("val"))[index:]), None)
@@ -178,7 +183,7 @@ class _Reader(Builder):
         for index, body in enumerate(bodies):
             start = len(self.nodes)
             fits = len(body.graph.find_nodes(op="placeholder")) == len(operands)
-            results.append(self._inline(body, operands if fits else (), f"{node.name}.{index}."))
+            results.append(self._inline(body, operands if fits else (), body_prefix(node.name, index)))
         if count:
             self.close_loop(start, operands[:count], results[-1], None)
             return results[-1]
