@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from numerics._tensors import tensors_in
 from numerics._torch.opinfo import op_database
 from numerics.backends.base import Options
-from numerics.coverage.backends.torch_tensorrt import DryRun
+from numerics.coverage.backends.torch_tensorrt import dry_run
 from numerics.coverage.estimate import estimate
 from numerics.coverage.segments import count_segments
 from numerics.program.capture import Call, capture
@@ -47,7 +47,7 @@ def main():
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--start", type=int, default=0)
     arguments = parser.parse_args()
-    real, tally = DryRun(OnCpu()), Counter()
+    real, tally = OnCpu(), Counter()
     real.load()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -61,7 +61,7 @@ def main():
             continue
         try:
             with contextlib.redirect_stdout(None):
-                truth = figures(real.compile(program, Options()).details["survey"])
+                truth = figures(dry_run(real, program, Options()))
         except Exception as error:
             tally["the dry run raised"] += 1
             print(f"{op.full_name}: the dry run raised {error!r:.100}", flush=True)

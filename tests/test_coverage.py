@@ -1,5 +1,5 @@
-import json
 import random
+import sys
 
 import pytest
 import torch
@@ -7,13 +7,15 @@ from torch import nn
 from torch.nn import functional as F
 
 from numerics import NumericsError
-from numerics.backends.base import Backend, Compiled
+from numerics.backends.base import Backend, BackendError, Compiled
+from numerics.backends.tensorrt import TensorRT
 from numerics.comparison.comparing import Request
 from numerics.coverage import conditions, estimate
+from numerics.coverage.backends import mlir
 from numerics.coverage.covering import run_coverage
 from numerics.coverage.segments import count_segments
 from numerics.coverage.surveys import Step
-from numerics.program.capture import Call
+from numerics.program.capture import Call, capture
 from numerics.program.graph import op_of
 
 from .doubles import EXAMPLES, ROOT, require
@@ -174,6 +176,34 @@ def test_real_backends(backend):
     assert "cummax" in found.ranking[0].reason
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is set on Linux only")
+def test_a_lowering_that_never_ends_is_stopped(monkeypatch):
+    monkeypatch.setattr(mlir, "lower", lambda program: bytearray(64 << 30))
+    with pytest.raises(BackendError, match="does not end"):
+        mlir.lower_to_linalg(None, capture(Call(torch.exp, (torch.ones(1),))), None)
+    assert torch.empty(4 << 30, dtype=torch.uint8).numel()
+
+
+def test_tensorrts_parser_is_asked_where_it_can_be():
+    class Parser(TensorRT):
+        isolated, unavailable, load = False, lambda self: None, lambda self: None
+
+        def parse(self, program):
+            if any("erf" in op_of(node) for node in program.ops()):
+                raise BackendError("no importer for Erf")
+
+    found = coverage(lambda x: x.lgamma().erf().sin(), torch.rand(2), backend=Parser())
+    assert (found.basis, found.unsupported, found.segments) == ("measured", {"aten.erf.default": 1}, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["tensorrt", "torch-tensorrt"])
+def test_tensorrt_itself_answers_on_a_gpu(backend):
+    require(backend)
+    found = coverage(lambda x: x.sin().cummax(0).values.cos(), torch.rand(4), backend=backend)
+    assert (found.basis, found.unsupported, found.segments) == ("measured", {"aten.cummax.default": 1}, 2)
+
+
 @pytest.mark.parametrize(
     ("table", "verdict"),
     [
@@ -197,7 +227,7 @@ def test_caps_set_the_exit_status(cli, policy_file):
     assert cli("coverage", f"{EXAMPLES}:large_mean", "-b", "tensorrt", "--policy", policy).status == 0
     run = cli("coverage", STAGES, "-b", "torch-tensorrt", "--policy", policy)
     assert (run.status, len(run.json["violations"])) == (1, 4)
-    assert json.dumps(run.json["violations"][0])[1:-1] in run.out
+    assert run.json["violations"][0] in run.out
 
 
 def test_compiling_nothing_does_not_meet_a_cap(policy_file):

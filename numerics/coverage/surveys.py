@@ -18,6 +18,10 @@ class NoAnswerError(Exception):
     """The backend could not be asked, or failed for a reason that is no op's."""
 
 
+class UnavailableError(NoAnswerError):
+    """The backend cannot be loaded here."""
+
+
 @dataclass(frozen=True)
 class Blank:
     """A tensor, without its values."""

@@ -14,6 +14,7 @@ from numerics.backends.execution import Executor
 from numerics.backends.partitions import is_work
 from numerics.backends.pieces import is_tensor
 from numerics.backends.stages import Stopped
+from numerics.coverage.asking import Question, ask
 from numerics.coverage.surveys import MEASURED, NoAnswerError, Sample, Survey, steps_of
 from numerics.program.capture import Call, capture
 from numerics.program.graph import Program, info, is_op, op_of, source_of
@@ -23,13 +24,21 @@ _MOST_IN_CONTEXT = 4
 """How many ops are searched for that fail only beside others. Each costs several large compiles."""
 
 
-def try_ops(program: Program, executor: Executor, method: str | None = None) -> Survey:
-    """Compile the whole graph, and if that fails, search for the ops without which it compiles."""
-    search = _Search(program, executor)
+def try_ops(
+    program: Program,
+    executor: Executor,
+    question: Question | None = None,
+    method: str = "by compiling and running the graph, and parts of it where that fails",
+) -> Survey:
+    """Try the whole graph, and if that fails, search for the ops without which it works.
+
+    `question` is a cheaper trial than compiling and running, which raises on a graph that is refused.
+    """
+    search = _Search(program, executor, question)
     if reason := search.failure(program):
         search.explain(reason)
     steps = steps_of(program.nodes, search.refusals.get, search.samples.get, lambda node: node.name)
-    return Survey(steps, MEASURED, method or "by compiling the graph and its parts", falls_back=False)
+    return Survey(steps, MEASURED, method, falls_back=False)
 
 
 class _Census(Runner):
@@ -74,8 +83,8 @@ def _paired(nodes: Any, values: Any) -> Iterable[tuple[fx.Node, Any]]:
 
 
 class _Search:
-    def __init__(self, program: Program, executor: Executor) -> None:
-        self._program, self._executor, self._tried = program, executor, 0
+    def __init__(self, program: Program, executor: Executor, question: Question | None) -> None:
+        self._program, self._executor, self._question, self._tried = program, executor, question, 0
         self.refusals: dict[fx.Node, str] = {}
         self.samples: dict[fx.Node, Sample | None] = {}
 
@@ -83,12 +92,8 @@ class _Search:
         """Why the backend does not take `program`, or None if it does."""
         self._tried += 1
         self._executor.progress(f"{self._executor.backend.name}: trial {self._tried}")
-        outcome = replace(self._executor, progress=lambda step: None).run(program)
-        if not isinstance(outcome, Stopped):
-            return None
-        if outcome.stage == "load" or outcome.reason.startswith("no answer within"):
-            raise NoAnswerError(outcome.reason)
-        return outcome.reason
+        outcome = ask(self._executor, program, self._question)
+        return outcome.reason if isinstance(outcome, Stopped) else None
 
     def explain(self, reason: str) -> None:
         """Add refusals until the rest of the graph compiles."""
@@ -103,13 +108,14 @@ class _Search:
             before = len(self.refusals)
             if by_op:
                 self._narrow(by_op, census)
-            if len(self.refusals) > before and not (reason := self._failure_of_rest() or ""):
-                return self._check_backend_works()
-        self._check_backend_works()
+            if len(self.refusals) > before and not self._failure_of_rest():
+                self._check_backend_works()
+                return
         for _ in range(_MOST_IN_CONTEXT):
-            self._blame_first_failing()
-            if not (reason := self._failure_of_rest() or ""):
-                return None
+            self._blame_first_failing(reason)
+            if not self._failure_of_rest():
+                self._check_backend_works()
+                return
         raise NoAnswerError(f"it fails on this graph for a reason that no single op explains: {reason}")
 
     def _census(self, also_kept: Collection[fx.Node] = ()) -> _Census:
@@ -157,7 +163,7 @@ class _Search:
     def _failure_of_rest(self) -> str | None:
         return self._failure_of(*self._rest(), each_exposed=False)
 
-    def _blame_first_failing(self) -> None:
+    def _blame_first_failing(self, reason: str) -> None:
         """Refuse the op with which the start of the graph stops compiling."""
         rest, census = self._rest()
         reasons: dict[int, str | None] = {}
@@ -167,12 +173,12 @@ class _Search:
             return reasons[last] is not None
 
         if (index := bisect.bisect_left(range(len(rest)), True, key=fails)) == len(rest):
-            raise NoAnswerError("it takes every op of this graph, and fails on the graph as a whole")
+            raise NoAnswerError(f"it takes the ops of this graph, and fails on the whole: {reason}")
         self.refusals[rest[index]] = f"after the ops before it, {reasons[index]}"
 
     def _check_backend_works(self) -> None:
         """A backend that takes nothing at all is broken, and its failures say nothing about ops."""
-        if len(self.refusals) == sum(map(is_work, self._program.nodes)) and (
+        if all(node in self.refusals for node in self.samples) and (
             reason := self.failure(capture(Call(lambda x: x + x, (torch.ones(2),))))
         ):
             raise NoAnswerError(f"it does not even compile an addition: {reason}")

@@ -1,57 +1,39 @@
 """Torch-TensorRT's own dry run where it can be had, and an estimate of it elsewhere."""
 
-from dataclasses import replace
-
 from torch import fx
 
-from numerics.backends.base import Backend, Compiled, Options
+from numerics.backends.base import Options
 from numerics.backends.execution import Executor
 from numerics.backends.partitions import describe, segment_of
 from numerics.backends.stages import Stopped
 from numerics.backends.torch_tensorrt import Compilation, TorchTensorRT
+from numerics.coverage.asking import ask
 from numerics.coverage.estimate import NO_CONVERTER, estimate
-from numerics.coverage.surveys import MEASURED, NoAnswerError, Survey, steps_of
+from numerics.coverage.surveys import MEASURED, NoAnswerError, Survey, UnavailableError, steps_of
 from numerics.program.graph import Program
 
 
-class DryRun(Backend):
-    """Lowers and partitions in the backend's worker, and builds nothing."""
+def dry_run(backend: TorchTensorRT, program: Program, options: Options) -> Survey:
+    import torch_tensorrt
 
-    def __init__(self, backend: TorchTensorRT) -> None:
-        self.backend, self.name, self.isolated = backend, backend.name, backend.isolated
+    def refusal(node: fx.Node) -> str | None:
+        if segment_of(node) is not None:
+            return None
+        has_converter = node.target in torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
+        return "its converter refuses this call" if has_converter else NO_CONVERTER
 
-    def load(self) -> None:
-        self.backend.load()
-
-    def compile(self, program: Program, options: Options) -> Compiled:
-        import torch_tensorrt
-
-        def refusal(node: fx.Node) -> str | None:
-            if segment_of(node) is not None:
-                return None
-            has_converter = node.target in torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
-            return "its converter refuses this call" if has_converter else NO_CONVERTER
-
-        graph = Compilation(program, options, self.backend.device()[0]).dry_run()
-        found = Survey(
-            steps_of(list(graph.nodes), refusal),
-            MEASURED,
-            f"by the dry run of Torch-TensorRT {torch_tensorrt.__version__}",
-            falls_back=True,
-            segments=describe(graph, program)["segments"],
-        )
-        return Compiled(lambda *inputs: (), details={"survey": found})
+    graph = Compilation(program, options, backend.device()[0]).dry_run()
+    method = f"by the dry run of Torch-TensorRT {torch_tensorrt.__version__}"
+    segments = describe(graph, program)["segments"]
+    return Survey(steps_of(list(graph.nodes), refusal), MEASURED, method, falls_back=True, segments=segments)
 
 
 def survey(program: Program, executor: Executor) -> Survey:
-    backend = executor.backend
-    if not isinstance(backend, TorchTensorRT) or backend.unavailable():
+    try:
+        outcome = ask(executor, program, dry_run)
+    except UnavailableError:
         return estimate(program)
-    outcome = replace(executor, backend=DryRun(backend)).run(program)
-    if not isinstance(outcome, Stopped):
-        found: Survey = outcome.details["survey"]
-        return found
-    if outcome.stage != "load":
+    if isinstance(outcome, Stopped):
         raise NoAnswerError(f"its dry run failed: {outcome.reason}")
-    guess = estimate(program)
-    return replace(guess, notes=(*guess.notes, f"the dry run could not be used: {outcome.reason}"))
+    found: Survey = outcome.details["answer"]
+    return found
