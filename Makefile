@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check
+.PHONY: demo test check record-gpu
 
 # The model has a fault, so the command's own status is 1.
 demo: .venv/core
@@ -15,6 +15,10 @@ check: .venv/all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, since a GPU machine often has no network. A PYTHON that is given wins over .venv's.
+record-gpu:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) scripts/record_gpu.py $(ARGS)
 
 .venv/core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
