@@ -1,11 +1,14 @@
 """Reading a saved graph in a process of its own, since a native parser may crash or hang on a broken file."""
 
+import contextlib
+import gc
 import importlib
 import os
 import pickle
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,8 @@ def read_isolated(reader: str, path: Path, timeout: float, *arguments: Any) -> G
             input=pickle.dumps((reader, path, arguments, is_verbose())),
             stdout=subprocess.PIPE,
             stderr=None if is_verbose() else subprocess.DEVNULL,
+            env=os.environ
+            | {"OPENBLAS_NUM_THREADS": "1"},  # Starting its threads takes longer than a small file.
             timeout=timeout,
             check=False,
         )
@@ -40,7 +45,20 @@ def read_isolated(reader: str, path: Path, timeout: float, *arguments: Any) -> G
     return result
 
 
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """A graph is many objects and no cycles, so collecting as it grows only costs time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def serve() -> None:
+    gc.disable()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a parser prints stays out of the reply.
     reader, path, arguments, verbose = pickle.load(sys.stdin.buffer)

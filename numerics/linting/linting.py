@@ -13,6 +13,7 @@ from numerics.linting.baseline import Baseline, Fingerprints, read_baseline
 from numerics.linting.checking import Found, check_lowering, run_rules, suppressions_of
 from numerics.linting.devices import Destination, destinations
 from numerics.linting.files import check_present, is_saved_graph, read_saved
+from numerics.linting.isolation import without_collector
 from numerics.linting.records import (
     ERROR,
     MODEL,
@@ -106,7 +107,8 @@ class Linter:
             check_present(target)
         for target, is_saved in saved.items():
             if is_saved:
-                self._add_saved(target, inputs)
+                with without_collector():
+                    self._add_saved(target, inputs)
             else:
                 self.add_model(self.load(target, inputs), target)
 

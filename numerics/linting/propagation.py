@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import replace
 
 from numerics.linting.spans import MASKING, Span, span_of_number, unit_of
 from numerics.linting.view import KEEPS_VALUES, Node
@@ -35,7 +34,7 @@ def span_from_inputs(node: Node) -> Span | None:
         if first.single is not None or (node.size and node.size == node.inputs[0].size):
             return first
         distinct = min(first.distinct, node.size or 1)
-        return replace(first, loose=True, distinct=distinct, full_rows=frozenset())
+        return first._replace(loose=True, distinct=distinct, full_rows=frozenset())
     if kind in ("join", "where"):
         return _union(spans[kind == "where" :])
     if kind == "arange":
@@ -48,9 +47,9 @@ def span_from_inputs(node: Node) -> Span | None:
     if first is None or first.infinities:
         return None
     if kind == "neg":
-        return replace(first, low=-first.high, high=-first.low, full_rows=frozenset())
+        return first._replace(low=-first.high, high=-first.low, full_rows=frozenset())
     if kind == "abs" and not first.partial:
-        return replace(first, low=max(first.low, -first.high, 0), high=first.largest)
+        return first._replace(low=max(first.low, -first.high, 0), high=first.largest)
     if kind == "cumsum" and node.terms and first.unit and (first.low, first.high) in ((0, 1), (1, 1)):
         return Span(first.low, node.terms, 1, node.terms, loose=first.low == 0)
     return None

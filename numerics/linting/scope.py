@@ -42,6 +42,7 @@ class Scope:
         self.graph, self.nodes, self.model = graph, graph.nodes, model
         self.policy, self.destination = policy, destination
         self.users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        self._class_of = functools.cache(policy.class_of)
         self._roots: dict[Node, Node] = {}
         self._kinds: dict[str, list[Node]] = {}
         for node in graph.nodes:
@@ -73,7 +74,7 @@ class Scope:
                     yield user, operand
 
     def class_of(self, node: Node) -> str | None:
-        return self.policy.class_of(node.aten) if node.aten else None
+        return self._class_of(node.aten) if node.aten else None
 
     def required(self, key: str, node: Node, dtype: str, role: str = "require") -> Decision[Any]:
         """The policy's setting for data of `dtype`. The model's op counts before what it was lowered to."""

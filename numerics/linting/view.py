@@ -16,9 +16,11 @@ A node is one value. Its `kind` is the ATen family of its op, such as `add` or `
 | `size`, `item`, `argmax` | the tensor | a size, a number read back, and any op that gives positions |
 """
 
+import functools
 import math
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from numerics._formats import Format, format_of
@@ -27,6 +29,7 @@ from numerics.linting.spans import Span
 Shape = tuple[int | None, ...]
 KEEPS_VALUES = frozenset({"to", "view", "full"})
 MOVES_VALUES = KEEPS_VALUES | {"select", "join"}
+_format_of = functools.cache(format_of)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +76,7 @@ class Node:
 
     @property
     def format(self) -> Format | None:
-        return format_of(self.dtype)
+        return _format_of(self.dtype)
 
     @property
     def is_integer(self) -> bool:
@@ -88,8 +91,15 @@ class Node:
         """The one value that every element is known to have."""
         return self.span.single if self.span else None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times as fast to pickle as the default for slots."""
+        return Node, _fields_of(self)
+
     def __repr__(self) -> str:
         return f"<{self.name} = {self.op}({', '.join(each.name for each in self.inputs)}): {self.dtype}>"
+
+
+_fields_of = operator.attrgetter(*(each.name for each in fields(Node)))
 
 
 @dataclass(frozen=True)

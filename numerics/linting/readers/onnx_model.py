@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 import re
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping, Sequence
@@ -9,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-import onnx.inliner
 
 from numerics._errors import TargetError, summarize
 from numerics.linting.locations import users_frame
+from numerics.linting.readers import onnx_library as library
+from numerics.linting.readers.arrays import span_of_array
 from numerics.linting.readers.aten import add_result, kind_of
 from numerics.linting.readers.building import Builder
+from numerics.linting.readers.onnx_library import protos
 from numerics.linting.readers.onnx_ops import ATEN, FIRST_ONLY
-from numerics.linting.spans import Span, span_of_array
+from numerics.linting.spans import Span
 from numerics.linting.view import NOWHERE, Graph, Node, Place, Shape, extent
 
 Names = MutableMapping[str, Node]
@@ -32,7 +34,7 @@ _RENAMED = {"FLOAT": "float32", "DOUBLE": "float64"}
 
 def read_onnx(path: Path) -> Graph:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = protos.ModelProto.FromString(path.read_bytes())
     except Exception as error:
         raise TargetError(f"{path} is not a whole ONNX model ({summarize(error, 160)}). {_EXPORT}") from error
     if not (model.ir_version and model.opset_import and model.graph.output):
@@ -40,17 +42,23 @@ def read_onnx(path: Path) -> Graph:
     try:
         reader = _Reader(path)
         return reader.finish("onnx", reader.graph(reader.prepared(model).graph, {}, None))
-    except (IndexError, KeyError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+    except (IndexError, KeyError, TypeError, ValueError, RuntimeError, library.ValidationError) as error:
         raise TargetError(f"{path} is not a valid ONNX model ({summarize(error, 240)}). {_EXPORT}") from error
 
 
 @functools.cache
 def _dtype(number: int) -> str | None:
-    name = onnx.TensorProto.DataType.Name(number)
+    name = protos.TensorProto.DataType.Name(number)
     return None if not number else _RENAMED.get(name) or name.lower().replace("float8e", "float8_e")
 
 
 def _type_of(kind: Any) -> tuple[str | None, Shape | None]:
+    return _parsed_type(kind.SerializeToString())
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed_type(data: bytes) -> tuple[str | None, Shape | None]:
+    kind = protos.TypeProto.FromString(data)
     which = kind.WhichOneof("value")
     if which in ("sequence_type", "optional_type"):
         return _type_of(getattr(kind, which).elem_type)[0], None
@@ -95,7 +103,7 @@ def _graphs(graph: Any) -> Iterator[Any]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
+            if attribute.type == protos.AttributeProto.GRAPH:
                 yield from _graphs(attribute.g)
 
 
@@ -110,44 +118,39 @@ class _Reader(Builder):
         """The model with its functions inlined, its weights summed up and dropped, and its types inferred."""
         self._drop_weights(model.graph)
         if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
+            model = library.inlined(model, convert=False)
         if model.functions:  # Those of another opset are left, and converting them needs types.
             try:
-                model = onnx.inliner.inline_local_functions(onnx.shape_inference.infer_shapes(model), True)
-            except (RuntimeError, onnx.shape_inference.InferenceError):
+                model = library.inlined(library.with_types(model, strict=False), convert=True)
+            except (RuntimeError, library.InferenceError):
                 self.notes.append("some functions could not be converted to the model's opset.")
         try:
-            return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True)
-        except onnx.shape_inference.InferenceError as error:
+            return library.with_types(model, strict=True)
+        except library.InferenceError as error:
             if re.search("inconsistent type|elem type differs", str(error)):
                 raise ValueError(str(error)) from None
         try:
-            return onnx.shape_inference.infer_shapes(model)
-        except onnx.shape_inference.InferenceError as error:
+            return library.with_types(model, strict=False)
+        except library.InferenceError as error:
             raise ValueError(str(error)) from None
 
     def _drop_weights(self, top: Any) -> None:
         for tensor in (each for graph in _graphs(top) for each in graph.initializer):
-            array = self._array(tensor)
-            if array.size > _SMALL:
+            if math.prod(tensor.dims) > _SMALL:
                 # The key rides in the tensor, since names repeat between subgraphs and inlining changes them.
                 key = str(len(self._spans))
-                self._spans[key] = span_of_array(array)
+                self._spans[key] = span_of_array(self._array(tensor))
                 hollow = {"name": tensor.name, "dims": tensor.dims, "data_type": tensor.data_type}
-                tensor.CopyFrom(onnx.TensorProto(doc_string=f"span {key}", **hollow))
-            elif tensor.external_data:
-                tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+                tensor.CopyFrom(protos.TensorProto(doc_string=f"span {key}", **hollow))
+            elif library.is_external(tensor):
+                tensor.CopyFrom(library.tensor_of(self._array(tensor), tensor.name))
 
-    def _array(self, tensor: Any) -> np.ndarray:
-        if not onnx.external_data_helper.uses_external_data(tensor):
-            return onnx.numpy_helper.to_array(tensor)  # type: ignore[no-any-return]
-        loaded = (
-            onnx.TensorProto()
-        )  # A message keeps all its memory for life, so the model must not hold the data.
-        loaded.CopyFrom(tensor)
+    def _array(self, tensor: Any) -> Any:
         try:
-            return onnx.numpy_helper.to_array(loaded, str(self._path.parent))  # type: ignore[no-any-return]
+            return library.array_of(tensor, self._path.parent)
         except Exception as error:
+            if not library.is_external(tensor):
+                raise
             raise TargetError(
                 f"{self._path}: the external data of {tensor.name} cannot be read ({summarize(error, 240)}). "
                 "Put the whole data file beside the model."
@@ -203,7 +206,7 @@ class _Reader(Builder):
 
     def _results(self, old: Any, operands: list[Node | None], names: Names, types: Any) -> Sequence[Node]:
         kind, domain, outputs = old.op_type, old.domain, list(old.output)
-        options = {each.name: onnx.helper.get_attribute_value(each) for each in old.attribute}
+        options = {each.name: library.value_of(each) for each in old.attribute}
         standard = domain in ("", "ai.onnx")
         if standard and kind == "Constant":
             return [self._inline_constant(outputs[0], *next(iter(options.items())))]
@@ -213,9 +216,9 @@ class _Reader(Builder):
         node = Node(old.name or "".join(outputs[:1]), op, op, inputs, *typed[0], _place_of(old))
         if standard and kind in ("If", "Loop", "Scan"):
             return self._control_flow(node, kind, operands, options, names)
-        for body in (each for each in options.values() if isinstance(each, onnx.GraphProto)):
+        for body in (each for each in options.values() if isinstance(each, protos.GraphProto)):
             node.inputs += self.graph(body, names, None)
-        if not _is_defined(kind, "" if standard else domain):
+        if not library.is_defined(kind, "" if standard else domain):
             node.unknown = f"{op} is not a standard ONNX op"
         elif standard:
             self._describe(node, kind, operands, options)
@@ -238,7 +241,7 @@ class _Reader(Builder):
             return self._constant(name, value.values, None, value.dims)
         if key != "value":
             dtype = np.float32 if "float" in key else np.int64 if "int" in key else object
-            value = onnx.numpy_helper.from_array(np.array(value, dtype))
+            value = library.tensor_of(np.array(value, dtype))
         return self._constant(name, value, None)
 
     def _describe(self, node: Node, kind: str, operands: list[Node | None], options: dict[str, Any]) -> None:
@@ -267,7 +270,7 @@ class _Reader(Builder):
         if kind == "ReduceSumSquare":
             node.inputs = [self.derived(node, "mul", [first, first], "aten.mul")]
         elif kind == "ConstantOfShape":
-            fill = options.get("value") or onnx.numpy_helper.from_array(np.zeros(1, np.float32))
+            fill = options.get("value") or library.tensor_of(np.zeros(1, np.float32))
             node.inputs = [self._constant(node.name, fill, None)]
         elif name == "size":
             node.inputs = []
@@ -286,7 +289,7 @@ class _Reader(Builder):
         elif name.endswith("_norm") and not reduces:
             node.options = {"eps": options.get("epsilon", 1e-5), "stash_type": True}
             if kind in ("LayerNormalization", "RMSNormalization") or "stash_type" in options:
-                stash = _dtype(options.get("stash_type", onnx.TensorProto.FLOAT))
+                stash = _dtype(options.get("stash_type", protos.TensorProto.FLOAT))
                 if stash == "float64" != node.dtype:  # The op widens its data, as a pair of casts would.
                     wide = self.derived(node, "to", [first], "aten._to_copy")
                     wide.dtype, node.inputs[0] = stash, wide
@@ -313,8 +316,3 @@ class _Reader(Builder):
         trips = (first and first.value) if kind == "Loop" else (last and last.shape and last.shape[0])
         self.close_loop(start, carried, returned, int(trips) if trips and trips < 2**62 else None)  # type: ignore[operator,arg-type]
         return returned
-
-
-@functools.cache
-def _is_defined(kind: str, domain: str) -> bool:
-    return bool(onnx.defs.has(kind, domain))

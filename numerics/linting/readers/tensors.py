@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from numerics.linting.spans import Span, span_of_array
+from numerics.linting.readers.arrays import span_of_array
+from numerics.linting.spans import Span
 
 
 def span_of_tensor(tensor: object) -> Span | None:

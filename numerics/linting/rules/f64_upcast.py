@@ -25,6 +25,8 @@ def f64_upcast(scope: Scope) -> Iterator[Hit]:
     for node, formats in sources.items():
         form = node.format
         assert form is not None
+        if len(formats) == 1 or all(each.dtype == node.dtype for each in node.inputs):
+            continue
         narrower = (each for each in node.inputs if each.format and is_wider(form.name, each.format.name))
         for source in sorted(
             formats.intersection(name for each in narrower for name in sources.get(each, ()))

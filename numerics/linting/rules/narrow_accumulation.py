@@ -4,7 +4,7 @@ from typing import Any
 from numerics._formats import FLOATS, HALVES, is_wider
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope
-from numerics.linting.view import Node
+from numerics.linting.view import MOVES_VALUES, Node
 from numerics.policy.rules import Decision
 
 _CHAIN = 16
@@ -29,7 +29,12 @@ def narrow_accumulation(scope: Scope) -> Iterator[Hit]:
     **Allow it** where the sum is short, with `accumulate` in a rule for that op or module.
     """
     for node in scope.nodes:
-        if node.aten and (dtype := node.dtype) in FLOATS and _sums(scope, node):
+        if (
+            node.aten
+            and node.kind not in MOVES_VALUES
+            and (dtype := node.dtype) in FLOATS
+            and _sums(scope, node)
+        ):
             assert dtype is not None
             if hit := _stated(scope, node, dtype) or _left_open(scope, node, dtype):
                 yield hit
@@ -41,10 +46,7 @@ def _sums(scope: Scope, node: Node) -> bool:
         return False
     if node.kind in ("index_put", "put"):
         return bool(node.options.get("accumulate", True))
-    return node.options.get("reduce") not in _ORDERING and scope.class_of(node) not in (
-        "pointwise",
-        "movement",
-    )
+    return node.options.get("reduce") not in _ORDERING and scope.class_of(node) != "pointwise"
 
 
 def _falls_short(accumulator: str, required: Decision[str | None]) -> bool:
