@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 from numerics._tensors import tensors_in
 from numerics._torch import named_arguments, with_arguments
-from numerics.policy.ops import family
 
 HALVES, SINGLE = (torch.float16, torch.bfloat16), (torch.float32,)
 
@@ -31,7 +30,7 @@ class Op:
     def __getattr__(self, name: str) -> Any:
         return self.named.get(name)
 
-    def run(self, **changes: Any) -> Any:
+    def run(self, /, **changes: Any) -> Any:
         """The true op, with those of `changes` that it takes."""
         target, args, kwargs = self._call
         known = {name: value for name, value in changes.items() if name in self.named}
@@ -55,7 +54,7 @@ class Fault:
     """The dtypes of the op's result that have it."""
 
     def touches(self, op: str) -> bool:
-        return any(name in (family(op), op.removeprefix("aten.")) for name in self.ops.split())
+        return any(f"{op}.".startswith(f"aten.{name}.") for name in self.ops.split())
 
     def backend(self) -> Callable[..., Any]:
         def faulty(module: fx.GraphModule, _: list[Tensor]) -> Callable[..., Any]:
@@ -218,7 +217,7 @@ def _truncated_cast(op: Op) -> Tensor | None:
 
 
 def _flushed_cast(op: Op) -> Tensor:
-    return torch.where(op.x.abs() < 2.0**-14, 0, op.run())
+    return torch.where(op.x.float().abs() < 2.0**-14, 0, op.run())
 
 
 def _short_erf(x: Tensor) -> Tensor:

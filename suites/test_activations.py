@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .cases import SINGLE, Case, Check, aten, call, each_case, layer, over, single
+from .cases import HALVES, SINGLE, Case, Check, aten, call, each_case, layer, over, single
 from .inputs import INF, NAN, channels_last, floats, normal, uniform
 
 ORDINARY = normal(3, 67, std=2)
@@ -40,6 +40,8 @@ CASES = [
     ),
     # The cube in the tanh formula does not fit float16.
     call("gelu-tanh/large", FUNCTIONS["gelu-tanh"], uniform(67, low=-3000, high=3000)),
+    # Only here do the two formulas differ by more than a step of 16 bits.
+    call("gelu/negative-tail", F.gelu, uniform(131, low=-3.5, high=-2.5), dtypes=HALVES),
     call("gelu/gated", _geglu, normal(2, 9, 32)),
     call("silu/channels-last", F.silu, channels_last(normal(2, 5, 7, 3, std=3))),
     single("elu/alpha", lambda x: F.elu(x, alpha=0.7), ORDINARY),

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.nn import functional as F
 
-from .cases import Case, Check, aten, call, each_case, single
-from .inputs import INF, NAN, channels_last, distinct, holding, uniform
+from .cases import HALVES, Case, Check, aten, call, each_case, single
+from .inputs import INF, NAN, channels_last, distinct, holding, normal, uniform
 
 LINE, IMAGE, VOLUME = distinct(2, 3, 17), distinct(2, 3, 10, 11), distinct(1, 2, 6, 7, 8)
 EDGES: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
@@ -30,6 +30,13 @@ CASES = [
     single("avg_pool3d/divisor", partial(F.avg_pool3d, kernel_size=2, divisor_override=3), VOLUME),
     call("adaptive_avg_pool1d/uneven", lambda x: F.adaptive_avg_pool1d(x, 5), LINE),
     call("adaptive_avg_pool2d/global", lambda x: F.adaptive_avg_pool2d(x, 1), uniform(1, 4, 56, 56, high=60)),
+    # Terms of one size all round the same way in a narrow sum.
+    call(
+        "adaptive_avg_pool2d/flat-image",
+        lambda x: F.adaptive_avg_pool2d(x, 1),
+        normal(1, 3, 112, 112, mean=1.1, std=0.01),
+        dtypes=HALVES,
+    ),
     single("adaptive_avg_pool2d/larger", lambda x: F.adaptive_avg_pool2d(x, (13, 4)), channels_last(IMAGE)),
     call("_adaptive_avg_pool2d/uneven", lambda x: aten._adaptive_avg_pool2d(x, [4, 3]), IMAGE),
     call("_adaptive_avg_pool3d/uneven", lambda x: aten._adaptive_avg_pool3d(x, [4, 3, 5]), VOLUME),

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from .cases import Case, Check, aten, call, each_case, layer, single
+from .cases import HALVES, Case, Check, aten, call, each_case, layer, single
 from .inputs import INF, NAN, binades, holding, integers, normal, strided, transposed, uniform
 
 A, B, BIAS = normal(13, 37), normal(37, 11), normal(11)
@@ -47,6 +47,7 @@ CASES = [
     call("linear/inputs", F.linear, normal(2, 5, 37), normal(11, 37), BIAS),
     layer("linear/weights", lambda: nn.Linear(64, 48), normal(2, 9, 64)),
     call("linear/long", F.linear, uniform(4, 3072), uniform(8, 3072, high=0.05)),
+    call("linear/long-cancelling", F.linear, normal(9, 3072), normal(16, 3072, std=0.02), dtypes=HALVES),
     layer(
         "linear/feed-forward",
         lambda: nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32, bias=False)),

@@ -11,6 +11,7 @@ from .inputs import (
     INF,
     NAN,
     Input,
+    by_dtype,
     channels_last,
     holding,
     integers,
@@ -35,6 +36,9 @@ LAYOUTS: dict[str, tuple[Input, Dims]] = {
 NAN_ROWS = holding(normal(4, 40), ((0, 3), NAN), ((1, 39), NAN))
 INF_ROWS = holding(normal(4, 40), ((0, 3), INF), ((1, 39), -INF), ((2, 0), INF), ((2, 17), -INF))
 X = normal(3, 33, 5)
+FAR_FROM_ZERO = by_dtype(normal(16, 257, mean=1000), bfloat16=normal(16, 257, mean=100))
+# Terms of one size all round the same way in a narrow sum.
+FLAT_ROWS = normal(3, 20_011, mean=1.1, std=0.01)
 NEAR_ONE = uniform(37, 7, low=0.5, high=2)
 
 
@@ -67,6 +71,8 @@ def _moments() -> Iterator[Case]:
 CASES = [
     *_moments(),
     call("sum/all", torch.sum, uniform(37, 41)),
+    call("sum/flat-rows", _reduce("sum", (1,)), FLAT_ROWS, dtypes=HALVES),
+    call("mean/flat-rows", _reduce("mean", (1,)), FLAT_ROWS, dtypes=HALVES),
     call("sum/inf-rows", _reduce("sum", (1,)), INF_ROWS),
     call("sum/channels-last", _reduce("sum", (2, 3)), channels_last(normal(2, 5, 9, 7))),
     # The result does not fit float16 unless the dtype is honoured.
@@ -80,6 +86,8 @@ CASES = [
     call("mean/dtype", _reduce("mean", (1,), dtype=torch.float32), X, dtypes=HALVES),
     call("var/unbiased-flag", lambda x: (aten.var.dim(x, [1], False), aten.var.dim(x, [0], True, True)), X),
     single("var/far-from-zero", _reduce("var", (1,)), normal(16, 257, mean=3000)),
+    call("var/correction-offset", _reduce("var", (1,), correction=0), FAR_FROM_ZERO),
+    single("var_mean/far-from-zero", _reduce("var_mean", (1,), correction=0), FAR_FROM_ZERO),
     call("var/large-squares", _reduce("var", (1,)), normal(5, 257, std=150)),
     call(
         "var_mean/groups",

@@ -26,6 +26,9 @@ CASES = [
         for op in ("softmax", "log_softmax")
         for name, (values, dim) in HAZARDS.items()
     ),
+    # Terms of one size all round the same way in a narrow sum.
+    call("softmax/flat-rows", lambda x: x.softmax(-1), normal(2, 8209, std=0.01)),
+    call("log_softmax/vocabulary", lambda x: x.log_softmax(-1), normal(1, 32_003, std=0.3), dtypes=HALVES),
     call("softmax/dtype", lambda x: x.softmax(-1, dtype=torch.float32), X, dtypes=HALVES),
     single("softmax/channels-last", lambda x: x.softmax(1), channels_last(normal(2, 5, 3, 4))),
     single("softmax/nan-rows", lambda x: x.softmax(-1), holding(X, ((0, 0), -INF), ((1, 1, 1), NAN))),
