@@ -119,3 +119,12 @@ def test_large_float32_tensors_measure_as_widened_ones_do(noise):
     assert narrow.max_ulp == pytest.approx(wide.max_ulp)
     assert narrow.relative_l2 == pytest.approx(wide.relative_l2, rel=1e-4)
     assert 1 - narrow.cosine == pytest.approx(1 - wide.cosine, rel=1e-3, abs=1e-14)
+
+
+@pytest.mark.parametrize(("fill", "count"), [(-1e9, 1), (-65504.0, 2000)])
+def test_huge_values_widen_no_other_elements_tolerance(fill, count):
+    x, huge = torch.randn(1000), torch.full([count], fill)
+    expected = torch.cat([x, huge]).double()
+    assert_close(torch.cat([x + 1e-6, huge]), expected)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_close(torch.cat([x + 1e-3, huge]), expected)

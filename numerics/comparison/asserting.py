@@ -12,13 +12,14 @@ from numerics._tensors import copy_of, map_tensors, named_leaves, results_of
 from numerics._torch import OpOverload, find_op
 from numerics.comparison.elements import excess
 from numerics.comparison.measuring import as_tensor, measure
+from numerics.comparison.scales import typical_size
 from numerics.policy.loading import PolicyLike, load_policy
 from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import op_name
 from numerics.policy.rules import Site
 from numerics.reference.bounds import allowance
 from numerics.reference.spreads import spreads_of
-from numerics.reference.spreads.spread import Spread, WideCall, rms, rounded, size_of, summed
+from numerics.reference.spreads.spread import Spread, WideCall, rounded, size_of, summed
 from numerics.simulation.rounding import roundoff
 from numerics.simulation.wide import run_wide, wide_call, widen
 
@@ -124,10 +125,9 @@ def _assumed(exact: Tensor, tolerance: Tolerance) -> Spread:
     size = size_of(exact.double() if not exact.is_complex() else exact)
     if tolerance.op_class in ("pointwise", "range"):
         return rounded(size)
-    scale = size if tolerance.op_class == "softmax" and bool((exact.real >= 0).all()) else size + rms(size)
-    return summed(_ASSUMED_TERMS, scale, size) + Spread(
-        inner=0.0 if scale is size else rms(size) / 4, products=scale
-    )
+    typical = 0.0 if tolerance.op_class == "softmax" and bool((exact.real >= 0).all()) else typical_size(size)
+    scale = size + typical
+    return summed(_ASSUMED_TERMS, scale, size) + Spread(inner=typical / 4, products=scale)
 
 
 def _derived(

@@ -21,8 +21,12 @@ class Excess:
     worst: Element | None = None
     error: float = 0.0
     allowed: float = 0.0
+    flaw: str | None = None
+    """What is wrong with the result as a whole, though no element is over its limit."""
 
     def __str__(self) -> str:
+        if self.flaw:
+            return self.flaw
         times = f" ({self.used:.3g}x the limit)" if math.isfinite(self.used) else ""
         return (
             f"{self.over:,} of {self.elements:,} elements over the limit; worst at {self.worst}: "

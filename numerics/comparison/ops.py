@@ -14,6 +14,7 @@ from numerics.comparison.elements import Excess, excess
 from numerics.comparison.observing import Observation
 from numerics.comparison.outputs import malformed
 from numerics.comparison.records import FAIL, INCONCLUSIVE, PASS, OpResult
+from numerics.comparison.truncation import TRUNCATED, truncation
 from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import EXACT_CLASSES, family
 from numerics.program.graph import info, op_of, site_of
@@ -102,6 +103,8 @@ def check_op(seen: Observation, replay: Replay, fused: bool, reading: str | None
             found = excess(
                 actual, exact, allowed + _unseen_rounding(seen, replay, index, reading), may_overflow=True
             )
+        if not found.over and replay.tolerance.kind == "derived" and (cut := truncation(actual, exact)):
+            found = replace(found, used=TRUNCATED, over=actual.numel(), flaw=cut)
         worst = max(worst, found, key=lambda each: each.used)
     return worst
 

@@ -12,6 +12,8 @@ from numerics._tensors import is_inexact
 from numerics.comparison.measuring import measure, real_parts
 from numerics.comparison.records import FAIL, PASS, Measurement, OutputResult
 from numerics.comparison.scales import by_scale, without_fill
+from numerics.comparison.truncation import TRUNCATED, truncation
+from numerics.policy.schema import OVERRIDES
 from numerics.reference.bounds import underflow
 from numerics.reference.expectation import Expected, Sound
 from numerics.reference.spreads.spread import rms, size_of
@@ -81,6 +83,8 @@ class OutputJudge:
                 conformant = self._conformance(actual, truth, draws)
                 if conformant.holds:
                     break
+            if conformant.holds and (cut := self._truncation(actual, truth)):
+                conformant = Check(TRUNCATED, f"not conformant: {cut}")
         reason = "; ".join(check.text for check in (adequate, conformant) if not check.holds and check.text)
         if not adequate.holds and is_inexact(actual) and self._is_out_of_range(actual):
             reason += f"; no {name_of(actual.dtype)} result can meet the gate"
@@ -97,6 +101,11 @@ class OutputJudge:
             if baseline is None
             else measure(baseline, self.truth_for(baseline)).relative_l2,
         )
+
+    def _truncation(self, actual: Tensor, truth: Tensor) -> str | None:
+        """A policy that gives ops tolerances of their own also decides this, op by op."""
+        own = any(key in OVERRIDES for rule in self.sound.policy.rules for key in rule.settings)
+        return None if own else truncation(actual, truth)
 
     def _is_out_of_range(self, actual: Tensor) -> bool:
         """Whether even the truth misses the gate once it is rounded to the output's dtype."""

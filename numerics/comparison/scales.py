@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from numerics.reference.spreads.spread import size_of
+from numerics.reference.spreads.spread import rms, size_of
 
 _STEP = 16
 _FILL, _GAP = 1000.0, 64
@@ -18,6 +18,13 @@ def without_fill(truth: Tensor) -> Tensor | None:
         return None
     live, fill = size < top / _GAP, size > 0.9 * top
     return live if int(fill.sum()) > 1 and bool(live.any()) and bool((live | fill).all()) else None
+
+
+def typical_size(size: Tensor) -> float:
+    """The root mean square, as far as it is not owed to a mask's fill or to a few outliers."""
+    live = without_fill(size)
+    rest = size if live is None else size[live]
+    return min(rms(rest), _STEP * float(rest[rest > 0].median())) if bool(rest.any()) else 0.0
 
 
 def by_scale(size: Tensor, columns: list[Tensor], least: float) -> Iterator[tuple[Tensor, list[Tensor]]]:
