@@ -64,6 +64,12 @@ def recompiling(module, inputs):
     return torch.compile(module, backend="eager", dynamic=False)
 
 
+def recompiling_warm(module, inputs):
+    run = recompiling(module, inputs)
+    run(*inputs)
+    return run
+
+
 def needs_symbols(module, inputs):
     assert isinstance(next(iter(module.graph.nodes)).meta["val"].shape[0], torch.SymInt)
     return module

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from numerics import load_policy
-from numerics.backends import caching, pool, registry
+from numerics.backends import caching, registry
 from numerics.backends.base import AheadOfTime, Compiled, Options
 from numerics.backends.execution import Executor
 from numerics.backends.function import Imported
@@ -98,6 +98,9 @@ def test_dynamic_compiles_once_even_for_size_one(shapes, backend):
 
 def test_a_backend_that_recompiles_in_secret_is_counted(shapes):
     assert shapes("linear", "own:recompiling", "n=2,3,4", "--dynamic").json["recompiles"] == 2
+    # One compile for the largest shape, and another as soon as the first shape runs.
+    run = shapes("linear", "own:recompiling_warm", "n=2,4", "--dynamic")
+    assert (run.json["compiles"], column(run, "compiled")) == (2, [True, False])
 
 
 @pytest.mark.parametrize(
@@ -158,12 +161,12 @@ def test_a_cache_that_a_backend_cannot_use_is_reported(shapes, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "onnxruntime", "openvino", "mlir"])
-def test_a_later_process_loads_the_range_that_an_earlier_one_built(shapes, tmp_path, backend):
+def test_another_process_loads_the_range_that_a_worker_built(shapes, tmp_path, monkeypatch, backend):
     require(backend)
     command = "linear", backend, "n=1,2,5", "--dynamic", "--cache", tmp_path / "cache"
     first = shapes(*command)
     assert (first.status, column(first, "compiled")) == (0, [True, False, False]), first.out
-    pool._idle.pop(backend).close()
+    monkeypatch.setattr(type(find_backend(backend)), "isolated", False)
     later = shapes(*command)
     assert (later.status, later.json["compiles"], set(column(later, "cache"))) == (0, 0, {"hit"}), later.out
     assert column(later, "relative_l2") == column(first, "relative_l2")

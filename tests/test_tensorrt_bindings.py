@@ -1,6 +1,6 @@
 """The stand-in against NVIDIA's real bindings.
 
-The adapter can use nothing that the stand-in lacks, so this checks each name, enum and signature of the adapter.
+The adapter can use nothing that the stand-in lacks, so this checks its every name, enum and signature.
 """
 
 import enum
@@ -31,7 +31,8 @@ def describe(value, depth):
         return {"enum": {name: int(each) for name, each in value.__members__.items()}}
     if isinstance(value, type) and depth:
         names = [name for name in dir(value) if name == "__init__" or name[0] != "_"]
-        return {"doc": value.__doc__, "members": {name: describe(getattr(value, name), depth - 1) for name in names}}
+        members = {name: describe(getattr(value, name), depth - 1) for name in names}
+        return {"doc": value.__doc__, "members": members}
     return {"doc": value.__doc__, "property": isinstance(value, property)}
 
 print(json.dumps({name: describe(value, 1) for name, value in vars(tensorrt).items() if name[0] != "_"}))
@@ -77,7 +78,7 @@ def real(version):
 
 
 def overloads(name, doc):
-    """Each signature in a docstring of pybind11's: (name, type, has a default) for each parameter, and the result."""
+    """Each signature in a docstring: its parameters as (name, type, has a default), and its result."""
     for parameters, result in re.findall(rf"^(?:\d+\. )?{name}\((.*:.*|)\) -> (.*)$", doc, re.MULTILINE):
         pairs = [each.split(": ", 1) for each in re.split(r", (?=\w+: )", parameters) if each]
         yield [(key, kind.partition(" = ")[0], " = " in kind) for key, kind in pairs if key != "self"], result

@@ -22,7 +22,7 @@ def open_sizes() -> Iterator[None]:
     from torch.fx.experimental import _config
 
     with (
-        _config.patch(backed_size_oblivious=True, use_duck_shape=False),
+        _config.patch(backed_size_oblivious=True, use_duck_shape=False),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(
             recompile_limit=sys.maxsize,
             accumulated_recompile_limit=sys.maxsize,
@@ -67,5 +67,5 @@ def build_inductor_package(exported: torch.export.ExportedProgram, path: Path) -
 
 def load_inductor_package(path: Path) -> Callable[[list[Tensor]], list[Tensor]]:
     """The package's native code alone. `aoti_load_package` also probes the compiler, and may unpickle."""
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)  # type: ignore[call-arg]
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
     return loader.run

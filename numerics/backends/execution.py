@@ -57,7 +57,7 @@ class Executor:
     def serve(self, program: Program, feeds: Sequence[tuple[Tensor, ...]]) -> list[Served]:
         """Compile once, then run and time each feed by itself."""
         if isinstance(self.backend, Replay) or self.backend.unavailable():
-            return [Served(self.run(replace(program, inputs=feed)), False) for feed in feeds]
+            return [Served(self.run(replace(program, inputs=feed)), 0) for feed in feeds]
         if has_eager_ops(program):
             return [self._serve_in_pieces(replace(program, inputs=feed)) for feed in feeds]
         served: list[Served] = []
@@ -67,7 +67,7 @@ class Executor:
             later = (
                 replace(end, reason=f"after an earlier shape, {end.reason}") if end.stage == "run" else end
             )
-            served += [Served(end, tried), *[Served(later, False)] * len(feeds)]
+            served += [Served(end, int(tried)), *[Served(later, 0)] * len(feeds)]
         return served[: len(feeds)]
 
     def _serve_in_pieces(self, program: Program) -> Served:
@@ -82,7 +82,7 @@ class Executor:
         if isinstance(outcome, Ran):
             times = [each.outcome.seconds for each in pieces if isinstance(each.outcome, Ran)]
             outcome = replace(outcome, seconds={key: sum(t[key] for t in times) for key in outcome.seconds})
-        return Served(outcome, any(each.compiled for each in pieces))
+        return Served(outcome, max((each.compiles for each in pieces), default=0))
 
     def _perform(
         self,

@@ -67,8 +67,8 @@ class Served:
     """What one feed of a timed job came to."""
 
     outcome: Ran | Stopped
-    compiled: bool
-    """Whether the backend compiled for it."""
+    compiles: int
+    """How often the backend compiled for it."""
 
 
 Report = Callable[[str | Served], None]
@@ -87,14 +87,20 @@ def perform(job: Job, report: Report) -> Ran | Stopped:
             enter("load")
             job.backend.load()
             enter("compile")
+            graphs = dynamo_compiles()
             compiled = compile_or_load(job.backend, job.program, job.options, job.cache)
             enter("run")
             waited = started["run"] - started["compile"]
             if not job.timed:
                 return _run(compiled, job.feeds, waited)
             built = job.backend.compiles and compiled.details.get("cache") != HIT
+            lazy = built and dynamo_compiles() == graphs  # Then a compile in the first call is the first one.
             for index, feed in enumerate(job.feeds):
-                report(_timed(compiled, feed, 0.0 if index else waited, built and not index))
+                graphs = dynamo_compiles()
+                outcome = _timed(compiled, feed, 0.0 if index else waited)
+                # Any backend may call on Dynamo, which compiles again in silence when a guard fails.
+                again = job.backend.compiles and dynamo_compiles() > graphs
+                report(Served(outcome, int(again) if index else 1 if lazy else built + again))
             return Ran((), compiled.ran_dtype, compiled.details)
     except (Exception, SystemExit) as error:
         return _stopped(list(started)[-1], error)
@@ -114,9 +120,8 @@ def _run(compiled: Compiled, feeds: Sequence[tuple[Tensor, ...]], waited: float)
     return Ran(tuple(runs), compiled.ran_dtype, details, {"compile": waited, "run": seconds})
 
 
-def _timed(compiled: Compiled, feed: tuple[Tensor, ...], waited: float, built: bool) -> Served:
-    """The first call, and the median of some more. Any backend may call on Dynamo as it runs."""
-    graphs = dynamo_compiles()
+def _timed(compiled: Compiled, feed: tuple[Tensor, ...], waited: float) -> Ran | Stopped:
+    """The first call, and the median of some more."""
     try:
         ran = _run(compiled, [feed], waited)
         later: list[float] = []
@@ -126,10 +131,9 @@ def _timed(compiled: Compiled, feed: tuple[Tensor, ...], waited: float, built: b
             compiled.run(*copies)
             later.append(time.perf_counter() - start)
         times = {"first_call": waited + ran.seconds["run"], "steady": statistics.median(later)}
-        outcome: Ran | Stopped = replace(ran, seconds={**ran.seconds, **times})
+        return replace(ran, seconds={**ran.seconds, **times})
     except (Exception, SystemExit) as error:
-        outcome = _stopped("run", error)
-    return Served(outcome, built or dynamo_compiles() > graphs)
+        return _stopped("run", error)
 
 
 def _stopped(stage: str, error: BaseException) -> Stopped:

@@ -24,8 +24,7 @@ def sweep(variants: Sequence[Variant], request: Request, case: str, dynamic: boo
     run = _Sweeper(request, case)
     with contained(request.seed):
         results = run.check(variants, dynamic)
-    compiles = sum(result.compiled for result in results)
-    recompiles = max(compiles - 1, 0)
+    recompiles = max(run.compiles - 1, 0)
     cap = request.policy.tables.get("shapes.max_recompiles")
     violations = []
     if cap and recompiles > cap.value:
@@ -39,7 +38,7 @@ def sweep(variants: Sequence[Variant], request: Request, case: str, dynamic: boo
         verdict=FAIL if violations else worst_verdict(result.verdict for result in results),
         dynamic=dynamic,
         results=tuple(results),
-        compiles=compiles,
+        compiles=run.compiles,
         recompiles=recompiles,
         max_recompiles=cap.value if cap else None,
         violations=tuple(violations),
@@ -64,6 +63,7 @@ class _Sweeper:
         self.request, self.case, self.executor = request, case, request.single("shapes")
         self.results: dict[Variant, ShapeResult] = {}
         self.warnings: list[str] = []
+        self.compiles = 0
 
     def check(self, variants: Sequence[Variant], dynamic: bool) -> list[ShapeResult]:
         backend = self.executor.backend
@@ -134,7 +134,8 @@ class _Sweeper:
             result = check_backend(point.subject, answered, self._name(point.variant))[0]
             if problem := result.details.get("cache_error"):
                 self.warnings.append(f"a compiled form was not kept: {problem}")
-            self.results[point.variant] = _at(point.variant, result, each.compiled)
+            self.results[point.variant] = _at(point.variant, result, each.compiles > 0)
+            self.compiles += each.compiles
 
     def _name(self, variant: Variant) -> str:
         return f"{self.case}[{variant.label}]"

@@ -1,6 +1,6 @@
 """The `tensorrt` module. tests/test_tensorrt_bindings.py holds all that is public here to the real bindings.
 
-A call that TensorRT refuses returns False or None and logs why. One that it cannot notice raises `MisuseError`.
+A call that TensorRT refuses returns False or None, and logs why. Undefined behaviour raises `MisuseError`.
 """
 
 import enum
@@ -53,7 +53,7 @@ def load(major, gpu):
         return result
 
     def checked(function):
-        """Arguments have the annotated types, and a call that the test names fails in the way that it says."""
+        """Arguments have the annotated types, and a call fails where a test asks for that."""
         signature = inspect.signature(function)
 
         @functools.wraps(function)

@@ -95,7 +95,7 @@ def _device() -> torch.device:
 
 
 def _restored(output: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Undo the parser's narrowing of float64, and the exporter's pairs for complex. Other faults must show."""
+    """Undo the narrowing of float64, and the pairs that stand for complex. Any other dtype must show."""
     if dtype in (torch.float64, torch.complex128) and output.dtype == torch.float32:
         output = output.double()
     return torch.view_as_complex(output.clone()) if dtype is not None and dtype.is_complex else output

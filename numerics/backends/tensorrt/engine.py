@@ -67,8 +67,9 @@ class Engine:
         for name in (name for name in self._outputs if name not in shapes):
             shapes[name] = log.need(allocator.shapes.get(name), f"give the shape of {name}")
             # An output with no elements need not have been given memory.
-            given = allocator.buffers.get(name) or ([Buffer(0, self._device)] if 0 in shapes[name] else None)
-            buffers[name] = log.need(given, f"write {name}")[-1]
+            given = allocator.buffers.get(name) or ([Buffer(0, self._device)] if 0 in shapes[name] else [])
+            log.need(bool(given), f"write {name}")
+            buffers[name] = given[-1]
         return [buffers[name].tensor(shapes[name], self._dtypes[name]).cpu() for name in self._outputs]
 
     def _bind(self, name: str, shape: tuple[int, ...], values: Tensor | None = None) -> Buffer:
