@@ -1,5 +1,6 @@
 """The `check_numerics` fixture."""
 
+import gc
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -123,6 +124,8 @@ class Checker:
                 answered[case] = flags.answer(config, subject, request, case, questions, eager=suite)
 
         comparison = run_comparison(call, request, case, per_op, visit)
+        if suite and len(answered) == 1:
+            gc.freeze()  # All of torch is imported by now, and scanning it again costs a tenth of a run.
         for warning in comparison.warnings:
             warnings.warn(warning, stacklevel=3)
         result = replace(comparison.results[0], backend=self.backend)

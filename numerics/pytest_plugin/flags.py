@@ -10,7 +10,7 @@ from numerics.comparison.records import FAIL, Result
 from numerics.comparison.subject import NoReferenceError, Subject
 from numerics.comparison.verdicts import judges_of
 from numerics.portability.cases import CapturedCase
-from numerics.portability.records import NON_PORTABLE, UNKNOWN, Finding
+from numerics.portability.records import NON_PORTABLE, ORDER_SENSITIVE, PORTABLE, UNKNOWN, Finding
 from numerics.pytest_plugin import recording
 from numerics.pytest_plugin.portability import cuda_device
 
@@ -47,5 +47,10 @@ def answer(
         prepared.program, judges_of(subject, prepared), executor, cuda_device(config), recorded
     )
     findings = {question: captured.finding(question) for question in questions}
-    fails = eager and check_backend(subject, replace(executor, backend=Cpu()), case)[0].verdict == FAIL
+    passes = "portability" in findings and findings["portability"].verdict in (PORTABLE, ORDER_SENSITIVE)
+    fails = (
+        eager
+        and not passes
+        and check_backend(subject, replace(executor, backend=Cpu()), case)[0].verdict == FAIL
+    )
     return Answers(findings, fails)

@@ -142,9 +142,16 @@ def check_options(config: pytest.Config) -> None:
             from numerics.policy.loading import load_policy
 
             load_policy(choices(config).policy)
-        if config.getoption("numerics_backends") is not None:
-            from numerics.backends.registry import find_backends
-
-            given = config.getoption("numerics_backends")
-            find_backends(choices(config).backends if given.strip(", ") else given)
+        if (given := config.getoption("numerics_backends")) is not None:
+            _check_backends(choices(config).backends if given.strip(", ") else ())
         cache_folder(config)
+
+
+def _check_backends(names: tuple[str, ...]) -> None:
+    """The registry imports torch, and xdist's workers would wait for that."""
+    from numerics.policy.schema import BACKENDS
+
+    if not names or not set(names) <= set(BACKENDS):
+        from numerics.backends.registry import find_backends
+
+        find_backends(names)

@@ -29,6 +29,8 @@ class Cell:
     """The number of the first result that has a note below the grid."""
     flagged: bool
     stale: bool
+    wider: bool
+    """Whether a case ran in another precision than the one asked for."""
 
 
 def _cell(rows: Sequence[tuple[int, Row]]) -> Cell:
@@ -42,6 +44,7 @@ def _cell(rows: Sequence[tuple[int, Row]]) -> Cell:
         next((number for number, row in rows if _is_noted(row)), None),
         any(row["flag"] for _, row in rows),
         any(row["mismatch"] for _, row in rows),
+        any(row["ran_dtype"] not in (None, row["dtype"]) for _, row in rows),
     )
 
 
@@ -76,7 +79,7 @@ def grid_page(document: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if hasattr(value, "__html__") else safe(value).plain,
     )
-    environment.filters["share"] = lambda used: "" if math.isnan(float(used)) else percent(float(used))
+    environment.filters["share"] = lambda used: percent(float(used)) if math.isfinite(float(used)) else ""
     template = environment.from_string(Path(__file__).with_name("grid.html.j2").read_text(encoding="utf-8"))
     return template.render(
         document=document,
