@@ -20,7 +20,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-SIZES = (10, 10_000, 20_000, 40_000, 80_000)
+SIZES = (10, 10_000, 20_000, 40_000)
 PEER = "import onnx, sys; onnx.checker.check_model(sys.argv[1], full_check=True)"
 
 

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-ALL = ("exported", "traced", "onnx", "torch", "linalg")
-
 
 @dataclass(frozen=True)
 class Pair:

@@ -14,6 +14,7 @@ from numerics._torch import OpOverload, _is_composite
 
 def inductor_decomposed(exported: ExportedProgram) -> ExportedProgram:
     """The graph after Inductor's decompositions, and those of the composite ops that it never sees."""
+    import torch._inductor.lowering  # The decomposition of max pooling takes this to be imported.
     from torch._inductor.decomposition import select_decomp_table
 
     defaults = torch.export.default_decompositions()

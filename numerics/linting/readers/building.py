@@ -58,7 +58,7 @@ class Builder:
             return first if same else self.add(Node("", op, "branch", [], None, (), place, scalar=True))
         if len(nodes) == 1 and all(isinstance(each, Node) for each in values):
             return nodes[0]
-        # Where the arms differ, the narrowest dtype keeps a wide arm's exit from float64 visible.
+        # Where the arms differ, float64 would make the narrow arm look widened.
         dtype = min((each.dtype for each in nodes), key=lambda name: (name is None, name == "float64"))
         shape = nodes[0].shape if all(each.shape == nodes[0].shape for each in nodes) else None
         kind = "join" if all(each.dtype == dtype for each in nodes) else "branch"

@@ -204,6 +204,9 @@ class _Reader(Builder):
         ):
             node.unknown = f"{op} is not an ATen op"
         data = data_arguments(aten, given)
+        if node.place.file is None and kind_of(aten) == "item":  # The tracer adds these with no source.
+            places = (each.place for each in nodes_in(data) if each.place.file)
+            node.place = next(places, node.place)
         if scalar:
             node.dtype, node.shape = _NUMBERS.get(kind.kind()), ()
         else:
@@ -231,13 +234,17 @@ def _stated_dtype(aten: str, given: Mapping[str, Any]) -> str | None:
     stated = given.get("dtype")
     if isinstance(stated, _DtypeOf | int):
         return stated.dtype if isinstance(stated, _DtypeOf) else SCALAR_TYPES.get(stated)
+    giver = _dtype_giver(aten, given)
+    return giver.dtype if giver else None
+
+
+def _dtype_giver(aten: str, given: Mapping[str, Any]) -> Node | None:
+    """The argument whose dtype the result takes, whatever the others are."""
     name = family(aten)
-    like = given.get("other") if name == "to" else None
-    like = like or (
-        given.get("self") if aten.split(".")[1].endswith("_") or name.startswith("new_") else None
-    )
-    like = like or (given.get("self") if name.endswith("_like") else None)
-    return like.dtype if isinstance(like, Node) else None
+    in_place = aten.split(".")[1].endswith("_") and not name.endswith("__")
+    giver = given.get("self") if in_place or name.startswith("new_") or name.endswith("_like") else None
+    giver = giver or (given.get("other") if name == "to" else None)
+    return giver if isinstance(giver, Node) else None
 
 
 def _inferred_dtype(aten: str, given: Mapping[str, Any], data: list[Any]) -> str | None:
@@ -246,7 +253,7 @@ def _inferred_dtype(aten: str, given: Mapping[str, Any], data: list[Any]) -> str
         return "bool"
     if kind in _WHOLE:
         return "int64"
-    if isinstance(given.get("dtype"), _DtypeOf | Node):
+    if isinstance(given.get("dtype"), _DtypeOf | Node) or _dtype_giver(aten, given):
         return None
     if kind == "arange":
         data = [given[key] for key in ("start", "end", "step") if key in given]

@@ -35,7 +35,7 @@ def needless_f64(scope: Scope) -> Iterator[Hit]:
         exits = [
             user for node in region for user in scope.users[node] if user.format and not is_float64(user)
         ]
-        back = next((each for each in exits if not each.scalar), None)
+        back = next((each for each in exits if not each.scalar and each.kind != "branch"), None)
         if entry and back and not any(_is_asked_for(scope, node, str(back.dtype)) for node in region):
             classes = {scope.class_of(node) for node in region if node.kind != "constant"}
             sums = bool(classes - {None, "pointwise", "range", *EXACT_CLASSES})
