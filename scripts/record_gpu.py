@@ -194,9 +194,9 @@ def record(given: argparse.Namespace) -> int:
             verdicts = [row["verdict"] for row in cases]
             tally = ", ".join(f"{verdicts.count(each):,} {each}" for each in ("pass", "fail", "inconclusive"))
             print(f"{backend}: {len(probes)} probes, and {len(cases):,} cases ({tally})")
-        (probes, cases), (simulated_probes, simulated_cases) = jobs[backends[0]], jobs[simulation]
-        lines = predictions.verdict_lines(cases.rows(), simulated_cases.rows(), simulation)
-        lines += predictions.probe_lines(probes.rows(), simulated_probes.rows(), simulation)
+        real, simulated = ([job.rows() for job in jobs[each]] for each in (backends[0], simulation))
+        lines = predictions.verdict_lines(real[1], simulated[1], simulation)
+        lines += predictions.probe_lines(real[0], simulated[0], simulation)
     print(f"\nagainst {backends[0]}:", *lines, sep="\n")
     size, seconds = given.output.stat().st_size / 2**20, time.monotonic() - STARTED
     print(f"\nwrote {given.output}, {size:.2f} MiB, in {seconds:.0f} s. Use it as replay:{given.output}")

@@ -25,11 +25,14 @@ _FLAKY = "it is flaky, or cannot run twice: the same arithmetic does not always 
 
 
 class NoAnswerError(Exception):
-    """A rerun neither passed nor failed. The arguments are the reason and, unless simulated, the basis."""
+    """A rerun neither passed nor failed."""
+
+    def __init__(self, reason: str, basis: str = "simulated") -> None:
+        super().__init__(reason)
+        self.basis = basis
 
     def finding(self) -> Finding:
-        reason, *basis = self.args
-        return Finding(UNKNOWN, *basis, reason=reason)
+        return Finding(UNKNOWN, self.basis, str(self))
 
 
 @dataclass(frozen=True)
