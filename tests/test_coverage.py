@@ -31,6 +31,12 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 twice.register_fake(torch.empty_like)
 
 
+@pytest.fixture(autouse=True)
+def _no_gpu_unless_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 def coverage(model, *args, backend="torch-tensorrt", **options):
     return run_coverage(Call(model, args), Request.of(backend, **options), "case")
 
@@ -47,8 +53,7 @@ def refusing(test):
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "torch-tensorrt"])
-def test_the_command_estimates_with_no_gpu(cli, monkeypatch, backend):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_the_command_estimates_with_no_gpu(cli, backend):
     run = cli("coverage", STAGES, "--backend", backend)
     assert (run.status, run.json["kind"], run.json["basis"]) == (0, "coverage", "estimated")
     assert run.json["unsupported"] == {

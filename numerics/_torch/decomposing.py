@@ -5,9 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from numerics._torch import OpOverload
-
-Decompositions = dict[OpOverload, Callable[..., Any]]
+Decompositions = dict[Any, Callable[..., Any]]
 
 
 def composite_decompositions() -> Decompositions:

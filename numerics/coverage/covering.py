@@ -129,9 +129,12 @@ def _place(node: fx.Node | None) -> tuple[str, str | None, int | None, str | Non
 
 
 def _lowered(steps: Sequence[Step], nodes: Mapping[str, fx.Node]) -> dict[str, tuple[str, ...]]:
-    parts: dict[str, dict[str, Step]] = {}
+    parts: dict[str, list[Step]] = {}
     for step in steps:
-        if step.origin in nodes:
-            parts.setdefault(op_of(nodes[step.origin]), {})[step.op] = step
-    partly_refused = {op_of(nodes[step.origin]) for step in steps if step.refusal and step.origin in nodes}
-    return {op: tuple(made) for op, made in sorted(parts.items()) if op not in {*made, *partly_refused}}
+        if node := nodes.get(step.origin or ""):
+            parts.setdefault(op_of(node), []).append(step)
+    return {
+        op: tuple(dict.fromkeys(step.op for step in made))
+        for op, made in sorted(parts.items())
+        if not any(step.op == op or step.refusal for step in made)
+    }

@@ -42,19 +42,19 @@ def _kind(sample: Sample) -> str:
     def coarse(value: Any) -> Any:
         return (len(value.shape), value.dtype) if isinstance(value, Blank) else type(value) is int or value
 
-    return repr(fx.node.map_aggregate((sample.args, sample.kwargs), coarse))  # type: ignore[arg-type]
+    return repr(fx.node.map_aggregate((sample.args, sample.kwargs), coarse))
 
 
 def _decompose(op: str, sample: Sample, survey: Callable[[Program], Survey]) -> list[str] | None:
     """Decompose the op, and in turn each of its parts that is refused, until none is or one cannot be."""
     blanks: list[Any] = []
-    fx.node.map_aggregate((sample.args, sample.kwargs), blanks.append)  # type: ignore[arg-type]
+    fx.node.map_aggregate((sample.args, sample.kwargs), blanks.append)
     inputs = tuple(_filled(each) for each in blanks if isinstance(each, Blank))
 
     def call(*tensors: Tensor) -> list[Tensor]:
         feed = iter(tensors)
-        args, kwargs = fx.node.map_aggregate(  # type: ignore[misc]
-            (sample.args, sample.kwargs),  # type: ignore[arg-type]
+        args, kwargs = fx.node.map_aggregate(
+            (sample.args, sample.kwargs),
             lambda each: next(feed) if isinstance(each, Blank) else each,
         )
         return [each for each in results_of(find_op(op)(*args, **kwargs)) if isinstance(each, Tensor)]
