@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from numerics import NumericsError, compare, load_policy
-from numerics.backends import base, cuda, registry
+from numerics.backends import base, cuda, pool, registry
 from numerics.backends.execution import Executor
 from numerics.program.capture import Call, capture
 
@@ -86,7 +86,11 @@ def test_a_function_gets_the_undecomposed_graph_with_flat_inputs():
     ],
 )
 def test_a_broken_compiler_is_inconclusive_and_the_others_still_run(backend, stage, word):
-    comparison = compare(torch.exp, torch.ones(3), backends=[named(backend), "cpu"], timeout=3)
+    timeout = 3 if backend is doubles.hangs else 120
+    if backend is doubles.hangs:  # A worker that has imported it already, since that alone may take 3 s.
+        compare(torch.exp, torch.ones(3), backends=named(doubles.honest))
+        pool._put_back(named(backend), pool._take(named(doubles.honest)))
+    comparison = compare(torch.exp, torch.ones(3), backends=[named(backend), "cpu"], timeout=timeout)
     broken, cpu = comparison.results
     assert (broken.verdict, broken.stage, cpu.verdict) == ("inconclusive", stage, "pass")
     assert word in broken.reason
