@@ -64,7 +64,11 @@ def read_hidden(run: Callable[[list[Tensor]], list[Tensor]], op: HiddenSum, dtyp
         return replace(reading, order="sequential")
     if reading.accumulate in (*HALVES, "float64") or not bool(lost.isfinite().all()):
         return replace(reading, note="not sequential, but these inputs cannot tell which tree")
-    return replace(reading, order="blocked" if float(lost.abs().max()) > _RUN else "pairwise")
+    if float(lost.abs().max()) > _RUN:
+        return replace(reading, order="blocked")
+    # A centred op has two sums. Its mean may have shown the format, while wider squares lost nothing.
+    doubt = "or the squares are summed wider than the mean" if op.centred else None
+    return replace(reading, order="pairwise", note=doubt)
 
 
 def _format(before: Tensor, after: Tensor, dtype: str) -> Reading:
