@@ -1,6 +1,7 @@
 """Reading what people save, and writing so that no half-written file is left."""
 
 import codecs
+import contextlib
 import errno
 import os
 import tomllib
@@ -87,10 +88,23 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         return
     scratch = _scratch(path)
     try:
-        _write(scratch, data, path)
+        if not _linked_whole(scratch, data):
+            _write(scratch, data, path)
         scratch.replace(path.resolve())
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _linked_whole(path: Path, data: bytes) -> bool:
+    """On Linux a file can stay nameless until it is whole, so that even a killed writer leaves no part."""
+    with contextlib.suppress(AttributeError, OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
+        stack.callback(os.close, file := os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666))
+        nameless = Path(f"/proc/self/fd/{file}")
+        nameless.write_bytes(data)
+        os.link(nameless, path.name, dst_dir_fd=folder)
+        return True
+    return False
 
 
 def _is_stream(path: Path) -> bool:

@@ -382,3 +382,13 @@ def test_a_fault_inside_control_flow():
     diagnosis = diagnose(model, torch.randn(8, 32), dtype="float16")
     assert blamed(diagnosis) == [("cond", "", "control_flow")]
     assert diagnosis.fix.verified
+
+
+def test_a_truncated_result():
+    def cut(right, x):
+        return (x.float().sigmoid().view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+    diagnosis = diagnose(
+        torch.sigmoid, torch.randn(999), backend=miscompiling("aten.sigmoid", cut), dtype="bf16"
+    )
+    assert blamed(diagnosis) == [("sigmoid", "", "truncation")]

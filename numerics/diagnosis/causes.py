@@ -13,6 +13,7 @@ from numerics._torch import OpOverload, named_arguments
 from numerics.comparison.elements import Excess
 from numerics.comparison.measuring import measure
 from numerics.comparison.observing import Observation
+from numerics.comparison.truncation import truncation
 from numerics.diagnosis.suspects import Suspect
 from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.ops import SUMMING, family, op_class
@@ -37,6 +38,7 @@ def explain(seen: Observation, actual: Tensor, exact: Tensor, found: Excess | st
     error = measure(actual, exact).relative_l2
     tests = (
         _dropped,
+        _truncated,
         _masked_row,
         _nan_handling,
         _integer_narrowing,
@@ -54,6 +56,11 @@ def _dropped(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
         if each.shape == actual.shape and each.dtype == actual.dtype and torch.equal(each, actual):
             return "graph_rewrite", "the op was removed: its result is its input"
     return None
+
+
+def _truncated(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    text = truncation(actual, exact)
+    return ("truncation", text) if text else None
 
 
 def _masked_row(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
