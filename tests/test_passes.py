@@ -104,6 +104,13 @@ def test_a_resolved_size_reaches_later_shapes(dynamic):
     torch.testing.assert_close(after.run_decompositions().module()(x), function(x))
 
 
+def test_a_chain_of_constants_leaves_nothing_behind():
+    before = exported(lambda x: x.reshape(int(torch.tensor(-7) // 2 * -1), -1), torch.ones(8))
+    after = reloaded(resolve_zero_dim(before))
+    assert [node.target for node in after.graph.nodes if node.op == "call_function"] == [aten.reshape.default]
+    assert after.module()(torch.ones(8)).shape == (4, 2)
+
+
 def written(x):
     count = size(x)
     count.view(1).add_(2)

@@ -160,6 +160,7 @@ def test_only_new_violations_count(policy_file):
     lenient = policy_file('[lint.severity]\nf64-upcast = "note"')
     assert verify_pass(function, (x,), widen, dtype="half", policy=lenient)
     assert verify_pass(set_accumulation, function, (x,)).verdict == "pass"
+    assert verify_pass(torch.mean, x, set_accumulation, dtype="bfloat16").changed
 
 
 def test_an_exported_program_is_left_alone():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 from torch.utils._pytree import tree_leaves, tree_map
@@ -26,7 +27,9 @@ def copied_graphs(root: fx.GraphModule) -> fx.GraphModule:
         for each in root.modules()
         for value in (*each.parameters(), *each.buffers(), *vars(each).values())
     )
-    memo = {id(value): value for value in held if isinstance(value, Tensor | torch.ScriptObject)}
+    memo: dict[int, Any] = {
+        id(value): value for value in held if isinstance(value, Tensor | torch.ScriptObject)
+    }
     memo |= {id(each.meta): dict(each.meta) for each in graph_modules(root).values()}
     result = copy.deepcopy(root, memo)
     for old, new in zip(graph_modules(root).values(), graph_modules(result).values(), strict=True):
@@ -41,7 +44,10 @@ def with_graphs(
 ) -> ExportedProgram:
     """`exported` with an edited copy of its graphs, and `weight` applied to each tensor that it holds."""
     signature = copy.deepcopy(exported.graph_signature)
-    for spec, value in zip(signature.output_specs, root.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+    for given, node in zip(signature.input_specs, root.graph.find_nodes(op="placeholder"), strict=True):
+        given.arg.name = node.name
+    outputs: Any = root.graph.output_node().args[0]
+    for spec, value in zip(signature.output_specs, outputs, strict=True):
         if isinstance(value, fx.Node):
             spec.arg.name = value.name
         elif not isinstance(spec.arg, ConstantArgument):
@@ -78,7 +84,7 @@ def faking(root: fx.GraphModule) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if mode is not None:
             stack.enter_context(mode)
-            stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+            stack.enter_context(enable_python_dispatcher())
             if mode.shape_env is not None:
                 stack.enter_context(mode.shape_env.suppress_guards())
         yield
@@ -112,7 +118,7 @@ def substitute_reads(root: fx.GraphModule, reads: list[tuple[Any, Any]]) -> None
 
 
 def _substituted(value: Any, known: Mapping[Any, Any]) -> Any:
-    import sympy
+    import sympy  # type: ignore[import-untyped]
     from torch.fx.experimental.sym_node import SymNode
 
     if not _symbols(value) & known.keys():

@@ -102,10 +102,10 @@ def _in_dtype(
         return dtype if isinstance(argument, torch.dtype) and name_of(argument) in old else argument
 
     assert isinstance(node.target, OpOverload)
-    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), retyped)
+    call: tuple[Any, Any] = fx.node.map_aggregate((node.args, node.kwargs), retyped)
     if arguments_of(node).get("half_to_float"):
-        args, kwargs = with_arguments(node.target, args, kwargs, half_to_float=False)
-    return emit(node.target, *args, **kwargs)
+        call = with_arguments(node.target, *call, half_to_float=False)
+    return emit(node.target, *call[0], **call[1])
 
 
 def _widened(node: fx.Node, context: Context) -> Rewrite | None:

@@ -124,7 +124,7 @@ def _identical(first: Tensor, second: Tensor) -> bool:
 def _open(found: _Range) -> Step | None:
     """A bound is a size. The form is exact for any, as long as the dtype holds every value."""
     node, like = found.nodes[0], value_of(found.nodes[-1])
-    bounds = [found.start, arguments_of(node).get("end"), found.step]
+    bounds: list[Any] = [found.start, arguments_of(node).get("end"), found.step]
     sizes = [value_of(each) for each in bounds if isinstance(each, fx.Node)]
     numbers = [each for each in bounds if not isinstance(each, fx.Node)]
     if (

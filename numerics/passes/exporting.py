@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
@@ -45,12 +45,12 @@ def export(call: Call, dtype: str | None, dynamic_shapes: Any = None) -> Exporte
                 f"the program is already exported, in {call.dtype()}, and its dtype and dynamic shapes are "
                 "part of it. Export it as you want it, or give the model itself."
             )
-        result = private_copy(call.model, weights=False)
+        result = with_graphs(call.model, copied_graphs(call.model.graph_module))
         result.example_inputs = call.args, dict(call.kwargs)
         return result
     wanted = getattr(torch, dtype) if dtype else None
     model: Any = Flat(call, wanted).model
-    if not isinstance(call.model, torch.nn.Module):
+    if isinstance(call.model, types.FunctionType | types.MethodType):
         model.forward = _as_forward(model.function)
     copier = Copier(wanted)
     leaves, layout = tree_flatten((call.args, dict(call.kwargs)))
@@ -80,10 +80,11 @@ def _export(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
         raise CaptureError(f"torch.export failed: {summarize(error)}") from error
 
 
-def private_copy(exported: ExportedProgram, weights: bool = True) -> ExportedProgram:
-    return with_graphs(
-        exported, copied_graphs(exported.graph_module), Copier(None).tensor if weights else None
-    )
+def private_copy(exported: ExportedProgram) -> ExportedProgram:
+    """With graphs, weights and example inputs of its own."""
+    result = with_graphs(exported, copied_graphs(exported.graph_module), Copier(None).tensor)
+    result.example_inputs = Copier(None).value(exported.example_inputs)
+    return result
 
 
 def flat_module(exported: ExportedProgram) -> fx.GraphModule:

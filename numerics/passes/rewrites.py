@@ -210,7 +210,9 @@ def rewritten(
     chosen = [each for key, each in find(finder, context).items() if only is None or key in only]
     with faking(context.root):
         _splice(context.root, chosen)
-    return with_graphs(copy, context.root) if isinstance(copy, ExportedProgram) else copy
+    if isinstance(copy, ExportedProgram):  # Again, for the signature to follow the new outputs.
+        copy = with_graphs(copy, context.root)
+    return copy
 
 
 def _splice(root: fx.GraphModule, rewrites: Sequence[Rewrite]) -> None:

@@ -127,7 +127,8 @@ def _steps(root: fx.GraphModule) -> list[tuple[Any, ...]]:
             if node.op != "get_attr" and "._assert" not in str(node.target)
         ]
         places = {node: f"%{index}" for index, node in enumerate(nodes)}
+        places |= {node: str(node.target) for node in module.graph.nodes if node not in places}
         for node in nodes:
-            arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: places.get(each, each.target))  # noqa: B023
+            arguments = fx.node.map_arg((node.args, node.kwargs), places.__getitem__)
             steps.append((node.op == "placeholder" or node.target, repr(arguments)))
     return steps

@@ -20,6 +20,7 @@ from numerics.passes.rewrites import (
     dtype_of,
     may_be_written,
     rewritten,
+    users_of,
     value_of,
 )
 from numerics.policy.loading import PolicyLike
@@ -67,6 +68,15 @@ def find_chains(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
             limits = torch.iinfo(value_of(node).dtype)
             if limits.bits == 64 if number is None else limits.min <= number <= limits.max:
                 formulas[node], numbers[node] = formula, number
+            # Export reads a chain of constants itself, and leaves its ops behind.
+            if node in formulas and family(op_of(node)) in _ARITHMETIC and not users_of(node):
+                steps = _steps(node, formulas)
+                steps[node] = functools.partial(_as_tensor, steps[node], value_of(node).dtype)
+                yield Rewrite("removed, since export has resolved it", node, steps, [node], exact=True)
+
+
+def _as_tensor(step: Step, dtype: torch.dtype, emit: Emit, new: Callable[[Any], Any]) -> Any:
+    return emit(aten.scalar_tensor.default, step(emit, new), dtype=dtype)
 
 
 def _is_integer_scalar(node: fx.Node) -> bool:

@@ -71,7 +71,7 @@ def _table_changes(before: Policy, after: Policy) -> Iterator[Change]:
 def _class_changes(before: Policy, after: Policy) -> Iterator[Change]:
     """Another class has another error model, and other rules."""
     rules = [rule for side in (after, before) for rule in side.rules[::-1] if "treat_as" in rule.settings]
-    found = {}
+    found: dict[Change, None] = {}
     for op in telling_ops(frozenset(op for rule in rules for op in rule.selectors["op"])) if rules else ():
         if (old := before.class_of(op)) != (new := after.class_of(op)):
             rule = next(rule for rule in rules if set(lineage(op)) & set(rule.selectors["op"]))

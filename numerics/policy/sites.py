@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -75,7 +76,7 @@ def telling_sites(before: Policy, after: Policy, role: str) -> Iterator[tuple[Si
         by_class = "class" not in chosen or any(kind in chosen["class"] for kind in classes(op))
         return by_class and ("op" not in chosen or any(name in chosen["op"] for name in lineage(op)))
 
-    for module, in_module in whole.split(_modules(whole), Rule.selects_module):
+    for module, in_module in _by_module(whole):
         for op, for_op in in_module.split(telling_ops(named | _values(in_module, "op")), has_op):
             for backend, pair in for_op.split(_backends(for_op), _has_backend):
                 first, second = (
@@ -84,7 +85,7 @@ def telling_sites(before: Policy, after: Policy, role: str) -> Iterator[tuple[Si
                         (before, after), (pair.before, pair.after), reclassing, strict=True
                     )
                 )
-                held = {frozenset(rule.conditions()) for rule in pair} | {frozenset()}
+                held: set[frozenset[str]] = {frozenset(rule.conditions()) for rule in pair} | {frozenset()}
                 for occurrence, conditions, dtype in itertools.product(
                     [None, *sorted(_values(pair, "occurrence"))],
                     sorted({a | b for a in held for b in held}, key=sorted),
@@ -115,8 +116,28 @@ def _names(pair: _Pair, selector: str, reach: Callable[[str], str]) -> list[str 
     return [None, *sorted(telling_names(changed, every))]
 
 
-def _modules(pair: _Pair) -> list[str | None]:
-    return _names(pair, "module", lambda pattern: f"{pattern}.*" if pattern else "*")
+def _by_module(pair: _Pair) -> Iterator[tuple[str | None, _Pair]]:
+    sides = _ModuleIndex(pair.before), _ModuleIndex(pair.after)
+    for module in _names(pair, "module", lambda pattern: f"{pattern}.*" if pattern else "*"):
+        if (inside := _Pair(*(side.selecting(module) for side in sides))).changed():
+            yield module, inside
+
+
+class _ModuleIndex:
+    """A generated policy may name thousands of modules, so rules without wildcards are found by name."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for place, rule in enumerate(rules):
+            for pattern in rule.selectors.get("module", [""]):
+                self._places["" if set(pattern) & set("*?[") else pattern].append(place)
+
+    def selecting(self, module: str | None) -> list[Rule]:
+        parts = (module or "").split(".")
+        owners = (".".join(parts[:count]) for count in range(len(parts) + 1))
+        places = sorted({place for owner in owners for place in self._places.get(owner, ())})
+        return [self._rules[place] for place in places if self._rules[place].selects_module(module)]
 
 
 def _backends(pair: _Pair) -> list[str | None]:
