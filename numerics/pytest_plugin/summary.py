@@ -32,9 +32,11 @@ class Summary:
                 self._unanswered[report.nodeid] = None
         if report.when not in ("setup", "call", "teardown"):  # The xdist worker died, and sent nothing.
             self._crashed(report.nodeid)
-        elif report.failed and (row := self._unanswered.get(report.nodeid)) and row["name"]:
+        elif report.failed and (blank := self._unanswered.get(report.nodeid)) and blank["name"]:
             error = getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext)
-            self._rows["results"].append(row | {"stage": "capture", "reason": " ".join(error.split())[:400]})
+            self._rows["results"].append(
+                blank | {"stage": "capture", "reason": " ".join(error.split())[:400]}
+            )
             self._unanswered[report.nodeid] = None
         if report.when == "teardown":
             self._unanswered.pop(report.nodeid, None)
