@@ -389,6 +389,6 @@ def test_a_truncated_result():
         return (x.float().sigmoid().view(torch.int32) & -65536).view(torch.float32).bfloat16()
 
     diagnosis = diagnose(
-        torch.sigmoid, torch.randn(999), backend=miscompiling("aten.sigmoid", cut), dtype="bf16"
+        torch.sigmoid, torch.randn(999).bfloat16(), backend=miscompiling("aten.sigmoid", cut)
     )
     assert blamed(diagnosis) == [("sigmoid", "", "truncation")]

@@ -32,7 +32,7 @@ def diagnosis_lines(diagnosis: Diagnosis, written: list[str]) -> list[Text]:
         lines += result_lines(result)
     else:
         lines += [figures(result), *simulation_lines({"choices": result.details.get("choices", {})}), Text()]
-        lines += _culprit_lines(diagnosis.culprits)
+        lines += [] if "recorded" in result.details else _culprit_lines(diagnosis.culprits)
         lines += [Text(), *_fix_lines(diagnosis.fix)] if diagnosis.fix else []
     lines += [Text("note: ", "yellow") + safe(note) for note in diagnosis.notes]
     return [
