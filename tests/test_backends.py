@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from numerics import NumericsError, compare, load_policy
-from numerics.backends import base, cuda, pool, registry
+from numerics.backends import base, cuda, mlir_lowering, pool, registry
 from numerics.backends.execution import Executor
 from numerics.program.capture import Call, capture
 
@@ -58,6 +58,21 @@ def test_bfloat16_crosses_the_border(backend):
         compare(lambda x: torch.cat([x, x]), torch.randn(5), backends=backend, dtype="bfloat16").verdict
         == "pass"
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is set on Linux only")
+def test_a_lowering_that_never_ends_is_stopped(monkeypatch):
+    require("mlir")
+    monkeypatch.setattr("torch_mlir.fx.export_and_import", lambda *args, **options: bytearray(64 << 30))
+    with pytest.raises(base.BackendError, match="does not end"):
+        mlir_lowering.lower(capture(Call(torch.exp, (torch.ones(1),))))
+    assert torch.empty(4 << 30, dtype=torch.uint8).numel()
+
+
+def test_mlir_names_the_op_that_it_cannot_lower():
+    require("mlir")
+    (result,) = compare(lambda x: x.cummax(0).values, torch.rand(4), backends="mlir").results
+    assert (result.stage, "cummax" in result.reason) == ("compile", True)
 
 
 def test_mlir_keeps_float64():

@@ -1,5 +1,4 @@
 import random
-import sys
 
 import pytest
 import torch
@@ -11,11 +10,10 @@ from numerics.backends.base import Backend, BackendError, Compiled
 from numerics.backends.tensorrt import TensorRT
 from numerics.comparison.comparing import Request
 from numerics.coverage import conditions, estimate
-from numerics.coverage.backends import mlir
 from numerics.coverage.covering import run_coverage
 from numerics.coverage.segments import count_segments
 from numerics.coverage.surveys import Step
-from numerics.program.capture import Call, capture
+from numerics.program.capture import Call
 from numerics.program.graph import op_of
 
 from .doubles import EXAMPLES, ROOT, require
@@ -179,14 +177,6 @@ def test_real_backends(backend):
     found = coverage(lambda x: x.sin().cummax(0).values.cos(), torch.rand(4), backend=backend)
     assert (found.basis, found.unsupported, found.segments) == ("measured", {"aten.cummax.default": 1}, 2)
     assert "cummax" in found.ranking[0].reason
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the limit is set on Linux only")
-def test_a_lowering_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr(mlir, "lower", lambda program: bytearray(64 << 30))
-    with pytest.raises(BackendError, match="does not end"):
-        mlir.lower_to_linalg(None, capture(Call(torch.exp, (torch.ones(1),))), None)
-    assert torch.empty(4 << 30, dtype=torch.uint8).numel()
 
 
 def test_tensorrts_parser_is_asked_where_it_can_be():

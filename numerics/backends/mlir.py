@@ -10,6 +10,7 @@ from torch import Tensor
 
 from numerics.backends.arrays import from_bits, to_bits
 from numerics.backends.base import AheadOfTime, Compiled, Options
+from numerics.backends.mlir_lowering import lower
 from numerics.program.graph import Program
 
 REPRO = """\
@@ -25,13 +26,6 @@ def run(model, inputs):
 
 _FLAGS = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
 _MODULE = "model.vmfb"
-
-
-def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
-    """The program as an MLIR module. Its buffers are all persistent, as the importer needs."""
-    from torch_mlir import fx
-
-    return fx.export_and_import(program.exported(), output_type=dialect)
 
 
 class Mlir(AheadOfTime):

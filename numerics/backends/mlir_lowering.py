@@ -1,0 +1,71 @@
+"""Torch-MLIR's lowering, bounded in memory, and with the op that it fails on named."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from torch import Tensor
+
+from numerics.backends.base import BackendError
+from numerics.program.graph import Program
+
+_BYTES, _BYTES_PER_CORE, _COPIES = 1 << 30, 32 << 20, 16
+"""What a lowering may allocate: a base, a share for each of its threads, and copies of the weights."""
+
+
+def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
+    """The program as an MLIR module. Its buffers are all persistent, as the importer needs."""
+    from torch_mlir import fx
+
+    exported = program.exported()
+    weights = sum(each.nbytes for each in program.attributes.values() if isinstance(each, Tensor))
+    allowance = _BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1) + _COPIES * weights
+    with _standard_error() as log:
+        try:
+            with _growth_limited(allowance):
+                return fx.export_and_import(exported, output_type=dialect)
+        except MemoryError:
+            raise BackendError(
+                f"its lowering does not end, and was stopped at {allowance >> 20} MiB"
+            ) from None
+        except Exception as error:
+            # The passes name the op on standard error, and leave it out of the exception.
+            log.seek(0)
+            if said := re.search(r"error: (.+)", log.read().decode(errors="replace")):
+                raise BackendError(said[1][:400]) from error
+            raise
+
+
+@contextlib.contextmanager
+def _growth_limited(allowance: int) -> Iterator[None]:
+    """On some graphs a pass rewrites for ever, and would take all of the machine's memory."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    limits = [used + allowance, *(each for each in before if each != resource.RLIM_INFINITY)]
+    resource.setrlimit(resource.RLIMIT_DATA, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@contextlib.contextmanager
+def _standard_error() -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile(buffering=0) as log, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(original.fileno(), 2)
+            log.seek(0)
+            original.write(log.read())
