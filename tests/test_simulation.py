@@ -257,3 +257,31 @@ def test_a_truncated_quotient_may_come_from_a_reciprocal(model_policy):
         found = torch.div(x, 41, rounding_mode="trunc")
     assert torch.equal(found, (x * (1 / 41)).trunc())
     assert not torch.equal(found, x / 41)
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_softmax_gradients_are_modelled(function, dtype):
+    x, grad = torch.randn(2, 3, 50, 4).to(dtype)
+
+    def gradient(x, grad):
+        return torch.autograd.grad(function(x.requires_grad_(), 1), x, grad)[0]
+
+    with simulate("pytorch-cuda") as simulation:
+        found = gradient(x.clone(), grad)
+    assert simulation.unmodelled == []
+    assert measure(found, gradient(x.double(), grad.double())).relative_l2 < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_a_cross_entropy_and_its_gradient_are_modelled(reduction):
+    x, target, weight = torch.randn(300, 5), torch.randint(5, [300]), torch.rand(5)
+
+    def step(x):
+        loss = F.cross_entropy(x.requires_grad_(), target, weight.to(x), ignore_index=2, reduction=reduction)
+        return loss.detach(), torch.autograd.grad(loss.sum(), x)[0]
+
+    with simulate("pytorch-cuda") as simulation:
+        found = step(x.clone())
+    assert simulation.unmodelled == []
+    assert all(measure(*pair).relative_l2 < 5e-7 for pair in zip(found, step(x.double()), strict=True))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from numerics.policy.ops import family
-from numerics.simulation.kernels import elementwise, indexed, norms, products, reductions, ties
+from numerics.simulation.kernels import elementwise, indexed, norms, products, reductions, ties, training
 from numerics.simulation.kernels.call import Kernel, OpCall
 
 _BY_OP: dict[str, Kernel] = {
@@ -14,6 +14,8 @@ _BY_OP: dict[str, Kernel] = {
     **dict.fromkeys(("linalg_vector_norm", "norm"), reductions.vector_norm),
     **dict.fromkeys(("cumsum", "cumprod"), reductions.running),
     **dict.fromkeys(("softmax", "log_softmax"), reductions.softmax),
+    **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), training.softmax_backward),
+    "nll_loss_forward": training.nll_loss,
     "logsumexp": reductions.logsumexp,
     "layer_norm": norms.layer_norm,
     "rms_norm": norms.rms_norm,
