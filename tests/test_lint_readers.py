@@ -109,6 +109,19 @@ def test_onnx(onnx_rules, name):
     assert (onnx_rules(text % hit), onnx_rules(text % miss)) == ([rule], [])
 
 
+def test_onnx_nodes_that_share_a_constant_are_each_reported(onnx_rules):
+    detour = "w{0} = Cast <to = 11> (x)  s{0} = Mul (w{0}, c)  n{0} = Cast <to = 1> (s{0})  "
+    body = detour.format(0) + detour.format(1) + "y = Add (n0, n1)"
+    assert (
+        onnx_rules(f"g (float[4] x) => (float[4] y) <double c = {{2}}> {{ {body} }}") == ["needless-f64"] * 2
+    )
+
+
+def test_what_follows_an_unknown_onnx_op_is_still_checked(onnx_rules):
+    text = "g (float16[4] x) => (double[4] y) { a = my.Fused (x)  b = Relu (a)  y = Cast <to = 11> (b) }"
+    assert onnx_rules(text) == ["f64-upcast", "unknown-op"]
+
+
 def weighted_onnx(path, **options):
     model = onnx.parser.parse_model(HEADER + "g (float[100] x) => (float[100] y) { y = Mul (x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.linspace(1, 1e5, 100, dtype="f4"), "w"))

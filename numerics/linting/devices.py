@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from numerics._settings import split_names
@@ -64,7 +65,7 @@ def destinations(backends: Any, policy: Policy) -> list[Destination]:
 
 
 def _on(destination: Destination, device: Policy) -> Destination:
-    is_tensorrt = destination.is_tensorrt or device.name == "tensorrt"
+    is_tensorrt = destination.is_tensorrt or any(Path(each).stem == "tensorrt" for each in device.files)
     return replace(destination, device=device, choices=frozenset(device.choices()), is_tensorrt=is_tensorrt)
 
 

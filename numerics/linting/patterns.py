@@ -67,11 +67,10 @@ def _only_scales(scope: Scope, node: Node) -> bool:
     )
 
 
-def guarded_op(scope: Scope, node: Node) -> Node | None:
-    """The op in which a small positive number keeps data away from zero."""
-    if node.value is None or node.value < 0:
-        return None
-    return next((user for user, _ in scope.uses(node) if user.kind in _GUARDS), None)
+def guarded_ops(scope: Scope, node: Node) -> list[Node]:
+    """The ops in which a small positive number keeps data away from zero."""
+    is_positive = node.value is not None and node.value > 0
+    return [user for user, _ in scope.uses(node) if user.kind in _GUARDS] if is_positive else []
 
 
 def squared(scope: Scope, node: Node) -> Node | None:
@@ -89,24 +88,26 @@ def is_float64(node: Node) -> bool:
 
 
 def float64_regions(scope: Scope) -> list[list[Node]]:
-    """The connected parts of the graph that are in float64, each in the graph's order."""
-    members = [node for node in scope.nodes if is_float64(node)]
-    region_of: dict[Node, int] = {}
+    """The connected parts of the graph that are in float64, each in the graph's order.
+
+    A lone number belongs to none, since unrelated parts may share it. Nor does a total that nothing reads.
+    """
+    members = [
+        node
+        for node in scope.nodes
+        if is_float64(node) and node.value is None and (node.kind != "carry" or scope.users[node])
+    ]
+    region_of: dict[Node, int | None] = dict.fromkeys(members)
     for index, start in enumerate(members):
         pending = [start]
         while pending:
-            if (node := pending.pop()) not in region_of:
+            if region_of.get(node := pending.pop(), index) is None:
                 region_of[node] = index
-                pending += filter(is_float64, (*node.inputs, *scope.users[node]))
-    regions: dict[int, list[Node]] = {}
+                pending += (*node.inputs, *scope.users[node])
+    regions: dict[int | None, list[Node]] = {}
     for node in members:
         regions.setdefault(region_of[node], []).append(node)
-    return [each for each in regions.values() if not all(map(_is_idle, each))]
-
-
-def _is_idle(node: Node) -> bool:
-    """A lone number, such as the zero that a sum starts from."""
-    return node.value is not None or node.kind == "carry"
+    return list(regions.values())
 
 
 def narrowest_sources(scope: Scope) -> dict[Node, frozenset[str]]:

@@ -11,12 +11,19 @@ from numerics.linting.propagation import span_from_inputs
 from numerics.linting.view import KEEPS_VALUES, MOVES_VALUES, Graph, Node
 from numerics.policy.loading import load_policy
 from numerics.policy.lookup import Policy
-from numerics.policy.ops import op_class
+from numerics.policy.ops import family, op_class
 from numerics.policy.rules import Decision, Site
 
 _REACH = 64
-"""How many nodes a search around one node may visit. This keeps the time linear in the graph."""
+"""How many casts and views a search from one node may cross. This keeps the time linear in the graph."""
 _EAGER_READERS = ("exported", "torchscript")
+_KERNELS = {
+    **dict.fromkeys(("matmul", "lstm", "gru", "rnn_relu", "rnn_tanh"), "aten.addmm.default"),
+    "pooling": "aten.avg_pool2d.default",
+    "instance_norm": "aten.batch_norm.default",
+    "cross_entropy_loss": "aten.log_softmax.int",
+}
+"""By family or by class."""
 
 
 @dataclass(frozen=True)
@@ -63,15 +70,13 @@ class Scope:
 
     def uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
         """Each op that computes with the node's values, with the operand that they arrive as."""
-        pending, budget = [node], _REACH
+        pending = [node]
         for operand in pending:
             for user in self.users[operand]:
-                if (budget := budget - 1) < 0:
-                    return
-                if user.kind in MOVES_VALUES:
-                    pending.append(user)
-                else:
+                if user.kind not in MOVES_VALUES:
                     yield user, operand
+                elif len(pending) < _REACH:
+                    pending.append(user)
 
     def class_of(self, node: Node) -> str | None:
         return self._class_of(node.aten) if node.aten else None
@@ -89,9 +94,13 @@ class Scope:
         if device is None:
             return Decision(None)
         conditions = self.destination.choices | node.options.get("traits", frozenset())
-        return device.setting(
-            "model", key, replace(self._site(node, node.aten, dtype), conditions=conditions)
-        )
+        # A device's policy names kernels, which a composite op such as linear only calls.
+        kernel = _KERNELS.get(family(node.aten)) or _KERNELS.get(self.class_of(node) or "")
+        for op in filter(None, (node.aten, kernel if key == "accumulate" else None)):
+            site = replace(self._site(node, op, dtype), conditions=conditions)
+            if (decision := device.setting("model", key, site)).origin:
+                break
+        return decision
 
     def _device(self, node: Node) -> Policy | None:
         """With no backend, a model runs on the CPU. Compilers scatter into the tensor, as that does."""

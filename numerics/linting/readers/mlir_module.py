@@ -57,9 +57,9 @@ def read_lowered(module: Any) -> Graph:
 
 
 @functools.cache
-def _argument_names(kind: type) -> list[str]:
+def _argument_names(kind: Any) -> list[str]:
     """Those of the op's generated constructor: its results, then its operands."""
-    parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    parameters = inspect.signature(kind.__init__).parameters.values()
     return [each.name.rstrip("_") for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD][1:]
 
 
@@ -150,7 +150,7 @@ class _Reader(Builder):
         if name in ("torch.prim.ListConstruct", "torch.prim.TupleConstruct"):
             return [operands]
         if name in ("torch.prim.ListUnpack", "torch.prim.TupleUnpack") and isinstance(operands[0], list):
-            return operands[0]  # type: ignore[no-any-return]
+            return operands[0]
         if name == "torch.derefine":
             return operands
         node = self._blank(op, name)
@@ -201,8 +201,10 @@ class _Reader(Builder):
 
     def _aten(self, op: Any, node: Node, operands: list[Any]) -> Node:
         node.aten = node.op.removeprefix("torch.")
-        names = _argument_names(type(op.opview))[-len(operands) :] if operands else []
-        given = dict(zip(names, operands, strict=True)) if len(names) == len(operands) else {"self": operands}
+        names = _argument_names(op.opview.__class__)[-len(operands) :] if operands else []
+        given: dict[str, Any] = (
+            dict(zip(names, operands, strict=True)) if len(names) == len(operands) else {"self": operands}
+        )
         if isinstance(given.get("dtype"), int):
             given["dtype"] = SCALAR_TYPES.get(given["dtype"])
             node.dtype = node.dtype or given["dtype"]
@@ -245,7 +247,7 @@ class _Reader(Builder):
     def _loop(self, op: Any, node: Node, operands: list[Any]) -> list[Any]:
         fixed = 3 if node.op == "scf.for" else 2
         given = [self.carried(node.op, each) for each in (0, *operands[fixed:])]
-        bounds = [each.value if isinstance(each, Node) else each for each in operands[:fixed]]
+        bounds: list[Any] = [each.value if isinstance(each, Node) else each for each in operands[:fixed]]
         trips = (
             bounds[0]
             if fixed == 2

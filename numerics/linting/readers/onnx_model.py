@@ -18,7 +18,7 @@ from numerics.linting.readers.arrays import span_of_array
 from numerics.linting.readers.aten import add_result, kind_of
 from numerics.linting.readers.building import Builder
 from numerics.linting.readers.onnx_library import protos
-from numerics.linting.readers.onnx_ops import ATEN, FIRST_ONLY
+from numerics.linting.readers.onnx_ops import ATEN, FIRST_ONLY, RESULT_DTYPES
 from numerics.linting.spans import Span
 from numerics.linting.view import NOWHERE, Graph, Node, Place, Shape, extent
 
@@ -222,8 +222,8 @@ class _Reader(Builder):
             node.unknown = f"{op} is not a standard ONNX op"
         elif standard:
             self._describe(node, kind, operands, options)
-        if node.dtype is None and not node.unknown and all(each.dtype for each in inputs):
-            node.unknown = "the dtype of this op's result cannot be inferred"
+        if node.dtype is None:
+            self._assume_dtype(node, kind)
         if node.kind == "clamp":
             bounds = [
                 self.literal(options[key], node.dtype) if key in options else None for key in ("min", "max")
@@ -234,7 +234,17 @@ class _Reader(Builder):
         if len(outputs) == 1 or node.kind not in ("select", "topk"):
             return [node, *(add_result(self, node, index, *typed[index]) for index in range(1, len(outputs)))]
         node.shape = None
-        return [add_result(self, node, index, *each) for index, each in enumerate(typed)]
+        dtypes = [node.dtype, "int64"] if node.kind == "topk" else [node.dtype] * len(typed)
+        return [add_result(self, node, index, dtypes[index], each[1]) for index, each in enumerate(typed)]
+
+    def _assume_dtype(self, node: Node, kind: str) -> None:
+        """Inference stops at an op of another domain, and what follows it must still be checked."""
+        given = node.inputs[kind == "Where" :][:1]
+        node.dtype = RESULT_DTYPES.get(kind) or (given[0].dtype if given else None)
+        if node.dtype is None:
+            node.unknown = node.unknown or "the dtype of this op's result cannot be inferred"
+        elif node.unknown:
+            self.notes.append(f"{node.op} is taken to give the dtype of its first input.")
 
     def _inline_constant(self, name: str, key: str, value: Any) -> Node:
         if key == "sparse_value":
@@ -300,7 +310,7 @@ class _Reader(Builder):
     ) -> Sequence[Node]:
         if kind == "If":
             arms = [self.graph(options[key], names, None) for key in ("then_branch", "else_branch")]
-            return self.either(node.op, arms, node.place)  # type: ignore[no-any-return]
+            return self.either(node.op, arms, node.place)
         skipped = 2 if kind == "Loop" else 0
         states = operands[skipped : len(operands) - options.get("num_scan_inputs", 0)]
         carried = [self.carried(node.op, each) for each in states]
@@ -314,5 +324,5 @@ class _Reader(Builder):
         returned = self.graph(options["body"], names, [*counters, *carried, *slices])[skipped // 2 :]
         first, last = operands[0], operands[-1]
         trips = (first and first.value) if kind == "Loop" else (last and last.shape and last.shape[0])
-        self.close_loop(start, carried, returned, int(trips) if trips and trips < 2**62 else None)  # type: ignore[operator,arg-type]
+        self.close_loop(start, carried, returned, int(trips) if trips and trips < 2**62 else None)
         return returned

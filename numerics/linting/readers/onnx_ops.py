@@ -55,3 +55,8 @@ ATEN = {name: name.lower() for name in _SAME.split()} | {
 
 FIRST_ONLY = frozenset({"view", "slice", "_to_copy", "cumsum", "topk", "Resize", "Upsample"})
 """Ops whose other inputs are shapes, axes or indices. So are those of each `Reduce` op."""
+
+_BOOLEAN = "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor"
+RESULT_DTYPES = dict.fromkeys(_BOOLEAN.split(), "bool")
+RESULT_DTYPES |= dict.fromkeys(("ArgMax", "ArgMin", "NonZero", "Shape", "Size"), "int64")
+"""For the ops whose result does not have the dtype of their data."""

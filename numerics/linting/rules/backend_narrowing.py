@@ -35,14 +35,15 @@ def _floats(scope: Scope) -> Iterator[Hit]:
         narrowed = (scope.modelled("narrow_to", node, "float64").value for node in (*region, _ANY_OP))
         if dtype := "float32" if scope.destination.narrows_float64 else next(filter(None, narrowed), None):
             message = f"{scope.destination.backend or 'the device'} runs float64 as {dtype}"
-            spans = (node.span for node in region if node.span and too_large(node.span, FORMATS[dtype]))
+            operands = (each for node in region for each in (node, *node.inputs))
+            spans = (node.span for node in operands if node.span and too_large(node.span, FORMATS[dtype]))
             message += next((f", which cannot hold {span.extreme:g}." for span in spans), ".")
             first = next((node for node in region if node.inputs), region[0])
             yield Hit(first, message, f"Write this part in {dtype}.", by_device=True, related=tuple(region))
 
 
 def _integers(scope: Scope) -> Iterator[Hit]:
-    destination, lost = scope.destination, set()
+    destination, lost = scope.destination, set[Node]()
     name = destination.backend or "the device"
     for node in scope.nodes:
         if not node.is_integer:

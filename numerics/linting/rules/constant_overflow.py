@@ -44,10 +44,10 @@ def constant_overflow(scope: Scope) -> Iterator[Hit]:
         mild = span.loose or is_kept_wide(scope, node)
         yield Hit(node, message, "Keep this part wider, or rescale it.", mild=mild, related=tuple(users))
     for node in scope.of_kind("constant"):
-        if node.span and node.span.infinities and (form := node.format) and form.precision < 24:
+        if node.span and node.span.infinities and (own := node.format) and own.precision < 24:
             spoiled = any(_spoils(scope, node, user) for user, _ in scope.uses(node))
-            if spoiled and not too_large(node.span, form) and not is_lost_fill(node, scores):
-                message = f"{describe(scope, node)} holds infinities, as a cast to {form.name} leaves them."
+            if spoiled and not too_large(node.span, own) and not is_lost_fill(node, scores):
+                message = f"{describe(scope, node)} holds infinities, as a cast to {own.name} leaves them."
                 yield Hit(node, message, "Convert the model again, and keep this part wider.")
 
 

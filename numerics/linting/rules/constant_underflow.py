@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from numerics.linting.patterns import describe, first_misfits, guarded_op, is_kept_wide, too_small
+from numerics.linting.patterns import describe, first_misfits, guarded_ops, is_kept_wide, too_small
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope
 from numerics.linting.spans import vanishes
@@ -24,7 +24,7 @@ def constant_underflow(scope: Scope) -> Iterator[Hit]:
     """
     for node, span, form in first_misfits(scope, too_small):
         users = tuple(user for user, _ in scope.uses(node))
-        if guarded_op(scope, node) or (users and all(user.kind in _THRESHOLDS for user in users)):
+        if guarded_ops(scope, node) or (users and all(user.kind in _THRESHOLDS for user in users)):
             continue
         share = sum(vanishes(each, form) for each in span.magnitudes) / len(span.magnitudes)
         whole = vanishes(span.largest, form)

@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from numerics._formats import is_wider
+from numerics._formats import Format, is_wider
 from numerics.linting.patterns import narrowest_sources
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope
+from numerics.linting.view import Node
 
 
 @rule("f64-upcast", severity="error")
@@ -22,17 +23,21 @@ def f64_upcast(scope: Scope) -> Iterator[Hit]:
     that op.
     """
     sources = narrowest_sources(scope)
-    for node, formats in sources.items():
-        form = node.format
-        assert form is not None
-        if len(formats) == 1 or all(each.dtype == node.dtype for each in node.inputs):
+    for node in scope.nodes:
+        if all(each.dtype == node.dtype for each in node.inputs) or not (form := _computes_in(node)):
             continue
         narrower = (each for each in node.inputs if each.format and is_wider(form.name, each.format.name))
-        for source in sorted(
-            formats.intersection(name for each in narrower for name in sources.get(each, ()))
-        ):
+        for source in sorted({name for each in narrower for name in sources.get(each, ())}):
             limit = scope.required("widest", node, source)
             if limit.value and is_wider(form.name, limit.value):
                 message = f"{source} data is widened to {form.name}; {limit.origin} allows {limit.value}."
                 yield Hit(node, message, f"Compute in {limit.value}.")
                 break
+
+
+def _computes_in(node: Node) -> Format | None:
+    """A comparison promotes its operands, though not to the dtype of one that is 0-D."""
+    if node.scalar or node.kind not in ("eq", "ne", "lt", "le", "gt", "ge"):
+        return None if node.scalar else node.format
+    formats = (each.format for each in node.inputs if each.format and each.shape != ())
+    return max(formats, key=lambda each: each.precision, default=None)

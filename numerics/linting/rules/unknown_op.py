@@ -21,7 +21,7 @@ def unknown_op(scope: Scope) -> Iterator[Hit]:
     """
     found: dict[tuple[str, str], list[Node]] = {}
     for node in scope.nodes:
-        if node.unknown and not (node.aten == node.op and scope.class_of(node)):
+        if node.unknown and (node.aten.startswith("aten.") or not scope.class_of(node)):
             found.setdefault((node.op, node.unknown), []).append(node)
     for (_, reason), (first, *others) in found.items():
         message = f"{reason}{f' ({len(others) + 1:,} uses)' if others else ''}."

@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 
 from numerics._formats import FORMATS, HALVES, Format
-from numerics.linting.patterns import first_misfits, guarded_op, too_small
+from numerics.linting.patterns import first_misfits, guarded_ops, too_small
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope
 from numerics.linting.spans import vanishes
@@ -27,7 +27,7 @@ def vanishing_epsilon(scope: Scope) -> Iterator[Hit]:
     **Allow it** where the guarded value cannot be zero.
     """
     for node, span, form in first_misfits(scope, too_small):
-        if guard := guarded_op(scope, node):
+        for guard in guarded_ops(scope, node):
             yield _hit(guard, span.high, form)
     for node in scope.nodes:
         if isinstance(eps := node.options.get("eps"), float) and (inner := _computes_in(scope, node)):
