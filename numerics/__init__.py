@@ -48,8 +48,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "simulation":
-        return importlib.import_module("numerics.simulation")
+    if name in ("passes", "simulation"):
+        return importlib.import_module(f"numerics.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'numerics' has no attribute {name!r}")
     return getattr(importlib.import_module(f"numerics.{_HOMES[name]}"), name)
