@@ -54,5 +54,6 @@ def test_model(check_numerics: Check, case: Case, dtype: str) -> None:
 def test_denoising(check_numerics: Check, case: Case, dtype: str) -> None:
     """Each step is an output, and is judged. `-rP --show-capture=stdout` shows this table."""
     for step in check_numerics(*case.sample(dtype), dtype=dtype).outputs:
-        error, sound = step.measurement.relative_l2, step.baseline_relative_l2
-        print(f"{step.name}: relative L2 {error:.2e}, baseline {sound:.2e}")
+        found = step.measurement
+        relative = f"relative L2 {found.relative_l2:.2e}, baseline {step.baseline_relative_l2:.2e}"
+        print(f"{step.name}: largest error {found.max_abs_error:.2e}, {relative}")
