@@ -5,9 +5,9 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from numerics.program.graph import Program
 
 _BYTES, _BYTES_PER_CORE, _COPIES = 1 << 30, 32 << 20, 16
 """What a lowering may allocate: a base, a share for each of its threads, and copies of the weights."""
+_LOG_BYTES = 1 << 20
 
 
 def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
@@ -25,7 +26,7 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
     exported = program.exported()
     weights = sum(each.nbytes for each in program.attributes.values() if isinstance(each, Tensor))
     allowance = _BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1) + _COPIES * weights
-    with _standard_error() as log:
+    with _standard_error() as written:
         try:
             with _growth_limited(allowance):
                 return fx.export_and_import(exported, output_type=dialect)
@@ -35,8 +36,7 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
             ) from None
         except Exception as error:
             # The passes name the op on standard error, and leave it out of the exception.
-            log.seek(0)
-            if said := re.search(r"error: (.+)", log.read().decode(errors="replace")):
+            if said := re.search(r"error: (.+)", written().decode(errors="replace")):
                 raise BackendError(said[1][:400]) from error
             raise
 
@@ -60,12 +60,25 @@ def _growth_limited(allowance: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _standard_error() -> Iterator[IO[bytes]]:
+def _standard_error() -> Iterator[Callable[[], bytes]]:
+    """Reads what is written there. A worker's log stays in place, to hold a crash's last words."""
+    try:
+        start = os.fstat(2).st_size
+        os.pread(2, 1, start)
+    except (OSError, AttributeError):
+        pass
+    else:
+        yield lambda: os.pread(2, _LOG_BYTES, start)
+        return
     with tempfile.TemporaryFile(buffering=0) as log, os.fdopen(os.dup(2), "wb") as original:
+
+        def written() -> bytes:
+            log.seek(0)
+            return log.read()
+
         os.dup2(log.fileno(), 2)
         try:
-            yield log
+            yield written
         finally:
             os.dup2(original.fileno(), 2)
-            log.seek(0)
-            original.write(log.read())
+            original.write(written())
