@@ -26,6 +26,10 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
     exported = program.exported()
     weights = sum(each.nbytes for each in program.attributes.values() if isinstance(each, Tensor))
     allowance = _BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1) + _COPIES * weights
+    # Reaching the limit often crashes the worker, whose last line then goes into the reason.
+    print(
+        f"Torch-MLIR began a lowering, which is stopped if it passes {allowance >> 20} MiB", file=sys.stderr
+    )
     with _standard_error() as written:
         try:
             with _growth_limited(allowance):
