@@ -62,7 +62,7 @@ class Draw(Baseline):
         ]
         return noisy if info(replay.node).several else next(iter(noisy), None)
 
-    def _error(self, replay: Replay, index: int) -> Tensor | float:
+    def _error(self, replay: Replay, index: int) -> Tensor | complex:
         error = self._real_error(replay, index)
         return error + 1j * self._real_error(replay, index) if replay.results[index].is_complex() else error
 
