@@ -1,5 +1,6 @@
 """Arithmetic on two operands: scalars, broadcasting, promotion and rounding modes."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -28,6 +29,12 @@ WHOLE, NONZERO = integers(6, 6, low=-50, high=50), fixed([-7, -2, -1, 1, 3, 8])
 _SPECIAL = [NAN, INF, -INF, 0.0, 1.0, -2.0, 0.5]
 DOWN, ACROSS = floats([[each] for each in _SPECIAL]), floats(_SPECIAL)
 
+DIVISIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "div-floor": partial(torch.div, rounding_mode="floor"),
+    "div-trunc": partial(torch.div, rounding_mode="trunc"),
+    "remainder": torch.remainder,
+    "fmod": torch.fmod,
+}
 
 CASES = [
     call("add/broadcast", torch.add, normal(5, 1, 7), normal(3, 1)),
@@ -59,12 +66,7 @@ CASES = [
     single("div/integers", torch.div, WHOLE, NONZERO),
     *(
         case
-        for name, function in {
-            "div-floor": partial(torch.div, rounding_mode="floor"),
-            "div-trunc": partial(torch.div, rounding_mode="trunc"),
-            "remainder": torch.remainder,
-            "fmod": torch.fmod,
-        }.items()
+        for name, function in DIVISIONS.items()
         for case in (
             call(f"{name}/signs", function, DIVIDEND, STEP),
             single(f"{name}/integers", function, WHOLE, NONZERO),

@@ -1,5 +1,7 @@
 """The three models of Stable Diffusion, small and with seeded weights, and a short denoising loop."""
 
+from typing import Any
+
 import torch
 
 from . import networks
@@ -15,7 +17,7 @@ def _unet(data: Data) -> Sample:
 
 
 def _vae(data: Data) -> Sample:
-    vae = built(networks.vae, data)
+    vae: Any = built(networks.vae, data)
 
     def both_ways(image: torch.Tensor, latents: torch.Tensor) -> dict[str, torch.Tensor]:
         encoded = vae.encode(image).latent_dist
