@@ -30,6 +30,15 @@ class Settings(BaseModel):
     seed: int = Field(default=0, ge=0, lt=2**63)
     timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0)
 
+    def given(self, seed: int | None, timeout: float | None) -> "Settings":
+        """With a caller's own values, where there are any."""
+        seed, timeout = self.seed if seed is None else seed, self.timeout if timeout is None else timeout
+        if not isinstance(seed, int) or not 0 <= seed < 2**63:
+            raise NumericsError(f"the seed is {seed!r}. Give a whole number from 0 to 2**63 - 1.")
+        if not timeout > 0:
+            raise NumericsError(f"the timeout is {timeout!r}. Give a positive number of seconds.")
+        return self.model_copy(update={"seed": seed, "timeout": timeout})
+
 
 def load_settings(start: Path | None = None) -> Settings:
     """The settings of the nearest pyproject.toml at or above `start`."""

@@ -101,6 +101,7 @@ def test_bad_inputs(cli, tmp_path, name, save, word):
         ("def make(): raise ValueError('no weights')", "no weights"),
         ("def make(): return 3", "returned a int"),
         ("def make(): return 3, ()", "nn.Module"),
+        ("import torch\ndef make(): return torch.relu, (torch.ones(1, device='meta'),)", "meta device"),
         ("def maker(): pass", '"maker"'),
         ("import absent_module", "absent_module"),
         ("def make(:", "SyntaxError"),

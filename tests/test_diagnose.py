@@ -392,3 +392,26 @@ def test_a_truncated_result():
         torch.sigmoid, torch.randn(999).bfloat16(), backend=miscompiling("aten.sigmoid", cut)
     )
     assert blamed(diagnosis) == [("sigmoid", "", "truncation")]
+
+
+def squares(x):
+    return x.pow(2)
+
+
+def test_the_line_is_that_of_a_helper_function():
+    (culprit,) = diagnose(lambda x: squares(x).mean().sqrt(), torch.arange(300.0), dtype="float16").culprits
+    assert (culprit.file, culprit.line) == (__file__, squares.__code__.co_firstlineno + 1)
+
+
+def test_of_many_wrong_ops_only_those_that_matter_are_blamed():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList(nn.Tanh() for _ in range(8))
+
+        def forward(self, x):
+            return sum(part(x + n) * (1 if n == 3 else 1e-9) for n, part in enumerate(self.parts))
+
+    backend = miscompiling("aten.tanh", lambda right, x: right * 1.01)
+    diagnosis = diagnose(Branches().eval(), torch.randn(64), backend=backend)
+    assert [each.module for each in diagnosis.culprits] == ["parts.3"]

@@ -66,7 +66,7 @@ def _lowered(reader, program, folder):
         graph = read_onnx(export_onnx(program, folder))
     else:
         pytest.importorskip("torch_mlir")
-        from numerics.backends.mlir import lower
+        from numerics.backends.mlir_lowering import lower
         from numerics.linting.readers.mlir_module import read_mlir
 
         module = lower(program, "torch" if reader == "torch" else "linalg-on-tensors")

@@ -1,9 +1,6 @@
 """What the linter needs of Inductor, symbolic sizes and TorchScript."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,21 +17,6 @@ def inductor_decomposed(exported: ExportedProgram) -> ExportedProgram:
     defaults = torch.export.default_decompositions()
     composite = {op: way for op, way in defaults.items() if isinstance(op, OpOverload) and _is_composite(op)}
     return exported.run_decompositions(composite | dict(select_decomp_table()))
-
-
-@contextlib.contextmanager
-def every_frame() -> Iterator[None]:
-    """Have torch.export keep the frames of helper functions, and not only those named `forward`."""
-    tracer: Any = torch.fx.proxy.TracerBase
-    if (original := getattr(tracer, "_filter_traceback_frames", None)) is None:
-        yield
-        return
-    every = SimpleNamespace(_record_forward_stack_traces_only=False)
-    tracer._filter_traceback_frames = lambda _, frames: original(every, frames)
-    try:
-        yield
-    finally:
-        tracer._filter_traceback_frames = original
 
 
 def largest_size(size: Any) -> int | None:

@@ -46,14 +46,9 @@ class Request:
         timeout: float | None = None,
         progress: Progress = quietly,
     ) -> "Request":
-        settings = load_settings()
+        settings = load_settings().given(seed, timeout)
         dtype = settings.dtype if dtype is None else dtype
-        seed = settings.seed if seed is None else seed
-        timeout = settings.timeout if timeout is None else timeout
-        if not isinstance(seed, int) or not 0 <= seed < 2**63:
-            raise NumericsError(f"the seed is {seed!r}. Give a whole number from 0 to 2**63 - 1.")
-        if not timeout > 0:
-            raise NumericsError(f"the timeout is {timeout!r}. Give a positive number of seconds.")
+        seed, timeout = settings.seed, settings.timeout
         loaded = load_policy(policy)
         chosen = find_backends((settings.backends or "cpu") if backends is None else backends)
         executors = tuple(Executor(backend, loaded, seed, timeout, progress) for backend in chosen)

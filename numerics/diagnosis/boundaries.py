@@ -45,16 +45,18 @@ def narrowing(seen: Observation, replay: Replay, actual: Tensor, exact: Tensor) 
     """A wrong op whose arithmetic is right, on inputs or with a result that were narrowed on the way."""
     inputs = {node: value for node, value in seen.inputs().items() if any(_narrower(value))}
     leaves = held_in(actual)
+    error = measure(actual, exact).relative_l2
 
     def explains(changed: Replay, dtype: torch.dtype | None) -> bool:
-        if dtype is None:
-            found = check_op(seen, changed, fused=False)
-            return not isinstance(found, str) and not found.over
         wanted = next(each for each, old in zip(changed.results, replay.results, strict=True) if old is exact)
-        return measure(actual, _through(wanted, dtype)).relative_l2 <= roundoff(dtype) / 8
+        if dtype is not None:
+            return measure(actual, _through(wanted, dtype)).relative_l2 <= roundoff(dtype) / 8
+        if not measure(actual, wanted).relative_l2 < error / 8:
+            return False
+        found = check_op(seen, changed, fused=False)
+        return not isinstance(found, str) and not found.over
 
     def suspect(text: str) -> Suspect:
-        error = measure(actual, exact).relative_l2
         return Suspect(
             seen.node, CAUSE, f"{text}, which costs a relative L2 of {error:.2g}", error, wrong=True
         )

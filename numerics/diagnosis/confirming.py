@@ -98,6 +98,14 @@ def confirmed_culprits(search: Search, plan: Plan) -> tuple[list[Culprit], Plan]
     return [culprit(*entry) for entry in found], rest
 
 
+def still_needed(culprits: list[Culprit], search: Search, fix: Plan) -> list[Culprit]:
+    """Of wrong ops that were confirmed together, one that the passing `fix` leaves alone is a bystander."""
+    groups = _groups([*search.scan.suspects, *search.found_by_bisecting])
+    together = (each for group in groups if len(group) > 1 and _own_changes(group, fix) for each in group)
+    idle = {each.node.name for each in together if not _own_changes([each], fix)}
+    return [each for each in culprits if each.node not in idle]
+
+
 def partly_confirmed(search: Search, before: float) -> list[Culprit]:
     """With no plan that passes, a suspect is confirmed if mending it alone halves the error."""
     found = []

@@ -136,6 +136,7 @@ def diagnose_subject(
     else:
         culprits, plan = confirming.confirmed_culprits(search, plan)
         plan, minimal = smallest(plan, trials, [info(node).module for node in program.ops()])
+        culprits = confirming.still_needed(culprits, search, plan)
         culprits = culprits or confirming.diffuse_culprits(program, plan, trials)
         fix = _verified(plan, minimal, subject, named, result, fix_folder)
     diagnosis = replace(

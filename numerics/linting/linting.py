@@ -80,13 +80,8 @@ class Linter:
         baseline: Path | None,
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
-        settings = load_settings()
-        self.seed = settings.seed if seed is None else seed
-        self._timeout = settings.timeout if timeout is None else timeout
-        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
-            raise NumericsError(f"the seed is {seed!r}. Give a whole number from 0 to 2**63 - 1.")
-        if not self._timeout > 0:
-            raise NumericsError(f"the timeout is {timeout!r}. Give a positive number of seconds.")
+        settings = load_settings().given(seed, timeout)
+        self.seed, self._timeout = settings.seed, settings.timeout
         self._asked_dtype = None if dtype is None else float_name(dtype)
         self.dtype = self._asked_dtype or (float_name(settings.dtype) if settings.dtype else None)
         self.policy = load_policy(policy)

@@ -7,7 +7,7 @@ from torch import fx
 from numerics._torch.linting import inductor_decomposed
 from numerics.backends.base import Backend, Compiled, Options, is_importable
 from numerics.backends.host import scratch_folder
-from numerics.backends.mlir import lower
+from numerics.backends.mlir_lowering import lower
 from numerics.backends.onnx_export import export_onnx
 from numerics.backends.pool import perform_isolated, warm
 from numerics.backends.stages import Job, Stopped

@@ -4,7 +4,6 @@ import functools
 
 from torch.export import ExportedProgram
 
-from numerics._torch.linting import every_frame
 from numerics.linting.readers.exported import read_exported, read_program
 from numerics.linting.readers.torchscript import is_script, read_script
 from numerics.linting.view import Graph
@@ -40,8 +39,7 @@ class Model:
         if is_script(self._call.model):
             raise CaptureError("a TorchScript module cannot be lowered. Lint the model that it was made from")
         if backend not in self._programs:
-            with every_frame():
-                self._programs[backend] = self._captures.rewritten(self._policy, backend).program
+            self._programs[backend] = self._captures.rewritten(self._policy, backend).program
         return self._programs[backend]
 
     def graph(self, backend: str | None) -> Graph:

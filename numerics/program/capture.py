@@ -15,6 +15,7 @@ from numerics._errors import TargetError, summarize
 from numerics._formats import FLOATS, format_of, name_of
 from numerics._tensors import named_leaves
 from numerics._torch import tree_flatten, tree_unflatten
+from numerics._torch.frames import every_frame
 from numerics.program.copying import Copier
 from numerics.program.flattening import flatten
 from numerics.program.graph import Program, dynamic_shapes
@@ -60,6 +61,13 @@ class Call:
             raise TargetError(f"the keyword arguments must be a dict, not a {type(kwargs).__name__}.")
         if isinstance(model, ExportedProgram) and not (args or kwargs) and model.example_inputs:
             args, kwargs = model.example_inputs
+        held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+        if any(
+            isinstance(each, Tensor) and each.is_meta for each in (*held, *tree_flatten((args, kwargs))[0])
+        ):
+            raise TargetError(
+                "a weight or an input is on the meta device, and has no values. Load real ones."
+            )
         return cls(getattr(model, "_orig_mod", model), tuple(args), dict(kwargs or {}))
 
     def runnable(self) -> "Call":
@@ -207,7 +215,8 @@ def capture(
 def _export(call: Call, dtype: str | None, prepare: Preparation | None) -> Program:
     flat = Flat(call, getattr(torch, dtype) if dtype else None, prepare)
     open_sizes = (dynamic_shapes(call.varying),) if any(call.varying) else None
-    exported = torch.export.export(flat, flat.inputs(), dynamic_shapes=open_sizes, strict=False)
+    with every_frame():
+        exported = torch.export.export(flat, flat.inputs(), dynamic_shapes=open_sizes, strict=False)
     program = flatten(exported, flat.inputs(), flat.input_names, flat.output_names(), flat.module_names)
     return replace(program, dtype=dtype or call.dtype())
 
