@@ -62,12 +62,8 @@ class Call:
         if isinstance(model, ExportedProgram) and not (args or kwargs) and model.example_inputs:
             args, kwargs = model.example_inputs
         held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-        if any(
-            isinstance(each, Tensor) and each.is_meta for each in (*held, *tree_flatten((args, kwargs))[0])
-        ):
-            raise TargetError(
-                "a weight or an input is on the meta device, and has no values. Load real ones."
-            )
+        if any(isinstance(each, Tensor) and each.is_meta for each in tree_flatten((held, args, kwargs))[0]):
+            raise TargetError("a weight or an input is on the meta device, with no values. Load real ones.")
         return cls(getattr(model, "_orig_mod", model), tuple(args), dict(kwargs or {}))
 
     def runnable(self) -> "Call":
