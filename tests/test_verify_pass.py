@@ -182,3 +182,14 @@ def test_what_cannot_be_checked_does_not_pass():
     for bad in ({"rewrite": "fold"}, {"rewrite": []}, {"rewrite": {}, "takes": "onnx"}):
         with pytest.raises(numerics.NumericsError):
             verify_pass(torch.relu, (x,), **bad)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "pass"), (2, "fail")])
+def test_a_decomposition_reaches_the_op_inside_a_composite_one(scale, verdict):
+    table = {aten.addmm.default: lambda bias, x, weight: x.mm(weight) + bias * scale}
+    result = verify_pass(nn.Linear(4, 4), (torch.randn(3, 4),), table)
+    assert (result.verdict, result.changed) == (verdict, True), result.reason
+
+
+def test_a_decomposition_that_never_fires_changes_nothing():
+    assert not verify_pass(nn.Linear(4, 4), (torch.randn(3, 4),), {aten.sin.default: torch.cos}).changed

@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from numerics._errors import NumericsError
+from numerics._torch.composites import composite_decompositions
 from numerics._torch.editing import copied_graphs, graph_modules, with_flat_calls, with_graphs
 from numerics.passes.exporting import example_of, exported_like, flat_module, private_copy, user_inputs
 
@@ -33,7 +34,7 @@ def passes_of(given: Any, takes: str | None) -> list[Pass]:
     if isinstance(given, list | tuple) and given:
         return [one for each in given for one in passes_of(each, takes)]
     if isinstance(given, Mapping):
-        return [Pass(lambda program: program.run_decompositions(_by_overload(given)), "exported_program")]
+        return [Pass(lambda program: _decomposed(program, given), "exported_program")]
     if isinstance(given, type) and issubclass(given, fx.Transformer):
         return [Pass(lambda module: given(module).transform(), "graph_module")]
     if isinstance(given, type) and any("__call__" in vars(each) for each in given.__mro__):
@@ -53,6 +54,27 @@ def _instance(kind: type) -> Any:
         raise NumericsError(
             f"the pass {kind.__name__} is a class that needs arguments. Give an instance."
         ) from error
+
+
+def _decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+    """Export keeps `linear` whole, so an entry for `addmm` only fires once composite ops are opened."""
+    entries, fired = _by_overload(table), list[Any]()
+
+    def watched(op: Any) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            fired.append(op)
+            return entries[op](*args, **kwargs)
+
+        return run
+
+    plain = program.run_decompositions({op: watched(op) for op in entries})
+    composites, calls = composite_decompositions(), len(fired)
+    left = {node.target for each in graph_modules(plain.graph_module).values() for node in each.graph.nodes}
+    if not entries or left.isdisjoint(composites):
+        return plain
+    fired.clear()
+    opened = program.run_decompositions(composites | {op: watched(op) for op in entries})
+    return opened if len(fired) > calls else plain
 
 
 def _by_overload(table: Mapping[Any, Any]) -> Any:
