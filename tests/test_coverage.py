@@ -123,6 +123,16 @@ def test_trials_tell_one_call_of_an_op_from_another():
     assert found.unsupported == {"aten.avg_pool1d.default": 2}
 
 
+def test_an_op_is_not_blamed_for_the_name_of_its_input():
+    def backend(module, inputs):
+        if any("lgamma" in str(node.target) for node in module.graph.nodes):
+            raise NotImplementedError("not supported")
+        return module
+
+    found = coverage(lambda x: x.sin().lgamma().cos(), torch.rand(3), backend=backend)
+    assert (found.unsupported, found.segments) == ({"aten.lgamma.default": 1}, 2)
+
+
 def test_trials_keep_constant_arguments_constant():
     def refused(node):
         is_open = "index_select" in op_of(node) and node.args[2].op == "placeholder"

@@ -189,16 +189,21 @@ def _touches_complex(node: fx.Node) -> bool:
 
 
 def _with_constants(piece: Program, names: Collection[str]) -> Program:
-    """`piece` with the inputs called `names` as weights, since compilers take some arguments only so."""
+    """`piece` with the inputs called `names` as weights, since compilers take some arguments only so.
+
+    No input keeps the name of the op that made it, or a backend that goes by names would see that op again.
+    """
     attributes: dict[str, Any] = dict(piece.attributes)
     inputs: list[Tensor] = []
     for node, value in zip(piece.graph.find_nodes(op="placeholder"), piece.inputs, strict=True):
         if node.name not in names:
+            node.target = f"trial_input_{len(inputs)}"
             inputs.append(value)
             continue
-        attributes[f"folded_{node.name}"] = value.contiguous()
+        name = f"folded_{len(attributes)}"
+        attributes[name] = value.contiguous()
         with piece.graph.inserting_before(next(n for n in piece.graph.nodes if n.op != "placeholder")):
-            weight = piece.graph.create_node("get_attr", f"folded_{node.name}")
+            weight = piece.graph.create_node("get_attr", name)
         node.replace_all_uses_with(weight, propagate_meta=True)
         piece.graph.erase_node(node)
     return replace(piece, attributes=attributes, inputs=tuple(inputs))
