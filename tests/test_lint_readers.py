@@ -67,6 +67,18 @@ ONNX = {
         <domain: "my", opset_import: ["" : 20]> Inner <to> (a) => (b) { b = Cast <to: int = @to> (a) }""",
         (11, 1, "f64-upcast"),
     ),
+    "default attribute": (
+        """g (float16[4] x) => (float16[4] y) { y = my.Outer (x) }
+        <domain: "my", opset_import: ["" : 20, "my" : 1]> Outer (a) => (b) { b = my.Inner (a) }
+        <domain: "my", opset_import: ["" : 20]>
+        Inner <wide: int = %s> (a) => (b) { w = Cast <to: int = @wide> (a)  b = CastLike (w, a) }""",
+        (11, 1, "f64-upcast"),
+    ),
+    "range of a size": (
+        """g (float16[B,%s] x) => (float16[N] y) <int64 a = {0}, int64 c = {1}, int64 last = {-1}>
+            { s = Shape (x)  b = Gather (s, last)  r = Range (a, b, c)  y = Cast <to = 10> (r) }""",
+        (4096, 2048, "inexact-positions"),
+    ),
     "loop": (
         """g (float16[4] x, int64 n, bool c) => (float16[4] y) {
             y = Loop <body = b (int64 i, bool go, float16[4] total) => (bool on, float16[4] next) {

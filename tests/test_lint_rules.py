@@ -156,3 +156,29 @@ def test_faults_that_show_in_the_graph(name, rule, severity):
     assert (finding.rule, finding.severity) == (rule, severity)
     assert finding.module.partition(".")[0] == case["module"]
     assert finding.file == faults.__file__
+
+
+@pytest.mark.parametrize(
+    ("rule", "hit", "miss"),
+    [
+        ("unfused-log", lambda x: torch.xlogy(x, x.softmax(-1)), lambda x: torch.xlogy(x.softmax(-1), x)),
+        (
+            "inexact-positions",
+            lambda x: torch.linspace(0, 4095, 4096, dtype=x.dtype),
+            lambda x: torch.linspace(0, 4096, 2049, dtype=x.dtype),
+        ),
+        (
+            "inexact-positions",
+            lambda x: torch.arange(129, dtype=torch.int8),
+            lambda x: torch.arange(128, dtype=torch.int8),
+        ),
+        (
+            "cancelling-variance",
+            lambda x: (x * x).mean() - x.mean() ** 2,
+            lambda x: (x * x).mean() - x.mean(1) ** 2,
+        ),
+    ],
+)
+def test_other_spellings(rule, hit, miss):
+    found = (lint(each, (torch.randn(4, 8).half(),)).findings for each in (hit, miss))
+    assert [[finding.rule for finding in each] for each in found] == [[rule], []]

@@ -1,12 +1,13 @@
 """ATen ops as nodes. Exported programs, TorchScript and MLIR's torch dialect all come through here."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from numerics._formats import FORMATS, format_of, is_wider
 from numerics.linting.readers.building import Builder, nodes_in, plain_options
-from numerics.linting.spans import span_of_number
+from numerics.linting.spans import Span, span_of_number, unit_of
 from numerics.linting.view import Node, Shape, count_of, extent
 from numerics.policy.ops import family, op_class
 
@@ -92,6 +93,8 @@ def add_op(builder: Builder, node: Node, given: Mapping[str, Any]) -> Node:
         start, step = optional("start", 0, None), optional("step", 1, None)
         end = optional("end", None, None) or builder.add(Node("", "end", "end", [], None, (), scalar=True))
         node.inputs = [start, end, step]
+    elif kind == "linspace" and (ramp := _as_range(given)):
+        node.span = ramp
     elif kind == "clamp" and subject:
         return builder.clamp(node, subject, optional("min"), optional("max"))
     elif name in _FILLED:
@@ -106,6 +109,17 @@ def add_op(builder: Builder, node: Node, given: Mapping[str, Any]) -> Node:
             node.inputs.append(builder.literal(exponent))
     _normalize(node, given)
     return builder.add(node)
+
+
+def _as_range(given: Mapping[str, Any]) -> Span | None:
+    """The values of a `linspace` that counts in whole steps."""
+    start, end, steps = (given.get(key) for key in ("start", "end", "steps"))
+    if not (isinstance(start, int | float) and isinstance(end, int | float) and isinstance(steps, int)):
+        return None
+    if steps < 2 or start == end or not math.isfinite(end - start):
+        return None
+    unit = min(unit_of(start), unit_of((end - start) / (steps - 1)))
+    return Span(min(start, end), max(start, end), unit, steps) if unit else None
 
 
 def data_arguments(aten: str, given: Mapping[str, Any]) -> list[Any]:

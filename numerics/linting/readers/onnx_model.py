@@ -19,7 +19,7 @@ from numerics.linting.readers.aten import add_result, kind_of
 from numerics.linting.readers.building import Builder
 from numerics.linting.readers.onnx_library import protos
 from numerics.linting.readers.onnx_ops import ATEN, FIRST_ONLY, RESULT_DTYPES
-from numerics.linting.spans import Span
+from numerics.linting.spans import Span, span_of_number
 from numerics.linting.view import NOWHERE, Graph, Node, Place, Shape, extent
 
 Names = MutableMapping[str, Node]
@@ -107,17 +107,29 @@ def _graphs(graph: Any) -> Iterator[Any]:
                 yield from _graphs(attribute.g)
 
 
+def _fill_defaults(model: Any) -> None:
+    """Write the default attributes of each function into its calls, since the inliner drops them."""
+    defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
+    for graph in (each for root in (model.graph, *model.functions) for each in _graphs(root)):
+        for node in graph.node:
+            given = {each.name for each in node.attribute}
+            offered = defaults.get((node.domain, node.op_type, node.overload), ())
+            node.attribute.extend(each for each in offered if each.name not in given)
+
+
 class _Reader(Builder):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
         self._spans: dict[str, Span | None] = {}
         self._lists: dict[Node, list[int]] = {}
+        self._sizes: dict[Node, Shape] = {}
 
     def prepared(self, model: Any) -> Any:
         """The model with its functions inlined, its weights summed up and dropped, and its types inferred."""
         self._drop_weights(model.graph)
         if model.functions:
+            _fill_defaults(model)
             model = library.inlined(model, convert=False)
         if model.functions:  # Those of another opset are left, and converting them needs types.
             try:
@@ -222,6 +234,7 @@ class _Reader(Builder):
             node.unknown = f"{op} is not a standard ONNX op"
         elif standard:
             self._describe(node, kind, operands, options)
+            self._follow_size(node, kind, operands, options)
         if node.dtype is None:
             self._assume_dtype(node, kind)
         if node.kind == "clamp":
@@ -304,6 +317,24 @@ class _Reader(Builder):
                     wide = self.derived(node, "to", [first], "aten._to_copy")
                     wide.dtype, node.inputs[0] = stash, wide
                 node.accumulator = None if node.dtype == "float64" and "stash_type" not in options else stash
+
+    def _follow_size(
+        self, node: Node, kind: str, operands: list[Node | None], options: dict[str, Any]
+    ) -> None:
+        """One fixed size that is read from a shape is a known number, such as the end of a `Range`."""
+        source, *places = operands or [None]
+        if kind == "Shape" and source and source.shape is not None:
+            picked = self._sizes[node] = source.shape[options.get("start", 0) : options.get("end")]
+        elif kind in ("Gather", "Slice") and source in self._sizes:
+            sizes, known = self._sizes[source], [self._lists.get(each, []) for each in places if each]
+            if not known or any(len(each) != 1 for each in known) or known[3:] not in ([], [[1]]):
+                return
+            start = known[0][0]
+            picked = sizes[start : known[1][0] if kind == "Slice" else start + 1 or None]
+        else:
+            return
+        if len(picked) == 1 and picked[0]:
+            node.span = span_of_number(picked[0])
 
     def _control_flow(
         self, node: Node, kind: str, operands: list[Node | None], options: dict[str, Any], names: Names

@@ -59,8 +59,9 @@ def _formula(scope: Scope, node: Node) -> list[str | None]:
         base = squared(scope, product)
         factors = [base, base] if base else product.inputs if product.kind == "mul" else []
         if square and data and factors:
-            averaged = {_averaged(scope, _unscaled(scope, each)) for each in factors}
-            if averaged == {_unscaled(scope, data)}:
+            means = [_unscaled(scope, each) for each in factors]
+            is_alike = len({each.terms for each in (mean, *means)} - {None}) <= 1
+            if is_alike and {_averaged(scope, each) for each in means} == {_unscaled(scope, data)}:
                 return [each.dtype for each in (node, mean, square, product)]
     return []
 

@@ -8,7 +8,7 @@ from numerics.linting.scope import Hit, Scope
 from numerics.linting.spans import Span
 from numerics.linting.view import Node
 
-_COUNTS = frozenset({"to", "arange", "constant", "add", "sub", "cumsum"})
+_COUNTS = frozenset({"to", "arange", "linspace", "constant", "add", "sub", "cumsum"})
 _FEW = 16
 """A floating constant with no more values than this holds magnitudes, even if they are whole."""
 
@@ -42,8 +42,8 @@ def inexact_positions(scope: Scope) -> Iterator[Hit]:
         if step and ramp and top and not ramp.unit and abs(step) < ramp.largest * top.roundoff:
             message = f"steps of {step:g} up to {ramp.extreme:g} are finer than {top.name} can tell apart."
             yield Hit(node, message, "Make the range in a wider dtype.")
-    for node in scope.of_kind("to"):
-        before = node.inputs[0].span
+    for node in scope.of_kind("to", "arange"):
+        before = node.inputs[0].span if node.kind == "to" else node.span
         if before and not before.partial and (width := re.fullmatch(r"(u?)int(8|16|32)", node.dtype or "")):
             count = 2 ** int(width[2])
             # MLIR's integers have no sign, so there a value may use either half of the range.

@@ -22,10 +22,10 @@ def unfused_log(scope: Scope) -> Iterator[Hit]:
 
     **Allow it** where the logits are bounded.
     """
-    for node in scope.of_kind("log", "log2", "log10", "log1p"):
+    for node in scope.of_kind("log", "log2", "log10", "log1p", "xlogy"):
         if not node.inputs:
             continue
-        source = _behind(scope, node.inputs[0])
+        source = _behind(scope, node.inputs[-1])
         if node.kind == "log1p":
             complement = source.kind == "neg"
         else:
@@ -34,7 +34,7 @@ def unfused_log(scope: Scope) -> Iterator[Hit]:
             source = _behind(scope, source.inputs[-1])
         name = "1 - " * complement + _probability(scope, source)
         if name in _FUSED and (complement or node.kind != "log1p"):
-            narrow = "float16" in (source.dtype, node.inputs[0].dtype)
+            narrow = "float16" in (source.dtype, node.inputs[-1].dtype)
             dtype = "float16" if narrow else source.dtype or "its dtype"
             message = f"the logarithm of {name} is -inf once that rounds to 0 in {dtype}."
             yield Hit(node, message, f"Use {_FUSED[name]}.", mild=not narrow)

@@ -16,7 +16,8 @@ def zero_dim_arithmetic(scope: Scope) -> Iterator[Hit]:
 
     The read is `item`, or `aten::Int.Tensor` in TorchScript, and the chain starts from sizes, constants or
     ints. A chain that starts from data, such as `mask.sum() * 2`, is left alone. It is a warning unless
-    the backend is TensorRT.
+    the backend is TensorRT. Where sizes are fixed, torch.export itself resolves a chain that starts from
+    `torch.tensor(size)`, and leaves no read to report. Lint an export with dynamic shapes to see those.
 
     **Why:** TensorRT cannot turn a tensor into an int, so the graph is split at each read.
 
