@@ -99,7 +99,7 @@ def _opened(shown: Path, path: Path, _stamps: object) -> Recording:
             f"{shown} is not a recording, or is one that was cut short: it is neither a folder nor a whole "
             "zip archive. Check the path, or copy it again."
         ) from None
-    members = {found[1]: each for each in archive.infolist() if (found := _MEMBER.fullmatch(each.filename))}
+    members = {match[1]: each for each in archive.infolist() if (match := _MEMBER.fullmatch(each.filename))}
     sizes = {name: each.file_size for name, each in members.items()}
     return Recording(shown, sizes, lambda name: archive.read(members[name]))
 
