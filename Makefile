@@ -1,20 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+ACTIONLINT := $(or $(shell command -v actionlint),.venv/actionlint/bin/actionlint)
 
-.PHONY: demo test check record-gpu
+.PHONY: demo test test-pretrained check lint record-gpu
 
 # The model has a fault, so the command's own status is 1.
 demo: .venv/core
 	$(BIN)/numerics diagnose examples/models.py:outlier --backend cpu --dtype float16; test $$? -eq 1
 
 test: .venv/all
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto
+	$(PYTEST) -m "not pretrained"
+	$(PYTEST) suites -m numerics_sample --numerics-backends inductor,onnxruntime,openvino,mlir
+
+test-pretrained: .venv/all
+	$(PYTEST) -m pretrained
 
 check: .venv/all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint: .venv/all $(ACTIONLINT)
+	$(BIN)/numerics policy check policies/*.toml
+	$(BIN)/numerics lint $(addprefix examples/models.py:,encoder outlier large_mean) examples/gaps.py:stages
+	$(ACTIONLINT) examples/github-workflow.yml
+
+.venv/actionlint/bin/actionlint: | .venv/core
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/actionlint" --channel conda-forge actionlint
 
 # It installs nothing, since a GPU machine often has no network. A PYTHON that is given wins over .venv's.
 record-gpu:

@@ -415,3 +415,9 @@ def test_of_many_wrong_ops_only_those_that_matter_are_blamed():
     backend = miscompiling("aten.tanh", lambda right, x: right * 1.01)
     diagnosis = diagnose(Branches().eval(), torch.randn(64), backend=backend)
     assert [each.module for each in diagnosis.culprits] == ["parts.3"]
+
+
+def test_squares_that_overflow_inside_a_norm():
+    x = torch.randn(4, 256).index_fill(1, torch.tensor(7), 900)
+    diagnosis = diagnose(nn.LayerNorm(256).eval(), x, backend="sim:tensorrt", dtype="float16")
+    assert blamed(diagnosis) == [("layer_norm", "", "overflow")]

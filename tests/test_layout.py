@@ -32,6 +32,12 @@ def test_imports_run_one_way():
     assert wrong == []
 
 
+def test_private_torch_names_are_used_in_one_place():
+    private = re.compile(r"^\s*(?:from|import) torch[\w.]*\._[a-zA-Z]|[^\w.\"]torch\._[a-zA-Z]", re.MULTILINE)
+    paths = [path for path in (ROOT / "numerics").rglob("*.py") if path.parent.name != "_torch"]
+    assert [path.name for path in paths if private.search(path.read_text())] == []
+
+
 def test_every_public_name_resolves_and_is_in_the_manual():
     manual = (ROOT / "docs" / "api.md").read_text()
     for name in set(numerics.__all__) - {"__version__"}:

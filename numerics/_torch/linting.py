@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from numerics._torch import OpOverload, _is_composite
+from numerics._torch.composites import composite_decompositions
 
 
 def inductor_decomposed(exported: ExportedProgram) -> ExportedProgram:
@@ -14,9 +14,7 @@ def inductor_decomposed(exported: ExportedProgram) -> ExportedProgram:
     import torch._inductor.lowering  # The decomposition of max pooling takes this to be imported.
     from torch._inductor.decomposition import select_decomp_table
 
-    defaults = torch.export.default_decompositions()
-    composite = {op: way for op, way in defaults.items() if isinstance(op, OpOverload) and _is_composite(op)}
-    return exported.run_decompositions(composite | dict(select_decomp_table()))
+    return exported.run_decompositions(composite_decompositions() | dict(select_decomp_table()))
 
 
 def largest_size(size: Any) -> int | None:

@@ -28,6 +28,7 @@ PRECISION_CAUSES = frozenset(("narrow_accumulation", "accumulation_order", "canc
 """Wrong results that a wider dtype mends."""
 _ALIKE = 2.5
 _BEYOND_FLOAT32 = 2e-5
+_BEYOND_ROUNDING = 0.02
 
 Explanation = tuple[str, str] | None
 
@@ -42,6 +43,7 @@ def explain(seen: Observation, actual: Tensor, exact: Tensor, found: Excess | st
         _masked_row,
         _nan_handling,
         _integer_narrowing,
+        _overflow_inside,
         _accumulation,
         _cancellation,
         _unstable,
@@ -128,6 +130,20 @@ def _leaves_trace(actual: Tensor, simulated: Tensor, exact: Tensor) -> bool:
         torch.equal(actual.to(dtype).to(actual.dtype), actual) for dtype in (torch.half, torch.bfloat16)
     )
     return few_digits or measure(actual - exact, simulated - exact).cosine > 0.6
+
+
+def _overflow_inside(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    """A norm whose squares overflow gives finite nonsense, so its result does not show the overflow."""
+    if op_class(op_of(seen.node)) != "norm" or actual.dtype != torch.float16:
+        return None
+    values = tensors_in(seen.args)[0].double()
+    largest = float(values.square().nan_to_num(0, 0, 0).sum(-1).max()) if values.numel() else 0
+    if largest <= torch.finfo(actual.dtype).max or measure(actual, exact).relative_l2 < _BEYOND_ROUNDING:
+        return None
+    ways = ({"accumulate": "float16", "variance": each} for each in ("two_pass", "mean_of_squares"))
+    if any(_errs_alike(seen, actual, exact, way) < _ALIKE for way in ways):
+        return "overflow", f"it errs as if it summed its squares in float16, and they reach {largest:.4g}"
+    return None
 
 
 def _accumulation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
