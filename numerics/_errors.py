@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 MEMORY_REMEDY = "Use smaller inputs, check one submodule at a time, or use a machine with more memory"
-_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|CUDA out of memory|bad_alloc")
+_NO_MEMORY = re.compile(r"(?i)out ?of ?memory|not enough memory|bad_alloc|(can't|cannot|failed to) allocate")
 
 
 class NumericsError(Exception):
@@ -45,9 +45,9 @@ def _root_of(error: BaseException) -> BaseException:
 
 def is_out_of_memory(error: BaseException) -> bool:
     root = _root_of(error)
-    return isinstance(root, MemoryError) or (
-        isinstance(root, RuntimeError) and bool(_NO_MEMORY.search(str(root)))
-    )
+    if isinstance(root, NumericsError):  # It is worded already.
+        return False
+    return isinstance(root, MemoryError) or bool(_NO_MEMORY.search(f"{type(root).__name__} {root}"))
 
 
 def summarize(error: BaseException, limit: int = 400) -> str:

@@ -163,7 +163,7 @@ def test_a_worker_killed_for_memory_says_so_and_leaves_nothing(tmp_path, monkeyp
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty])
 def test_a_failed_allocation_is_named(allocate):
     (result,) = compare(torch.exp, torch.ones(3), backends=lambda *_: allocate(2**58)).results
-    assert result.reason.startswith("it ran out of memory")
+    assert result.reason.startswith("out of memory")
 
 
 @pytest.mark.parametrize(

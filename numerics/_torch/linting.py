@@ -11,7 +11,7 @@ from numerics._torch.composites import composite_decompositions
 
 def inductor_decomposed(exported: ExportedProgram) -> ExportedProgram:
     """The graph after Inductor's decompositions, and those of the composite ops that it never sees."""
-    import torch._inductor.lowering  # The decomposition of max pooling takes this to be imported.
+    import torch._inductor.lowering  # noqa: F401  The decomposition of max pooling needs it imported.
     from torch._inductor.decomposition import select_decomp_table
 
     return exported.run_decompositions(composite_decompositions() | dict(select_decomp_table()))

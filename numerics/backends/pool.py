@@ -15,8 +15,9 @@ from pathlib import Path
 
 import torch
 
+from numerics._errors import MEMORY_REMEDY
 from numerics._logging import LOG, is_verbose
-from numerics.backends.stages import MEMORY_REMEDY, Job, Ran, Report, Served, Stopped
+from numerics.backends.stages import Job, Ran, Report, Served, Stopped
 from numerics.backends.wire import encode, receive, send
 
 _KEPT = 6

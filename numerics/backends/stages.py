@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numerics._errors import NumericsError, summarize
+from numerics._errors import NumericsError, is_out_of_memory, summarize
 from numerics._logging import is_verbose
 from numerics._tensors import copy_of, results_of
 from numerics._torch.shapes import dynamo_compiles
@@ -23,8 +23,8 @@ from numerics.backends.caching import HIT, compile_or_load
 from numerics.program.graph import Program
 from numerics.program.state import default_dtype, seeded
 
-MEMORY_REMEDY = "Use smaller inputs, or a machine with more memory"
-_NO_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|(can't|cannot|failed to) allocate", re.IGNORECASE)
+_SCRATCH_PATH = re.compile(r"\S*numerics-worker-\w+/tmp\w+/")
+"""Its random name would make two reports differ."""
 _STEADY_CALLS, _STEADY_SECONDS = 9, 1.0
 
 
@@ -141,9 +141,8 @@ def _stopped(stage: str, error: BaseException) -> Stopped:
         traceback.print_exc()
     misnamed = stage == "load" and isinstance(error, NumericsError)
     reason = str(error) if misnamed or isinstance(error, BackendError) else summarize(error)
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(reason):
-        reason = f"it ran out of memory ({reason}). {MEMORY_REMEDY}"
-    return Stopped(stage, reason, misnamed)
+    reason = summarize(error) if is_out_of_memory(error) else reason
+    return Stopped(stage, _SCRATCH_PATH.sub("", reason), misnamed)
 
 
 def _unchanged(after: Tensor, before: Tensor) -> bool:

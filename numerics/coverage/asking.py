@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from numerics._errors import MEMORY_REMEDY
 from numerics.backends.base import Backend, Compiled, Options
 from numerics.backends.execution import Executor
-from numerics.backends.stages import MEMORY_REMEDY, Ran, Stopped
+from numerics.backends.stages import Ran, Stopped
 from numerics.coverage.surveys import NoAnswerError, UnavailableError
 from numerics.program.graph import Program
 
