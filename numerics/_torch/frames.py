@@ -1,23 +1,44 @@
 """The source frames that torch.export records."""
 
 import contextlib
+import os
+import sys
+import traceback
 from collections.abc import Iterator
-from types import SimpleNamespace
+from pathlib import Path
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
 
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+
 
 @contextlib.contextmanager
-def every_frame() -> Iterator[None]:
-    """Have torch.export keep the frames of helper functions, and not only those named `forward`."""
-    tracer: Any = torch.fx.proxy.TracerBase
-    if (original := getattr(tracer, "_filter_traceback_frames", None)) is None:
+def frames_below(entry: CodeType) -> Iterator[None]:
+    """Have torch.export record each frame below `entry` that is outside torch.
+
+    By itself it keeps only those named `forward`, and first describes the whole stack, which is slow.
+    """
+    proxy: Any = torch.fx.proxy
+    if not hasattr(proxy, "CapturedTraceback") or not hasattr(proxy.TracerBase, "_filter_traceback_frames"):
         yield
         return
-    every = SimpleNamespace(_record_forward_stack_traces_only=False)
-    tracer._filter_traceback_frames = lambda _, frames: original(every, frames)
+
+    def summary() -> traceback.StackSummary:
+        found = []
+        for frame, line in traceback.walk_stack(sys._getframe(1)):
+            code = frame.f_code
+            if code is entry:
+                return traceback.StackSummary.from_list(found[::-1])
+            if not code.co_filename.startswith(_TORCH):
+                found.append(traceback.FrameSummary(code.co_filename, line, code.co_name, lookup_line=False))
+        return traceback.StackSummary()
+
+    before = proxy.CapturedTraceback, proxy.TracerBase._filter_traceback_frames
+    proxy.CapturedTraceback = SimpleNamespace(extract=lambda: SimpleNamespace(summary=summary))
+    proxy.TracerBase._filter_traceback_frames = lambda _, frames: frames
     try:
         yield
     finally:
-        tracer._filter_traceback_frames = original
+        proxy.CapturedTraceback, proxy.TracerBase._filter_traceback_frames = before

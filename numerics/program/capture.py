@@ -15,7 +15,7 @@ from numerics._errors import TargetError, summarize
 from numerics._formats import FLOATS, format_of, name_of
 from numerics._tensors import named_leaves
 from numerics._torch import tree_flatten, tree_unflatten
-from numerics._torch.frames import every_frame
+from numerics._torch.frames import frames_below
 from numerics.program.copying import Copier
 from numerics.program.flattening import flatten
 from numerics.program.graph import Program, dynamic_shapes
@@ -211,7 +211,7 @@ def capture(
 def _export(call: Call, dtype: str | None, prepare: Preparation | None) -> Program:
     flat = Flat(call, getattr(torch, dtype) if dtype else None, prepare)
     open_sizes = (dynamic_shapes(call.varying),) if any(call.varying) else None
-    with every_frame():
+    with frames_below(Flat.forward.__code__):
         exported = torch.export.export(flat, flat.inputs(), dynamic_shapes=open_sizes, strict=False)
     program = flatten(exported, flat.inputs(), flat.input_names, flat.output_names(), flat.module_names)
     return replace(program, dtype=dtype or call.dtype())
