@@ -1,3 +1,5 @@
+import importlib.metadata
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -20,7 +22,7 @@ def test_a_pass_and_its_json(cli):
     run = cli("compare", ENCODER, "--backend", "cpu", "--dtype", "FP16", "--seed", "3")
     assert run.status == 0
     assert (run.json["kind"], run.json["schema"], run.json["seed"]) == ("compare", 1, 3)
-    assert run.json["versions"]["torch"] == torch.__version__
+    assert run.json["versions"]["torch"] == importlib.metadata.version("torch")
     assert run.json["results"][0].keys() >= KEYS
     assert without_timings(cli("compare", ENCODER, "--dtype", "half", "--seed", "3").json) == without_timings(
         run.json

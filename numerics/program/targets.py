@@ -13,7 +13,7 @@ from numerics._errors import TargetError, summarize, unknown
 from numerics.program.capture import Call
 from numerics.program.importing import load_attribute
 from numerics.program.inputs import with_inputs
-from numerics.program.state import seeded
+from numerics.program.state import contained, seeded
 
 _FORMS = "file.py:factory, package.module:factory, model.pt2 or hf:NAME"
 
@@ -87,7 +87,8 @@ def _load_exported(path: Path, has_inputs: bool) -> Call:
         with zipfile.ZipFile(path) as archive:  # Torch reads the weights without their checksums.
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} is damaged")
-        exported = torch.export.load(path)
+        with contained(0):  # Torch logs a traceback for a file that it cannot read.
+            exported = torch.export.load(path)
     except Exception as error:
         raise TargetError(
             f"{path} is not a whole exported program ({summarize(error, 160)}). "
