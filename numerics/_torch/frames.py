@@ -26,7 +26,7 @@ def frames_below(entry: CodeType) -> Iterator[None]:
         return
 
     def summary() -> traceback.StackSummary:
-        found = []
+        found: list[traceback.FrameSummary] = []
         for frame, line in traceback.walk_stack(sys._getframe(1)):
             code = frame.f_code
             if code is entry:
