@@ -303,6 +303,15 @@ def test_tracing_makes_sizes_tensors_and_scripting_does_not():
     assert rules(lint(torch.jit.script(model), (x,))) == ["needless-f64"]
 
 
+def test_a_bare_torchscript_graph():
+    x = torch.randn(4, 8).half()
+    function = torch.jit.trace(lambda x: x.double().sin().half(), x)
+    assert rules(lint(function.graph)) == ["f64-upcast"]
+    assert rules(lint(torch.jit.script(Looping()).graph, (x, True))) == ["f64-upcast", "narrow-accumulation"]
+    with pytest.raises(NumericsError, match="Lint the module itself"):
+        lint(torch.jit.script(Reshape()).graph, x)
+
+
 def test_torchscript_control_flow_and_unknown_dtypes():
     script, x = torch.jit.script(Looping()), torch.randn(4, 8)
     assert rules(lint(script, (x.half(), True))) == ["f64-upcast", "narrow-accumulation"]

@@ -177,6 +177,11 @@ def test_faults_that_show_in_the_graph(name, rule, severity):
             lambda x: (x * x).mean() - x.mean() ** 2,
             lambda x: (x * x).mean() - x.mean(1) ** 2,
         ),
+        (
+            "cancelling-variance",
+            lambda x: torch.addcmul((x * x).mean(1), x.mean(1), x.mean(1), value=-1),
+            lambda x: torch.addcmul((x * x).mean(1), x.mean(1), x.mean(1)),
+        ),
     ],
 )
 def test_other_spellings(rule, hit, miss):

@@ -34,8 +34,8 @@ def load_script(path: Path) -> Any:
 
 
 def script_graph(script: Any) -> Any:
-    """The graph of a script module or function, with its calls inlined."""
-    graph = script.graph.copy()
+    """A copy of a graph, or of that of a script module or function, with its calls inlined."""
+    graph = getattr(script, "graph", script).copy()
     torch._C._jit_pass_inline(graph)
     return graph
 

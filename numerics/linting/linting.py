@@ -49,7 +49,7 @@ def lint(
 ) -> LintReport:
     """Hold the graph of `model(*args, **kwargs)` against a policy.
 
-    `model` is a module, a function, an exported program, a TorchScript module, or any target of the
+    `model` is a module, a function, an exported program, a TorchScript module or graph, or any target of the
     command, such as the path of an ONNX file. With `backend`, one or a list, what the backend lowers the
     model to is linted too. `dtype` casts a copy of the model first. The findings in the file `baseline`
     do not count. What is left out comes from `[tool.numerics]`.
@@ -61,9 +61,9 @@ def lint(
         linter.add_targets([os.fspath(model)])
     else:
         from numerics.comparison.comparing import case_name
-        from numerics.program.capture import Call
+        from numerics.linting.models import call_of
 
-        linter.add_model(Call.checked(model, args, kwargs), case or case_name(model))
+        linter.add_model(call_of(model, args, kwargs), case or case_name(model))
     return linter.report()
 
 

@@ -1,7 +1,10 @@
 """The graphs of a PyTorch model."""
 
 import functools
+from dataclasses import replace
+from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from numerics.linting.readers.exported import read_exported, read_program
@@ -12,6 +15,13 @@ from numerics.program.capture import Call, CaptureError, run_eagerly
 from numerics.program.graph import Program
 from numerics.program.tracing import TracedCall
 from numerics.rewriting.rules import Captures
+
+
+def call_of(model: Any, args: Any, kwargs: Any) -> Call:
+    """A TorchScript graph cannot be called, and the linter does not need to."""
+    if isinstance(model, torch.Graph):
+        return replace(Call.checked(torch.nn.Identity(), args, kwargs), model=model)
+    return Call.checked(model, args, kwargs)
 
 
 class Model:

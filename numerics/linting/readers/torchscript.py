@@ -28,7 +28,7 @@ _ELEMENTWISE = ("pointwise", "cast", "integer")
 
 
 def is_script(model: object) -> bool:
-    return isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+    return isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.Graph)
 
 
 def read_script_file(path: Path, dtype: str | None, inputs: Path | None) -> Graph:
@@ -56,6 +56,8 @@ def read_script(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dty
     ports = list(graph.inputs())
     if is_module:
         reader.values[ports.pop(0).unique()] = _Held(script, "")
+    elif ports and ports[0].type().kind() == "ClassType" and ports.pop(0).uses():
+        raise TargetError("the graph reads from its module, which is not in it. Lint the module itself.")
     weights = [each for each in (script.parameters() if is_module else ()) if name_of(each.dtype) in FLOATS]
     assumed = dtype or (name_of(max(weights, key=Tensor.numel).dtype) if weights else None)
     for index, port in enumerate(ports):

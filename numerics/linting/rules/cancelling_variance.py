@@ -26,8 +26,8 @@ def cancelling_variance(scope: Scope) -> Iterator[Hit]:
 
     **Allow it** where the data is known to be centred.
     """
-    for node in scope.of_kind("sub", "add"):
-        if node.format and len(node.inputs) == 2 and (dtypes := _formula(scope, node)):
+    for node in scope.of_kind("sub", "add", "addcmul"):
+        if node.format and (dtypes := _formula(scope, node)):
             dtype = next((each for each in dtypes if each in HALVES), None) or str(node.dtype)
             if dtype != "float64":
                 message = f"a variance is computed as E[x^2] - E[x]^2 in {dtype}."
@@ -48,22 +48,31 @@ def cancelling_variance(scope: Scope) -> Iterator[Hit]:
 
 def _formula(scope: Scope, node: Node) -> list[str | None]:
     """The dtypes of the steps, where the node is the formula's subtraction."""
-    first, second = (_unscaled(scope, each) for each in node.inputs)
-    if node.kind == "add" and not (
-        node.options.get("alpha", 1) < 0 or any(_is_negated(scope, each) for each in node.inputs)
-    ):
-        return []
-    for mean, product in ((first, second), (second, first)):
+    for mean, product, factors in _differences(scope, node):
         square = _averaged(scope, mean)
         data = square and squared(scope, square)
-        base = squared(scope, product)
-        factors = [base, base] if base else product.inputs if product.kind == "mul" else []
         if square and data and factors:
             means = [_unscaled(scope, each) for each in factors]
             is_alike = len({each.terms for each in (mean, *means)} - {None}) <= 1
             if is_alike and {_averaged(scope, each) for each in means} == {_unscaled(scope, data)}:
                 return [each.dtype for each in (node, mean, square, product)]
     return []
+
+
+def _differences(scope: Scope, node: Node) -> Iterator[tuple[Node, Node, list[Node]]]:
+    """Each way to read the node as the difference of a term and a product, with the product's factors."""
+    subtracts = (
+        node.kind == "sub"
+        or node.options.get("value" if node.kind == "addcmul" else "alpha", 1) < 0
+        or any(_is_negated(scope, each) for each in node.inputs)
+    )
+    if subtracts and node.kind == "addcmul" and len(node.inputs) >= 3:
+        yield _unscaled(scope, node.inputs[0]), node, node.inputs[1:3]
+    elif subtracts and len(node.inputs) == 2:
+        first, second = (_unscaled(scope, each) for each in node.inputs)
+        for term, product in ((first, second), (second, first)):
+            base = squared(scope, product)
+            yield term, product, [base, base] if base else product.inputs if product.kind == "mul" else []
 
 
 def _is_negated(scope: Scope, node: Node) -> bool:
