@@ -32,18 +32,19 @@ def one_onnx_registry() -> Iterator[None]:
 
 @functools.cache
 def _quick_flags(compiler: str) -> str:
-    """Inductor discards its thousands of warnings, and GNU ld reads libtorch for a third of each build."""
+    """No warnings, which Inductor discards; rarer garbage collection in GCC; and the fastest linker."""
+    flags = " -w --param ggc-min-heapsize=524288"
     for linker in (each for each in _LINKERS if shutil.which(f"ld.{each}")):
         with contextlib.suppress(OSError):
             trial = subprocess.run([compiler, f"-fuse-ld={linker}", "-Wl,--version"], capture_output=True)
             if trial.returncode == 0:
-                return f" -w -fuse-ld={linker}"
-    return " -w"
+                return f"{flags} -fuse-ld={linker}"
+    return flags
 
 
 @contextlib.contextmanager
 def quick_linking() -> Iterator[None]:
-    """Have Inductor link its C++ kernels with the fastest linker that is installed."""
+    """Have Inductor spend less time on building and linking its C++ kernels."""
     from torch._inductor import cpp_builder
 
     run: Any = getattr(cpp_builder, "run_compile_cmd", None)
@@ -52,8 +53,13 @@ def quick_linking() -> Iterator[None]:
         return
 
     def quick(command: str, *args: Any, **kwargs: Any) -> Any:
-        flags = _quick_flags(command.split()[0]) if " -ltorch" in command and " -shared" in command else ""
-        return run(command + flags, *args, **kwargs)
+        if " -ltorch " in command and " -shared" in command:
+            # libtorch is tiny, and brings in libtorch_cpu at load time. Reading that is most of the link.
+            command = command.replace(" -ltorch ", " -Wl,--no-as-needed -ltorch ").replace(
+                " -ltorch_cpu ", " "
+            )
+            command += _quick_flags(command.split()[0])
+        return run(command, *args, **kwargs)
 
     with mock.patch.object(cpp_builder, "run_compile_cmd", quick):
         yield
