@@ -1,9 +1,9 @@
 """The time that the suites take on each backend, from cold, on two workers.
 
-Run: python benchmarks/suite_times.py [--every N] [--workers N] [BACKEND ...]
+Run: python benchmarks/suite_times.py [--every N] [--workers N] [--keep DIR] [BACKEND ...]
 
-`--every 10` runs each tenth test. The CPU time includes the backends' processes and their compilers, and is
-the figure to trust on a shared machine. It needs Linux.
+`--every 10` runs each tenth test, and `--keep` saves each backend's JSON. The CPU time includes the backends'
+processes and their compilers, and is the figure to trust on a shared machine. It needs Linux.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def cpu_seconds() -> float:
     return used.ru_utime + used.ru_stime
 
 
-def timed(backend: str, every: int, workers: int) -> tuple[list[dict], float, float, int]:
+def timed(backend: str, every: int, workers: int, keep: Path | None) -> tuple[list[dict], float, float, int]:
     """The results, the wall time, the CPU time and pytest's status."""
     pytest = [
         sys.executable,
@@ -49,7 +49,7 @@ def timed(backend: str, every: int, workers: int) -> tuple[list[dict], float, fl
         listed = subprocess.check_output([*pytest, "--collect-only", *tests], cwd=ROOT, text=True)
         tests = [line for line in listed.splitlines() if "::" in line][::every]
     with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder) / "results.json"
+        report = (keep or Path(folder)).resolve() / f"{backend}.json"
         # Inductor keeps its precompiled header in the temporary folder, whatever its cache is.
         cold = os.environ | {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": str(Path(folder) / "inductor")}
         command = [*pytest, f"-n{workers}", f"--numerics-json={report}", *tests]
@@ -65,11 +65,12 @@ def main() -> None:
     parser.add_argument("backends", nargs="*", default=BACKENDS)
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--keep", type=Path)
     options = parser.parse_args()
     ctypes.CDLL(None).prctl(ADOPT_ORPHANS, 1, 0, 0, 0)
     first = None
     for backend in options.backends:
-        results, wall, used, status = timed(backend, options.every, options.workers)
+        results, wall, used, status = timed(backend, options.every, options.workers, options.keep)
         first = first or used
         verdicts = ", ".join(
             f"{n} {word}" for word, n in sorted(Counter(r["verdict"] for r in results).items())

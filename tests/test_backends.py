@@ -69,6 +69,20 @@ def test_a_lowering_that_never_ends_is_stopped(monkeypatch):
     assert torch.empty(4 << 30, dtype=torch.uint8).numel()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no CPU timer")
+def test_a_lowering_that_spins_ends_its_process():
+    spin = "with mlir_lowering._time_limited(0.05):\n    while True: pass"
+    code = f"from numerics.backends import mlir_lowering\n{spin}"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGVTALRM
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "mlir"])
+def test_unsigned_integers_cross_the_border(backend):
+    require(backend)
+    pixels = torch.tensor([0, 127, 128, 255], dtype=torch.uint8)
+    assert compare(lambda x: (torch.cat([x, x]), x.float()), pixels, backends=backend).verdict == "pass"
+
+
 def test_mlir_names_the_op_that_it_cannot_lower():
     require("mlir")
     (result,) = compare(lambda x: x.cummax(0).values, torch.rand(4), backends="mlir").results

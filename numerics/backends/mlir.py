@@ -1,6 +1,7 @@
 """Torch-MLIR's lowering to linalg, compiled and run by IREE on the CPU."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,23 +10,28 @@ import torch
 from torch import Tensor
 
 from numerics.backends.arrays import from_bits, to_bits
-from numerics.backends.base import AheadOfTime, Compiled, Options
+from numerics.backends.base import AheadOfTime, BackendError, Compiled, Options
 from numerics.backends.mlir_lowering import lower
-from numerics.program.graph import Program
+from numerics.program.graph import Program, info
 
 REPRO = """\
 def run(model, inputs):
+    import io
+
     from iree import compiler, runtime
     from torch_mlir import fx
 
-    source = str(fx.export_and_import(model, *inputs, output_type="linalg-on-tensors"))
+    source = io.BytesIO()
+    fx.export_and_import(model, *inputs, output_type="linalg-on-tensors").operation.write_bytecode(source)
     options = dict(target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args={!r})
-    module = runtime.load_vm_flatbuffer(compiler.compile_str(source, **options), driver="local-sync")
+    binary = compiler.compile_str(source.getvalue(), **options)
+    module = runtime.load_vm_flatbuffer(binary, driver="local-sync")
     outputs = module.main(*(each.contiguous().numpy() for each in inputs))
     return [each.to_host().copy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]"""
 
 _FLAGS = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
 _MODULE = "model.vmfb"
+_SIGNED = {getattr(torch, f"uint{bits}"): getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
 
 
 class Mlir(AheadOfTime):
@@ -50,9 +56,15 @@ class Mlir(AheadOfTime):
         lower(program).operation.write_bytecode(source)
         # The compiler starts a thread for each core.
         flags = [*_FLAGS, *["--mlir-disable-threading"] * (torch.get_num_threads() == 1)]
-        binary = compiler.compile_str(
-            source.getvalue(), target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args=flags
-        )
+        try:
+            binary = compiler.compile_str(
+                source.getvalue(), target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args=flags
+            )
+        except compiler.CompilerToolError as error:
+            # The rest of its text is a command line and a dump, with the names of temporary files.
+            if said := re.search(r"error: (.+)", str(error)):
+                raise BackendError(f"IREE cannot compile it: {said[1][:400]}") from error
+            raise
         (folder / _MODULE).write_bytes(binary)
 
     def open(self, program: Program, options: Options, folder: Path) -> Compiled:
@@ -61,14 +73,19 @@ class Mlir(AheadOfTime):
         binary = (folder / _MODULE).read_bytes()
         config = runtime.Config("local-sync")
         module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, binary), config)
+        dtypes = {index: info(node).dtypes[0] for index, node in enumerate(program.outputs)}
 
         def run(*inputs: Tensor) -> list[Tensor]:
             outputs = module.main(*(_to_buffer(each, config.device) for each in inputs))
-            return [
-                _from_buffer(each) for each in (outputs if isinstance(outputs, tuple | list) else [outputs])
-            ]
+            tensors = map(_from_buffer, outputs if isinstance(outputs, tuple | list) else [outputs])
+            return [_with_sign(each, dtypes.get(index)) for index, each in enumerate(tensors)]
 
         return Compiled(run, details={"flags": _FLAGS})
+
+
+def _with_sign(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Integers in linalg have no sign, and the runtime reads them all as signed."""
+    return tensor.view(dtype) if dtype and _SIGNED.get(dtype) == tensor.dtype else tensor
 
 
 def _to_buffer(tensor: Tensor, device: Any) -> Any:

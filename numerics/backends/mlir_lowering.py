@@ -1,8 +1,9 @@
-"""Torch-MLIR's lowering, bounded in memory, and with the op that it fails on named."""
+"""Torch-MLIR's lowering, bounded in memory and time, and with the op that it fails on named."""
 
 import contextlib
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from numerics.program.graph import Program
 
 _BYTES, _BYTES_PER_CORE, _COPIES = 1 << 30, 32 << 20, 16
 """What a lowering may allocate: a base, a share for each of its threads, and copies of the weights."""
+_SECONDS, _SECONDS_PER_NODE, _BYTES_PER_SECOND = 20, 0.5, 4 << 20
+"""The CPU time that it may take: a base, and more for each node and for the weights."""
 _LOG_BYTES = 1 << 20
 
 
@@ -26,13 +29,13 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
     exported = program.exported()
     weights = sum(each.nbytes for each in program.attributes.values() if isinstance(each, Tensor))
     allowance = _BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1) + _COPIES * weights
-    # Reaching the limit often crashes the worker, whose last line then goes into the reason.
-    print(
-        f"Torch-MLIR began a lowering, which is stopped if it passes {allowance >> 20} MiB", file=sys.stderr
-    )
+    seconds = _SECONDS + _SECONDS_PER_NODE * len(program.nodes) + weights / _BYTES_PER_SECOND
+    # Reaching a limit often ends the worker, whose last line then goes into the reason.
+    limits = f"{allowance >> 20} MiB or {seconds:.0f} CPU seconds"
+    print(f"Torch-MLIR began a lowering, which is stopped if it passes {limits}", file=sys.stderr)
     with _standard_error() as written:
         try:
-            with _growth_limited(allowance):
+            with _growth_limited(allowance), _time_limited(seconds):
                 return fx.export_and_import(exported, output_type=dialect)
         except MemoryError:
             raise BackendError(
@@ -61,6 +64,19 @@ def _growth_limited(allowance: int) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@contextlib.contextmanager
+def _time_limited(seconds: float) -> Iterator[None]:
+    """A pass that spins holds the GIL, so only a signal's default action stops it. That ends the worker."""
+    if sys.platform == "win32":
+        yield
+        return
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import queue
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,7 @@ from numerics.backends.wire import encode, receive, send
 _KEPT = 6
 _START_SECONDS = 120.0
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+_WARNING = re.compile(r"^\S.*:\d+: \w*Warning: .*\n(  .*\n)?", re.MULTILINE)
 _CHANGING = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR")
 """Variables that libraries set as they go. A change in any other needs a new worker."""
 
@@ -111,7 +113,7 @@ class Worker:
         how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         self._log.seek(0)
         log = self._log.read()[-65536:].decode(errors="replace")
-        last = log.partition("Fatal Python error")[0].strip().rpartition("\n")[2]
+        last = _WARNING.sub("", log.partition("Fatal Python error")[0]).strip().rpartition("\n")[2]
         return f"the process {how}" + (f" after: {last[:300]}" if last else "")
 
     def close(self) -> None:
