@@ -213,6 +213,17 @@ def test_a_badly_ordered_sum():
     assert blamed(diagnose(*large_mean(), backend="mlir")) == [("mean", "", "accumulation_order")]
 
 
+def test_a_narrow_sum_that_errs_little_more_than_the_last_rounding():
+    def with_half_mean(result, x, *rest):
+        centred = x.float() - x.mean(-1, keepdim=True).float()
+        return (centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).half()
+
+    x = (torch.randn(64, 384, generator=torch.Generator().manual_seed(0)) + 0.3).half().float()
+    backend = miscompiling("aten.layer_norm", with_half_mean)
+    diagnosis = diagnose(lambda x: (F.layer_norm(x, [384]) * 100).tanh(), x, backend=backend, dtype="float16")
+    assert blamed(diagnosis) == [("layer_norm", "", "narrow_accumulation")]
+
+
 def test_a_simulated_choice_is_diagnosed_and_its_fix_holds_for_every_choice():
     args = torch.rand(4, 65536), torch.rand(65536, 4)
     diagnosis = diagnose(lambda a, b: (a @ b).sqrt(), args, backend="sim:tensorrt", dtype="float16")

@@ -118,7 +118,9 @@ def _errs_alike(seen: Observation, actual: Tensor, exact: Tensor, settings: dict
     simulated = next(
         (each for each in results if isinstance(each, Tensor) and each.shape == exact.shape), exact
     )
-    ours, theirs = measure(simulated, exact).relative_l2, measure(actual, exact).relative_l2
+    # Every guess shares the last rounding, which would make a harmless one look like a small fault.
+    rounded = exact.to(actual.dtype)
+    ours, theirs = measure(simulated, rounded).relative_l2, measure(actual, rounded).relative_l2
     if actual.dtype.itemsize > 2 and theirs > _BEYOND_FLOAT32 and not _leaves_trace(actual, simulated, exact):
         return math.inf
     return 1.0 if ours == theirs else max(ours, theirs) / min(ours, theirs) if min(ours, theirs) else math.inf
