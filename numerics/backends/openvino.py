@@ -21,7 +21,8 @@ def run(model, inputs):
     compiled = openvino.Core().compile_model(converted, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
     return compiled([each.contiguous().numpy() for each in inputs]).to_tuple()"""
 
-_PRECISIONS = {"float16": "f16", "bfloat16": "bf16"}
+_HALVES = {"float16": ("f16", "FP16"), "bfloat16": ("bf16", "BF16")}
+"""The names of each as a precision and as a processor's capability."""
 _BLOB = "model.blob"
 
 
@@ -49,9 +50,13 @@ class OpenVino(AheadOfTime):
 
 
 def _settings(program: Program) -> dict[str, Any]:
-    """Left alone, the runtime picks bfloat16 for a float32 model wherever the processor has it."""
+    """Where the processor has bfloat16, the runtime would use it for float32, and for a float16 it lacks."""
+    import openvino
+
+    hint, capability = _HALVES.get(program.dtype, ("f32", "FP32"))
+    is_native = capability in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return {
-        "INFERENCE_PRECISION_HINT": _PRECISIONS.get(program.dtype, "f32"),
+        "INFERENCE_PRECISION_HINT": hint if is_native else "f32",
         "EXECUTION_MODE_HINT": "ACCURACY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
