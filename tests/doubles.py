@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import fx
 
+from numerics.backends import mlir_lowering
 from numerics.backends.registry import find_backend
 
 ROOT = Path(__file__).parent.parent
@@ -69,6 +70,12 @@ def raises(module, inputs):
 def aborts(module, inputs):
     print("about to give up", file=sys.stderr)
     os.abort()
+
+
+def spins(module, inputs):
+    with mlir_lowering._time_limited(0.05):
+        while True:
+            pass
 
 
 def exits(module, inputs):

@@ -69,11 +69,13 @@ def test_a_lowering_that_never_ends_is_stopped(monkeypatch):
     assert torch.empty(4 << 30, dtype=torch.uint8).numel()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it has no CPU timer")
-def test_a_lowering_that_spins_ends_its_process():
-    spin = "with mlir_lowering._time_limited(0.05):\n    while True: pass"
-    code = f"from numerics.backends import mlir_lowering\n{spin}"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGVTALRM
+def test_openvino_never_runs_float16_in_bfloat16():
+    require("openvino")
+    (result,) = compare(
+        torch.mm, (torch.randn(64, 64), torch.randn(64, 64)), backends="openvino", dtype="float16"
+    ).results
+    assert result.verdict == "pass"
+    assert result.ran_dtype in ("float16", "float32")
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "mlir"])
@@ -108,6 +110,7 @@ def test_a_function_gets_the_undecomposed_graph_with_flat_inputs():
     [
         (doubles.raises, "compile", "no converter"),
         (doubles.aborts, "compile", "SIGABRT after: about to give up"),
+        (doubles.spins, "compile", "limit of CPU time"),
         (doubles.exits, "compile", "SystemExit"),
         (doubles.crashes_running, "run", "SIGSEGV"),
         (doubles.hangs, "compile", "no answer within 3 s"),

@@ -30,9 +30,8 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
     weights = sum(each.nbytes for each in program.attributes.values() if isinstance(each, Tensor))
     allowance = _BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1) + _COPIES * weights
     seconds = _SECONDS + _SECONDS_PER_NODE * len(program.nodes) + weights / _BYTES_PER_SECOND
-    # Reaching a limit often ends the worker, whose last line then goes into the reason.
-    limits = f"{allowance >> 20} MiB or {seconds:.0f} CPU seconds"
-    print(f"Torch-MLIR began a lowering, which is stopped if it passes {limits}", file=sys.stderr)
+    # Running out of memory often ends the worker, whose last line then goes into the reason.
+    print(f"Torch-MLIR began a lowering, which is stopped at {allowance >> 20} MiB", file=sys.stderr)
     with _standard_error() as written:
         try:
             with _growth_limited(allowance), _time_limited(seconds):

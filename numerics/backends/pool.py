@@ -110,6 +110,8 @@ class Worker:
             return (
                 f"the process was killed (SIGKILL), as the system does when memory runs out. {MEMORY_REMEDY}"
             )
+        if status == -getattr(signal, "SIGVTALRM", 26):
+            return "it does not end, and was stopped at its limit of CPU time"
         how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         self._log.seek(0)
         log = self._log.read()[-65536:].decode(errors="replace")
