@@ -57,6 +57,8 @@ def reached():
     found = defaultdict(set)
     with contained(0):
         for case in catalog.core_cases():
+            if case.id == "0-d/index" and torch.__version__ < "2.12":
+                continue  # Its export fails there, so the suites trace it.
             program = capture(Call.checked(*case.sample(case.dtypes[0])))
             for node in program.nodes:
                 found[op_of(node)].update(case.dtypes)

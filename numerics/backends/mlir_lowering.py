@@ -35,7 +35,7 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
     with _standard_error() as written:
         try:
             with _growth_limited(allowance), _time_limited(seconds):
-                return fx.export_and_import(exported, output_type=dialect)
+                module = fx.export_and_import(exported, output_type=dialect)
         except MemoryError:
             raise BackendError(
                 f"its lowering does not end, and was stopped at {allowance >> 20} MiB"
@@ -45,6 +45,8 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
             if said := re.search(r"error: (.+)", written().decode(errors="replace")):
                 raise BackendError(said[1][:400]) from error
             raise
+    print("Torch-MLIR finished its lowering", file=sys.stderr)
+    return module
 
 
 @contextlib.contextmanager
