@@ -146,9 +146,10 @@ def test_without_a_gpu_it_points_to_the_simulation(cli, monkeypatch):
 
 
 def test_a_missing_or_broken_package_points_to_the_simulation(monkeypatch, tmp_path):
-    monkeypatch.setattr(adapter, "missing_gpu", lambda: None)
     monkeypatch.setitem(sys.modules, "torch_tensorrt", None)
-    assert "pip install" in adapter.TorchTensorRT().unavailable()
+    for gpu_problem in ("no GPU", None):
+        monkeypatch.setattr(adapter, "missing_gpu", lambda problem=gpu_problem: problem)
+        assert "pip install" in adapter.TorchTensorRT().unavailable()
     monkeypatch.delitem(sys.modules, "torch_tensorrt")
     (tmp_path / "torch_tensorrt.py").write_text("raise Exception('no libnvinfer\\nanywhere')")
     monkeypatch.syspath_prepend(tmp_path)

@@ -116,9 +116,10 @@ class TorchTensorRT(Backend):
 
     def unavailable(self) -> str | None:
         reason = missing_gpu()
-        if reason is None and not is_importable("torch_tensorrt"):
+        if not is_importable("torch_tensorrt"):  # No extra can name the release that matches torch's.
             release = ".".join(torch.__version__.split(".")[:2])
-            reason = f'torch-tensorrt not installed; pip install "torch-tensorrt=={release}.*"'
+            install = f'torch-tensorrt not installed; pip install "torch-tensorrt=={release}.*"'
+            reason = f"{install}, and {reason}" if reason else install
         return reason and f"{reason}. {_INSTEAD}"
 
     def repro_source(self, options: Options) -> str | None:
