@@ -33,6 +33,7 @@ def explanation(call, result) -> str:
         parts.append(f"{culprit.cause} in {culprit.op}, {culprit.module} ({status}): {culprit.evidence}")
     if found.fix:
         state = "verified" if found.fix.verified else "not verified"
+        state += "" if found.fix.minimal else ", perhaps not the smallest"
         parts.append(f"{len(found.culprits)} culprits; a fix of {len(found.fix.ops)} ops, {state}")
     return "<br>".join([*parts, *found.notes])
 
