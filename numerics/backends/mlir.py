@@ -1,7 +1,6 @@
 """Torch-MLIR's lowering to linalg, compiled and run by IREE on the CPU."""
 
 import io
-import re
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from numerics.backends.arrays import from_bits, to_bits
 from numerics.backends.base import AheadOfTime, BackendError, Compiled, Options
-from numerics.backends.mlir_lowering import lower
+from numerics.backends.mlir_lowering import first_error, lower
 from numerics.program.graph import Program, info
 
 REPRO = """\
@@ -62,8 +61,8 @@ class Mlir(AheadOfTime):
             )
         except compiler.CompilerToolError as error:
             # The rest of its text is a command line and a dump, with the names of temporary files.
-            if said := re.search(r"error: (.+)", str(error)):
-                raise BackendError(f"IREE cannot compile it: {said[1][:400]}") from error
+            if said := first_error(str(error)):
+                raise BackendError(f"IREE cannot compile it: {said}") from error
             raise
         (folder / _MODULE).write_bytes(binary)
 

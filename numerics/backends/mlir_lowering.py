@@ -42,11 +42,17 @@ def lower(program: Program, dialect: str = "linalg-on-tensors") -> Any:
             ) from None
         except Exception as error:
             # The passes name the op on standard error, and leave it out of the exception.
-            if said := re.search(r"error: (.+)", written().decode(errors="replace")):
-                raise BackendError(said[1][:400]) from error
+            if said := first_error(written().decode(errors="replace")):
+                raise BackendError(said) from error
             raise
     print("Torch-MLIR finished its lowering", file=sys.stderr)
     return module
+
+
+def first_error(diagnostics: str) -> str | None:
+    """The first error among an MLIR tool's diagnostics, without its location."""
+    found = re.search(r"error: (.+)", diagnostics)
+    return found[1][:400] if found else None
 
 
 @contextlib.contextmanager
