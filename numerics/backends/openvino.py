@@ -46,15 +46,14 @@ class OpenVino(AheadOfTime):
         import openvino
 
         blob = io.BytesIO((folder / _BLOB).read_bytes())
-        return _runnable(program, openvino.Core().import_model(blob, "CPU", _settings(program)))
+        core = openvino.Core()
+        return _runnable(program, core.import_model(blob, "CPU", _settings(program, core)))
 
 
-def _settings(program: Program) -> dict[str, Any]:
+def _settings(program: Program, core: Any) -> dict[str, Any]:
     """Where the processor has bfloat16, the runtime would use it for float32, and for a float16 it lacks."""
-    import openvino
-
     hint, capability = _HALVES.get(program.dtype, ("f32", "FP32"))
-    is_native = capability in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    is_native = capability in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return {
         "INFERENCE_PRECISION_HINT": hint if is_native else "f32",
         "EXECUTION_MODE_HINT": "ACCURACY",
@@ -74,7 +73,8 @@ def _compile(program: Program) -> Any:
     model = openvino.convert_model(program.exported())
     shapes = [openvino.PartialShape(list(map(openvino.Dimension, *each))) for each in program.ranges()]
     model.reshape({port: shapes[index] for port, index in enumerate(_places(program, model))})
-    return openvino.Core().compile_model(model, "CPU", _settings(program))
+    core = openvino.Core()
+    return core.compile_model(model, "CPU", _settings(program, core))
 
 
 def _runnable(program: Program, compiled: Any) -> Compiled:
