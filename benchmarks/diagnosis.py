@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from examples.models import Encoder
+from numerics._support.formats.precision import Precision
 from numerics.comparison.request import Request
+from numerics.comparison.targets import load_target
 from numerics.diagnosis.diagnose import run_diagnosis
-from numerics.diagnosis.limits import Limits
-from numerics.formats.precision import Precision
-from numerics.program.state import contained
-from numerics.sources.call import Call
-from numerics.sources.capture import capture
-from numerics.sources.source import open_source
-from numerics.sources.targets import load_target
+from numerics.diagnosis.search.limits import Limits
+from numerics.model.capture.capture import capture
+from numerics.model.program.state import contained
+from numerics.model.source import open_source
+from numerics.model.target import Call
 
 
 class Outlier(nn.Module):

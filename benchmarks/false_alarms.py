@@ -29,24 +29,24 @@ import numerics
 from benchmarks.opinfo import op_database
 from numerics._support.errors import summarize
 from numerics._support.tensors import copy_of, identical, named_leaves
-from numerics._torch import tree_flatten, tree_unflatten
+from numerics._support.torch_internals import tree_flatten, tree_unflatten
+from numerics.comparison.check import check
 from numerics.comparison.request import Request
-from numerics.execution.executor import Executor
+from numerics.model.capture.capture import CaptureError, capture
+from numerics.model.capture.trace import READ
+from numerics.model.program.nodes import op_of
+from numerics.model.program.program import Program
+from numerics.model.program.randomness import random_ops
+from numerics.model.program.sample import Sample
+from numerics.model.program.state import contained
+from numerics.model.target import Call
 from numerics.policy.ops import family, op_class
-from numerics.program.nodes import op_of
-from numerics.program.program import Program
-from numerics.program.randomness import random_ops
-from numerics.program.sample import Sample
-from numerics.program.state import contained
 from numerics.reference.expectation import Expectation
+from numerics.reference.judge.ops import has_defined_values
+from numerics.reference.judge.outputs import OutputJudge
+from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Result
 from numerics.reference.truth import Truth
-from numerics.sources.call import Call
-from numerics.sources.capture import CaptureError, capture
-from numerics.sources.trace import READ
-from numerics.verdicts.check import check
-from numerics.verdicts.ops import has_defined_values
-from numerics.verdicts.outputs import OutputJudge
-from numerics.verdicts.records import FAIL, INCONCLUSIVE, PASS, Result
+from numerics.runners.runner import Executor
 
 DTYPES = ("float32", "float16", "bfloat16")
 LIMIT = 0.001

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from numerics._support.tensors import tensors_in
-from numerics._torch import named_arguments, with_arguments
+from numerics._support.torch_internals import named_arguments, with_arguments
 
 HALVES, SINGLE = (torch.float16, torch.bfloat16), (torch.float32,)
 

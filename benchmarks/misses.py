@@ -17,19 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics.formats.precision import Precision
-from numerics.sources.source import open_source
+from numerics._support.formats.precision import Precision
+from numerics.model.source import open_source
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.faults import FAULTS, Fault
 from numerics.comparison.one_call import check_backend
+from numerics.comparison.reference import Subject
 from numerics.comparison.request import Request
-from numerics.comparison.subject import Subject
-from numerics.program.nodes import op_of
-from numerics.program.state import contained
-from numerics.sources.call import Call
-from numerics.verdicts.records import FAIL, PASS
+from numerics.model.program.nodes import op_of
+from numerics.model.program.state import contained
+from numerics.model.target import Call
+from numerics.reference.judge.records import FAIL, PASS
 from suites.cases import Case
 from suites.catalog import all_cases
 

@@ -7,7 +7,7 @@ import sys
 import time
 
 from numerics import compare, diagnose
-from numerics.sources.targets import load_target
+from numerics.comparison.targets import load_target
 
 MODELS = {
     "BERT": "google-bert/bert-base-uncased",

@@ -7,7 +7,7 @@ import re
 import sys
 from collections import Counter
 
-from tests.onnx_ops.node_cases import numeric_cases, outcome
+from tests.onnx.ops.node_cases import numeric_cases, outcome
 
 
 def main(pattern: str = "") -> None:

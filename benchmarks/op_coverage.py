@@ -15,18 +15,18 @@ from pathlib import Path
 
 import torch
 
-from numerics.backends.base import Job
-from numerics.program.sample import Sample
+from numerics.model.program.sample import Sample
+from numerics.runners.backends.base import Job
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.opinfo import op_database
 from numerics._support.tensors import tensors_in
-from numerics.backends.torch_tensorrt.op_table import estimate
-from numerics.coverage.segments import count_segments
-from numerics.sources.call import Call
-from numerics.sources.capture import capture
-from tests.backends.torch_tensorrt.on_cpu import OnCpu
+from numerics.comparison.coverage.segments import count_segments
+from numerics.model.capture.capture import capture
+from numerics.model.target import Call
+from numerics.runners.backends.torch_tensorrt.op_table import estimate
+from tests.runners.backends.torch_tensorrt.on_cpu import OnCpu
 
 
 def job_of(op):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 import numerics
-from numerics.sources.targets import load_target
+from numerics.comparison.targets import load_target
 
 
 def median_seconds(function: Callable[[], object]) -> float:

@@ -27,17 +27,17 @@ from torch._dynamo.utils import same
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.false_alarms import DTYPES, is_close
 from benchmarks.model_faults import HALVES, ModelFault
+from numerics._support.formats.precision import Precision
 from numerics._support.tensors import results_of
+from numerics.comparison.check import check
+from numerics.comparison.reference import Subject
 from numerics.comparison.request import Request
-from numerics.comparison.subject import Subject
-from numerics.execution.session import Ran
-from numerics.formats.precision import Precision
-from numerics.sources.call import Call
-from numerics.sources.source import open_source
-from numerics.verdicts.check import check
-from numerics.verdicts.judge import judge
-from numerics.verdicts.measure import measure
-from numerics.verdicts.records import PASS, Result
+from numerics.model.runs import Ran
+from numerics.model.source import open_source
+from numerics.model.target import Call
+from numerics.reference.judge.judge import judge
+from numerics.reference.judge.measure import measure
+from numerics.reference.judge.records import PASS, Result
 
 LARGE = 4
 JUDGES = ("numerics", "assert_close", "dynamo")

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from numerics.comparison.compare import compare
     from numerics.diagnosis.diagnose import diagnose
     from numerics.linting.linter import lint
-    from numerics.passes.verify import verify_pass
-    from numerics.patching.patch import patch
+    from numerics.linting.passes.verify import verify_pass
+    from numerics.model.casts.apply_policy import apply_policy
+    from numerics.model.casts.patching.patch import patch
     from numerics.policy.load import load_policy
-    from numerics.simulation.simulate import simulate
-    from numerics.sources.apply_policy import apply_policy
-    from numerics.verdicts.assert_close import assert_close
-    from numerics.verdicts.measure import measure
+    from numerics.reference.judge.assert_close import assert_close
+    from numerics.reference.judge.measure import measure
+    from numerics.runners.simulation.simulate import simulate
 
 __all__ = [
     "NumericsError",
@@ -37,16 +37,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "assert_close": "verdicts.assert_close",
+    "assert_close": "reference.judge.assert_close",
     "compare": "comparison.compare",
-    "apply_policy": "sources.apply_policy",
+    "apply_policy": "model.casts.apply_policy",
     "diagnose": "diagnosis.diagnose",
     "lint": "linting.linter",
     "load_policy": "policy.load",
-    "measure": "verdicts.measure",
-    "patch": "patching.patch",
-    "simulate": "simulation.simulate",
-    "verify_pass": "passes.verify",
+    "measure": "reference.judge.measure",
+    "patch": "model.casts.patching.patch",
+    "simulate": "runners.simulation.simulate",
+    "verify_pass": "linting.passes.verify",
 }
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from numerics._support.files import write_atomically
-from numerics.recording.entries import Run
+from numerics.runners.recording.entries import Run
 
 
 def write_archive(folder: Path, path: Path, limit: int) -> int:

@@ -30,7 +30,7 @@ def read_table() -> dict:
     from torch_tensorrt.dynamo.lowering._decomposition_groups import TORCH_TRT_DECOMPOSITIONS
     from torch_tensorrt.dynamo.lowering.passes import complex_graph_rewrite
 
-    from numerics._torch.decompositions import all_composite_decompositions
+    from numerics._support.torch_internals.decompositions import all_composite_decompositions
 
     (registry,) = DYNAMO_CONVERTERS.registries
     (always,) = (f.default for f in dataclasses.fields(ConverterSupport) if f.name == "capability_validator")

@@ -180,7 +180,7 @@ def finish(jobs: list[Job], deadline: float) -> None:
 
 def usable_backends(named: list[str] | None) -> list[str] | None:
     """None if one that is needed cannot run."""
-    from numerics.backends.registry import find_backends
+    from numerics.runners.backends.registry import find_backends
 
     usable = []
     for backend in find_backends(named or ["cuda", "tensorrt"]):

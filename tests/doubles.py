@@ -11,13 +11,13 @@ import pytest
 import torch
 from torch import fx
 
-from numerics.backends import mlir_lowering
-from numerics.backends.base import Job
-from numerics.backends.registry import find_backend
-from numerics.formats.precision import Precision
-from numerics.program.sample import Sample
-from numerics.sources.call import Call
-from numerics.sources.capture import capture
+from numerics._support.formats.precision import Precision
+from numerics.model.capture.capture import capture
+from numerics.model.program.sample import Sample
+from numerics.model.target import Call
+from numerics.runners.backends import mlir_lowering
+from numerics.runners.backends.base import Job
+from numerics.runners.backends.registry import find_backend
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples" / "models.py"

@@ -9,7 +9,7 @@ from numerics.reporting.text import table
 
 def backends(json: common.Json = None, verbose: common.Verbose = False) -> None:
     """List the backends that can run here, and how to get the rest."""
-    from numerics.backends.registry import OTHER_FORMS, backend_names, find_backend
+    from numerics.runners.backends.registry import OTHER_FORMS, backend_names, find_backend
 
     found = [(backend, backend.unavailable()) for backend in map(find_backend, backend_names())]
     rows = [

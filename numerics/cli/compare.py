@@ -42,10 +42,10 @@ def compare(
     with working("importing torch") as progress:
         from numerics.comparison.compare import run_comparison
         from numerics.comparison.request import Request
-        from numerics.recording.folder import Folder
-        from numerics.recording.random_inputs import RandomInputs
-        from numerics.recording.recorder import replayed
-        from numerics.sources.targets import load_target
+        from numerics.comparison.targets import load_target
+        from numerics.runners.recording.folder import Folder
+        from numerics.runners.recording.random_inputs import RandomInputs
+        from numerics.runners.recording.recorder import replayed
 
         request = Request.of(
             backend,

@@ -22,9 +22,9 @@ def coverage(
 ) -> None:
     """List the ops that a backend cannot compile, and the segments that they cut a model into."""
     with working("importing torch") as progress:
+        from numerics.comparison.coverage.ranking import run_coverage
         from numerics.comparison.request import Request
-        from numerics.coverage.ranking import run_coverage
-        from numerics.sources.targets import load_target
+        from numerics.comparison.targets import load_target
 
         request = Request.of(backend, dtype, policy, seed, timeout, progress, device=device)
         request.single("coverage")

@@ -82,13 +82,13 @@ def diagnose(
     with working("importing torch") as progress:
         with common.importing():
             from numerics.comparison.request import Request
+            from numerics.comparison.targets import is_onnx, load_target
+            from numerics.diagnosis.deploy.repro import data_path, inputs_path
             from numerics.diagnosis.diagnose import run_diagnosis
-            from numerics.diagnosis.limits import Limits
-            from numerics.diagnosis.repro import data_path, inputs_path
-            from numerics.sources.targets import is_onnx, load_target
+            from numerics.diagnosis.search.limits import Limits
 
             if not is_onnx(target):  # It brings in Dynamo, which an export would import at a higher cost.
-                import numerics.patching.patch  # noqa: F401
+                import numerics.model.casts.patching.patch  # noqa: F401
 
         request = Request.of(
             backend,

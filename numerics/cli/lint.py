@@ -71,7 +71,7 @@ def lint(
     with working() as progress:
         linter = Linter(backend, dtype, policy, seed, timeout, baseline, progress)
         if fix:
-            from numerics.passes.fix import fix_program
+            from numerics.linting.passes.fix import fix_program
 
             call = linter.load(targets[0], inputs)
             linter.add_model(call, targets[0])

@@ -8,10 +8,10 @@ from typing import Any
 
 from rich.text import Text
 
+from numerics._support.formats.floats import HALVES
 from numerics.diagnosis.records import Diagnosis
-from numerics.formats.floats import HALVES
+from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Comparison, Result
 from numerics.reporting.text import safe
-from numerics.verdicts.records import FAIL, INCONCLUSIVE, PASS, Comparison, Result
 
 Options = Mapping[str, Any]
 """A command's parameters, by name."""

@@ -7,8 +7,8 @@ import typer
 
 from numerics._support.errors import NumericsError, PolicyError, unknown
 from numerics._support.files import write_atomically
+from numerics._support.formats.floats import FLOATS, float_name
 from numerics.cli import common
-from numerics.formats.floats import FLOATS, float_name
 from numerics.policy import views
 from numerics.policy.diff import diff as policy_diff
 from numerics.policy.load import load_policy

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from numerics._support.files import write_atomically
+from numerics._support.formats.floats import float_name
 from numerics._support.settings import split_names
 from numerics.cli import common
 from numerics.cli.progress import working
-from numerics.formats.floats import float_name
 from numerics.reporting.documents import write_document
 from numerics.reporting.probes import probing_lines
 from numerics.reporting.text import console, safe
@@ -46,11 +46,11 @@ def probe(
     """Find which format and order a backend really accumulates in."""
     dtypes = list(dict.fromkeys(map(float_name, split_names(",".join(dtype or _DTYPES)))))
     with working("importing torch") as progress:
+        from numerics.comparison.probing import probe as probing
+        from numerics.comparison.probing.ops import probe_names
         from numerics.comparison.request import Request
-        from numerics.probing import probe as probing
-        from numerics.probing.ops import probe_names
-        from numerics.recording.folder import Folder
-        from numerics.recording.recorder import case_executor
+        from numerics.runners.recording.folder import Folder
+        from numerics.runners.recording.recorder import case_executor
 
         request = Request.of(backend, None, policy, None, timeout, progress, device=device)
         executor, ops = request.single("probe"), probe_names(split_names(",".join(op or ())))

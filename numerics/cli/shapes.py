@@ -43,7 +43,7 @@ def shapes(
         from numerics.comparison.request import Request
         from numerics.comparison.shapes.sweep import sweep
         from numerics.comparison.shapes.variants import combinations, load_variants
-        from numerics.execution.cache import checked_cache
+        from numerics.runners.sessions.cache import checked_cache
 
         choices = combinations(vary or [])
         request = Request.of(backend, dtype, policy, seed, timeout, progress, device=device)

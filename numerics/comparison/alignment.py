@@ -12,14 +12,14 @@ from torch import Tensor
 
 from numerics._support.errors import TargetError
 from numerics._support.tensors import identical, is_inexact
-from numerics.backends.base import Shipping
-from numerics.candidates.matching import matched
-from numerics.comparison.subject import Subject
-from numerics.execution.session import Ran
-from numerics.program.nodes import info
-from numerics.program.program import Program, is_gradient, is_state
-from numerics.sources.eager import run_eagerly
-from numerics.sources.effects import Effects
+from numerics.comparison.reference import Subject
+from numerics.model.capture.eager import run_eagerly
+from numerics.model.capture.effects import Effects
+from numerics.model.program.nodes import info
+from numerics.model.program.program import Program, is_gradient, is_state
+from numerics.model.runs import Ran
+from numerics.runners.backends.base import Shipping
+from numerics.runners.candidates.matching import matched
 
 
 def aligned(ran: Ran, subject: Subject, program: Program, backend: Shipping) -> Ran:

@@ -7,27 +7,28 @@ from dataclasses import replace
 from torch import fx
 from torch.export import ExportedProgram
 
-from numerics._torch.dynamo import Restraint
-from numerics.backends.base import Shipping
-from numerics.backends.dynamo import FELL_BACK
-from numerics.backends.shipment import Shipment
-from numerics.candidates.base import Candidate, Elsewhere
-from numerics.candidates.compiled import OwnCompile
+from numerics._support.formats.precision import AS_IS, Precision
+from numerics._support.torch_internals.dynamo import Restraint
 from numerics.comparison.alignment import aligned
+from numerics.comparison.calls import Turn, Turns
+from numerics.comparison.reference import NoReferenceError, Subject
 from numerics.comparison.samples import Family, can_travel
-from numerics.comparison.subject import NoReferenceError, Subject
 from numerics.comparison.training import training
-from numerics.comparison.turns import Turn, Turns
-from numerics.execution.executor import Executor
-from numerics.execution.session import Ran, Session, Stopped
-from numerics.formats.precision import AS_IS, Precision
+from numerics.model.program.nodes import info
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.quantised.records import Audit
+from numerics.model.runs import Ran, Stopped
+from numerics.model.saved_graph import SavedGraph
 from numerics.policy.rules import Site
-from numerics.program.nodes import info
-from numerics.program.program import Program
-from numerics.program.sample import Sample
-from numerics.quantisation.records import Audit
-from numerics.sources.saved_graph import SavedGraph
-from numerics.verdicts.gradients import NO_BACKWARD
+from numerics.reference.judge.gradients import NO_BACKWARD
+from numerics.runners.backends.base import Shipping
+from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.dynamo import FELL_BACK
+from numerics.runners.candidates.base import Candidate, Elsewhere
+from numerics.runners.candidates.compiled import OwnCompile
+from numerics.runners.runner import Executor
+from numerics.runners.sessions.session import Session
 
 Audited = Callable[[Program, Sample, Ran], Audit]
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from torch import fx
 from torch.export import ExportedProgram
 
+from numerics._support.formats.floats import HALVES, is_wider
+from numerics.comparison.reference import Subject
 from numerics.comparison.request import Request
-from numerics.comparison.subject import Subject
 from numerics.comparison.tally import Judged
-from numerics.formats.floats import HALVES, is_wider
+from numerics.model.program.nodes import float_dtypes, info, op_of, site_of
+from numerics.model.program.program import Program
+from numerics.model.source import Source
+from numerics.model.target import Call
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import family, op_class
-from numerics.program.nodes import float_dtypes, info, op_of, site_of
-from numerics.program.program import Program
-from numerics.sources.call import Call
-from numerics.sources.source import Source
 
 
 def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple[str, ...]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from numerics._support.tensors import identical, is_inexact
-from numerics.program.sample import Sample
-from numerics.sources.copier import Copier
+from numerics.model.capture.copier import Copier
+from numerics.model.program.sample import Sample
 
 
 def changed_samples(sample: Sample, seed: int) -> Iterator[Sample]:

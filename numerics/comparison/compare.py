@@ -7,20 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
-from numerics.backends.registry import BackendLike
+from numerics.comparison.calls import HELD_CALLS, Turns
 from numerics.comparison.caveats import other_dtypes, unclassified, warnings_for
 from numerics.comparison.one_call import blank_result
+from numerics.comparison.reference import NoReferenceError
 from numerics.comparison.request import Request
 from numerics.comparison.samples import Samples, given_samples
-from numerics.comparison.subject import NoReferenceError
 from numerics.comparison.tally import Judged, check_turns
-from numerics.comparison.turns import HELD_CALLS, Turns
+from numerics.comparison.targets import given_call
+from numerics.model.saved_graph import SavedGraph
+from numerics.model.target import Call, case_name
 from numerics.policy.load import PolicyLike
+from numerics.reference.judge.records import INCONCLUSIVE, Comparison, worst_verdict
 from numerics.reference.wide_weights import keeping_wide_weights
-from numerics.sources.call import Call, case_name
-from numerics.sources.saved_graph import SavedGraph
-from numerics.sources.targets import given_call
-from numerics.verdicts.records import INCONCLUSIVE, Comparison, worst_verdict
+from numerics.runners.backends.registry import BackendLike
 
 
 def compare(

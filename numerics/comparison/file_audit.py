@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from numerics.backends.onnxruntime import OnnxRuntime
-from numerics.execution.executor import Executor
-from numerics.execution.session import Ran, SelfServing, Session, Stopped
-from numerics.program.nodes import INFO, NodeInfo, origin_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
-from numerics.program.weights import Weights
-from numerics.quantisation.onnx.audit import Auditor
-from numerics.quantisation.onnx.graph import QuantisedGraph
-from numerics.quantisation.onnx.runtime import Feeds, Runner
-from numerics.quantisation.records import Audit
-from numerics.sources.onnx.cut import Traced, edges_of, traced_of
-from numerics.sources.onnx.model import OnnxModel, torch_dtype_of
+from numerics.model.program.nodes import INFO, NodeInfo, origin_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.program.weights import Weights
+from numerics.model.quantised.records import Audit
+from numerics.model.runs import Ran, Stopped
+from numerics.onnx.cut import Traced, edges_of, traced_of
+from numerics.onnx.model import OnnxModel, torch_dtype_of
+from numerics.onnx.quantised.audit import Auditor
+from numerics.onnx.quantised.graph import QuantisedGraph
+from numerics.onnx.quantised.runtime import Feeds, Runner
+from numerics.runners.backends.onnxruntime import OnnxRuntime
+from numerics.runners.runner import Executor
+from numerics.runners.sessions.session import SelfServing, Session
 
 
 def feeds_of(program: Program, sample: Sample) -> Feeds:

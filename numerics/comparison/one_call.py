@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from numerics._support.errors import summarize
-from numerics.candidates.base import Candidate
-from numerics.comparison.subject import NoReferenceError, Subject
-from numerics.execution.executor import Executor
-from numerics.execution.session import Ran, Stopped
-from numerics.verdicts.check import Checked, check
-from numerics.verdicts.judge import judge
-from numerics.verdicts.records import INCONCLUSIVE, Result
+from numerics.comparison.check import Checked, check
+from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.model.runs import Ran, Stopped
+from numerics.reference.judge.judge import judge
+from numerics.reference.judge.records import INCONCLUSIVE, Result
+from numerics.runners.candidates.base import Candidate
+from numerics.runners.runner import Executor
 
 
 def blank_result(case: str, executor: Executor, dtype: str) -> Result:

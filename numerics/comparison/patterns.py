@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numerics.comparison.samples import Samples
-from numerics.verdicts.records import FAIL, PASS
+from numerics.reference.judge.records import FAIL, PASS
 
 _LISTED = 5
 

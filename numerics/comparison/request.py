@@ -7,32 +7,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numerics._support.errors import NumericsError
+from numerics._support.formats.precision import Precision
 from numerics._support.logs import Progress, quietly
 from numerics._support.memory import explaining_memory
 from numerics._support.settings import load_settings
-from numerics.backends.base import Shipping
-from numerics.backends.cpu import Cpu
-from numerics.backends.cuda import Cuda
-from numerics.backends.registry import BackendLike, find_backends
-from numerics.candidates.base import Candidate
-from numerics.candidates.builder import Builder, Built
-from numerics.candidates.compiled import OwnCompile
-from numerics.candidates.registry import find_candidate
-from numerics.execution.executor import Executor
-from numerics.formats.precision import Precision
+from numerics.comparison.targets import is_onnx, read_onnx
+from numerics.model.capture.autocast import active_autocast
+from numerics.model.capture.training import with_gradients
+from numerics.model.program.state import contained
+from numerics.model.saved_graph import SavedGraph
+from numerics.model.target import Call
 from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
-from numerics.program.state import contained
-from numerics.recording.folder import Sink
-from numerics.recording.recorder import case_executor
+from numerics.reference.judge.metrics import Metric, parse_metrics
 from numerics.reference.memo import Memos
 from numerics.reference.wide_on_gpu import wide_on_gpu
-from numerics.sources.autocast import active_autocast
-from numerics.sources.call import Call
-from numerics.sources.saved_graph import SavedGraph
-from numerics.sources.targets import is_onnx, read_onnx
-from numerics.sources.training import with_gradients
-from numerics.verdicts.metrics import Metric, parse_metrics
+from numerics.runners.backends.base import Shipping
+from numerics.runners.backends.cpu import Cpu
+from numerics.runners.backends.cuda import Cuda
+from numerics.runners.backends.registry import BackendLike, find_backends
+from numerics.runners.candidates.base import Candidate
+from numerics.runners.candidates.builder import Builder, Built
+from numerics.runners.candidates.compiled import OwnCompile
+from numerics.runners.candidates.registry import find_candidate
+from numerics.runners.recording.folder import Sink
+from numerics.runners.recording.recorder import case_executor
+from numerics.runners.runner import Executor
 
 _FILE_RUNTIME = "onnxruntime"
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from numerics._support.errors import NumericsError, TargetError
 from numerics._support.overlaps import overlap, with_sharing
 from numerics._support.tensors import copy_of
-from numerics._torch import tree_flatten, tree_unflatten
-from numerics.program.sample import Sample
-from numerics.sources.call import Call
-from numerics.sources.copier import Copier
-from numerics.sources.sample_files import read_samples
+from numerics._support.torch_internals import tree_flatten, tree_unflatten
+from numerics.model.capture.copier import Copier
+from numerics.model.inputs.sample_files import read_samples
+from numerics.model.program.sample import Sample
+from numerics.model.target import Call
 
 _CONSTANTS = bool, int, float, str, type(None), type, torch.dtype, torch.device
 

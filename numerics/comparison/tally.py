@@ -10,22 +10,22 @@ from typing import Any
 from torch import Tensor
 
 from numerics.comparison.caller import Caller
+from numerics.comparison.calls import Turn, Turns
+from numerics.comparison.check import Checked
 from numerics.comparison.one_call import blank_result, check_backend
 from numerics.comparison.patterns import pattern_of
-from numerics.comparison.subject import BrokenFileError, NoReferenceError, Subject
-from numerics.comparison.turns import Turn, Turns
-from numerics.execution.executor import Executor
-from numerics.execution.session import Ran, Stopped
-from numerics.execution.stages import same_outputs
+from numerics.comparison.reference import BrokenFileError, NoReferenceError, Subject
+from numerics.model.capture.flat import input_names
+from numerics.model.runs import Ran, Stopped
+from numerics.model.saved_graph import SavedGraph
 from numerics.reference.expectation import Expectation
-from numerics.sources.flat import input_names
-from numerics.sources.saved_graph import SavedGraph
-from numerics.verdicts.check import Checked
-from numerics.verdicts.gradients import vanishing
-from numerics.verdicts.judge import judge
-from numerics.verdicts.measure import measure
-from numerics.verdicts.metrics import Metric, Scores
-from numerics.verdicts.records import EXPORT, FAIL, INCONCLUSIVE, PASS, Pair, Result, SampleResult
+from numerics.reference.judge.gradients import vanishing
+from numerics.reference.judge.judge import judge
+from numerics.reference.judge.measure import measure
+from numerics.reference.judge.metrics import Metric, Scores
+from numerics.reference.judge.records import EXPORT, FAIL, INCONCLUSIVE, PASS, Pair, Result, SampleResult
+from numerics.runners.runner import Executor
+from numerics.runners.sessions.stages import same_outputs
 
 _RANK = {PASS: 0, INCONCLUSIVE: 1, FAIL: 2}
 

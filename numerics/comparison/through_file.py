@@ -8,23 +8,23 @@ from dataclasses import replace
 from torch import Tensor
 
 from numerics._support.errors import is_out_of_memory, summarize
-from numerics.candidates.matching import matched, mismatch
-from numerics.comparison.subject import BrokenFileError, NoReferenceError, Subject
-from numerics.comparison.turns import Turn, Turns
+from numerics.comparison.calls import Turn, Turns
+from numerics.comparison.reference import BrokenFileError, NoReferenceError, Subject
+from numerics.model.capture.capture import CaptureError
+from numerics.model.capture.flat import input_names
+from numerics.model.inputs.input_files import in_declared_order
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.saved_graph import SavedGraph
+from numerics.onnx.candidate import ShippedFile, ShippedSource
+from numerics.onnx.cut import traced_of
+from numerics.onnx.model import OnnxModel, sizes_of
+from numerics.onnx.tracing import NodeError
 from numerics.policy.lookup import Policy
-from numerics.program.program import Program
-from numerics.program.sample import Sample
 from numerics.reference.expectation import Expectation, FileTruth
 from numerics.reference.memo import Memo
 from numerics.reference.truth import Expected, Truth
-from numerics.sources.capture import CaptureError
-from numerics.sources.flat import input_names
-from numerics.sources.input_files import in_declared_order
-from numerics.sources.onnx.cut import traced_of
-from numerics.sources.onnx.model import OnnxModel, sizes_of
-from numerics.sources.onnx.shipped import ShippedFile, ShippedSource
-from numerics.sources.onnx.tracing import NodeError
-from numerics.sources.saved_graph import SavedGraph
+from numerics.runners.candidates.matching import matched, mismatch
 
 
 class FileSubject(Subject):

@@ -3,14 +3,14 @@
 import contextlib
 from dataclasses import replace
 
-from numerics.backends.simulated import Sim
-from numerics.backends.training import for_training
-from numerics.candidates.base import Candidate
-from numerics.comparison.subject import NoReferenceError
-from numerics.comparison.turns import Turns
-from numerics.execution.executor import Executor
-from numerics.execution.session import Stopped
-from numerics.verdicts.gradients import NO_BACKWARD
+from numerics.comparison.calls import Turns
+from numerics.comparison.reference import NoReferenceError
+from numerics.model.runs import Stopped
+from numerics.reference.judge.gradients import NO_BACKWARD
+from numerics.runners.backends.simulated import Sim
+from numerics.runners.backends.training import for_training
+from numerics.runners.candidates.base import Candidate
+from numerics.runners.runner import Executor
 
 _RULES = (
     "the policy keeps ops in another dtype, which cannot be put into this backend's own backward. "

@@ -12,24 +12,20 @@ from torch import Tensor
 
 from numerics._support.errors import NumericsError, TargetError
 from numerics._support.files import check_writable, write_atomically
-from numerics.backends.base import Shipping
-from numerics.backends.cpu import Cpu
-from numerics.backends.cuda import Cuda
-from numerics.backends.registry import BackendLike
-from numerics.candidates.base import Candidate
+from numerics._support.formats.floats import HALVES
+from numerics._support.formats.precision import AS_IS
+from numerics.comparison.calls import Turns
+from numerics.comparison.check import Checked
 from numerics.comparison.compare import run_comparison
 from numerics.comparison.one_call import check_backend
+from numerics.comparison.reference import NoReferenceError, Subject
 from numerics.comparison.request import Request
-from numerics.comparison.subject import NoReferenceError, Subject
 from numerics.comparison.tally import Judged, badness, check_turns
-from numerics.comparison.turns import Turns
-from numerics.diagnosis.backward import diagnose_backward
-from numerics.diagnosis.black_box import diagnose_black_box
-from numerics.diagnosis.fixes import Verifier
-from numerics.diagnosis.limits import Limits
+from numerics.comparison.targets import given_call, is_onnx, require_onnx
+from numerics.diagnosis.deploy.repro import with_repro_note
+from numerics.diagnosis.locate.backward import diagnose_backward
+from numerics.diagnosis.locate.black_box import diagnose_black_box
 from numerics.diagnosis.on_graph import Telling, diagnose_graph, diagnose_rehearsed
-from numerics.diagnosis.ort_settings import with_avoiding_settings
-from numerics.diagnosis.own_compile import CompileTrials, diagnose_compile
 from numerics.diagnosis.quantised.diagnose import (
     diagnose_quantised,
     diagnose_undeclared,
@@ -37,20 +33,24 @@ from numerics.diagnosis.quantised.diagnose import (
     with_reason_unwritten,
 )
 from numerics.diagnosis.records import Culprit, Diagnosis
-from numerics.diagnosis.repro import with_repro_note
-from numerics.execution.executor import Executor
-from numerics.execution.session import Ran
-from numerics.formats.floats import HALVES
-from numerics.formats.precision import AS_IS
+from numerics.diagnosis.search.fixes import Verifier
+from numerics.diagnosis.search.limits import Limits
+from numerics.diagnosis.search.ort_settings import with_avoiding_settings
+from numerics.diagnosis.search.own_compile import CompileTrials, diagnose_compile
+from numerics.model.program.locations import calling_line
+from numerics.model.program.program import is_gradient
+from numerics.model.runs import Ran
+from numerics.model.saved_graph import SavedGraph
+from numerics.model.target import Call, case_name
 from numerics.policy.load import PolicyLike
-from numerics.program.locations import calling_line
-from numerics.program.program import is_gradient
+from numerics.reference.judge.records import EXPORT, FAIL, INCONCLUSIVE
 from numerics.reference.wide_weights import keeping_wide_weights
-from numerics.sources.call import Call, case_name
-from numerics.sources.saved_graph import SavedGraph
-from numerics.sources.targets import given_call, is_onnx, require_onnx
-from numerics.verdicts.check import Checked
-from numerics.verdicts.records import EXPORT, FAIL, INCONCLUSIVE
+from numerics.runners.backends.base import Shipping
+from numerics.runners.backends.cpu import Cpu
+from numerics.runners.backends.cuda import Cuda
+from numerics.runners.backends.registry import BackendLike
+from numerics.runners.candidates.base import Candidate
+from numerics.runners.runner import Executor
 
 
 def diagnose(

@@ -6,31 +6,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from numerics._support.errors import summarize
+from numerics._support.formats.floats import HALVES
+from numerics.comparison.check import Checked
 from numerics.comparison.one_call import check_backend
-from numerics.comparison.subject import Subject
+from numerics.comparison.reference import Subject
 from numerics.comparison.tally import Judged
-from numerics.diagnosis import boundaries
-from numerics.diagnosis.culprits import partly_confirmed, suspected
-from numerics.diagnosis.deploying import with_deployment
-from numerics.diagnosis.fixes import Verifier
-from numerics.diagnosis.limits import Limits
-from numerics.diagnosis.mending import Mended, fix_for_all, mended
-from numerics.diagnosis.node_names import with_node_names
-from numerics.diagnosis.other_samples import OtherSamples
-from numerics.diagnosis.plans import Plan
+from numerics.diagnosis.deploy.deploying import with_deployment
+from numerics.diagnosis.deploy.repro import NOT_WRITTEN, write_repro
+from numerics.diagnosis.locate import boundaries
+from numerics.diagnosis.locate.culprits import partly_confirmed, suspected
+from numerics.diagnosis.locate.node_names import with_node_names
+from numerics.diagnosis.locate.scan import Scan, Scanner
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix
-from numerics.diagnosis.rehearsal import Rehearsed
-from numerics.diagnosis.repro import NOT_WRITTEN, write_repro
-from numerics.diagnosis.scan import Scan, Scanner
-from numerics.diagnosis.search import Search
-from numerics.diagnosis.trials import Trials
-from numerics.execution.executor import Executor
-from numerics.execution.observations import ObservationError
-from numerics.formats.floats import HALVES
+from numerics.diagnosis.search.fixes import Verifier
+from numerics.diagnosis.search.limits import Limits
+from numerics.diagnosis.search.mending import Mended, fix_for_all, mended
+from numerics.diagnosis.search.other_samples import OtherSamples
+from numerics.diagnosis.search.plans import Plan
+from numerics.diagnosis.search.rehearsal import Rehearsed
+from numerics.diagnosis.search.search import Search
+from numerics.diagnosis.search.trials import Trials
 from numerics.reference.expectation import Expectation
-from numerics.verdicts.check import Checked
-from numerics.verdicts.judge import gate_error
-from numerics.verdicts.records import FAIL
+from numerics.reference.judge.judge import gate_error
+from numerics.reference.judge.records import FAIL
+from numerics.runners.runner import Executor
+from numerics.runners.sessions.observations import ObservationError
 
 Telling = Callable[[Diagnosis], None]
 """Hears of a diagnosis whenever more of it is known."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from numerics.verdicts.records import Result
+from numerics.reference.judge.records import Result
 
 
 @dataclass(frozen=True)

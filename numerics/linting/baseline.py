@@ -10,8 +10,8 @@ from pathlib import Path
 
 from numerics._support.errors import NumericsError
 from numerics._support.files import decode, write_atomically
-from numerics.catalog.lint_rules import SEVERITIES
 from numerics.linting.records import MODEL, Finding
+from numerics.policy.catalog.lint_rules import SEVERITIES
 
 _KIND, _SCHEMA = "lint-baseline", 1
 _KEPT = ("fingerprint", "target", "rule", "severity", "op", "module")

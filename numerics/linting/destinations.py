@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from numerics._support.settings import split_names
-from numerics.catalog.backends import BUILT_IN, Facts
+from numerics.policy.catalog.backends import BUILT_IN, Facts
 from numerics.policy.load import load_policy
 from numerics.policy.lookup import Policy
 
@@ -48,8 +48,8 @@ def _destination(backend: Any) -> Destination:
         known = Destination(backend.lower(), facts)
         return _on(known, load_policy(facts.device)) if facts.device else known
 
-    from numerics.backends.registry import find_backend
-    from numerics.backends.simulated import Sim
+    from numerics.runners.backends.registry import find_backend
+    from numerics.runners.backends.simulated import Sim
 
     found = find_backend(backend)
     if not isinstance(found, Sim):

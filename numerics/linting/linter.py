@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numerics._support.errors import NumericsError
+from numerics._support.formats.floats import float_name
 from numerics._support.settings import load_settings
-from numerics.catalog.lint_rules import SEVERITIES
-from numerics.formats.floats import float_name
 from numerics.linting.baseline import AcceptedFindings, Fingerprints, read_baseline
 from numerics.linting.destinations import Destination, destinations
 from numerics.linting.findings import Found, check_lowering, run_rules, suppressions_of
@@ -26,11 +25,12 @@ from numerics.linting.records import (
 from numerics.linting.saved_graphs import check_present, is_saved_graph, read_saved, without_collector
 from numerics.linting.scope import Scope
 from numerics.linting.view import Graph
+from numerics.policy.catalog.lint_rules import SEVERITIES
 from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.suppressions import Suppression
 
 if TYPE_CHECKING:
-    from numerics.sources.call import Call
+    from numerics.model.target import Call
 
 
 def lint(
@@ -60,7 +60,7 @@ def lint(
         linter.add_targets([os.fspath(model)])
     else:
         from numerics.linting.model_graphs import call_of
-        from numerics.sources.call import case_name
+        from numerics.model.target import case_name
 
         linter.add_model(call_of(model, args, kwargs), case or case_name(model))
     return linter.report()
@@ -108,7 +108,7 @@ class Linter:
 
     def load(self, target: str, inputs: Path | None) -> "Call":
         self._progress("importing torch")
-        from numerics.sources.targets import load_target
+        from numerics.comparison.targets import load_target
 
         if ":" not in target and not target.lower().endswith(".pt2"):
             raise NumericsError(
@@ -140,8 +140,8 @@ class Linter:
     def add_model(self, call: "Call", target: str) -> None:
         from numerics.linting.lowering import lowered
         from numerics.linting.model_graphs import ModelGraphs
-        from numerics.program.state import contained
-        from numerics.sources.capture import CaptureError
+        from numerics.model.capture.capture import CaptureError
+        from numerics.model.program.state import contained
 
         model, found = ModelGraphs(call, self.dtype, self.policy, self.seed), list[Found]()
         lowerings: dict[object, Graph | str] = {}

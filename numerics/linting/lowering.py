@@ -3,20 +3,20 @@
 import functools
 from dataclasses import replace
 
+from numerics._support.torch_internals.decompositions import inductor_decomposed
 from numerics._support.worker_process import scratch_folder
-from numerics._torch.decompositions import inductor_decomposed
-from numerics.backends.base import Job, Options, is_importable
-from numerics.backends.mlir_lowering import lower
-from numerics.backends.onnx_export import export_onnx
-from numerics.execution.isolated import Remote, warm
-from numerics.execution.session import Stopped
-from numerics.execution.stages import answer
 from numerics.linting.readers.exported import body_prefix, read_exported
 from numerics.linting.view import NOWHERE, Graph, Place
-from numerics.program.nodes import info, is_op, op_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
-from numerics.program.weights import Weights
+from numerics.model.program.nodes import info, is_op, op_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.program.weights import Weights
+from numerics.model.runs import Stopped
+from numerics.runners.backends.base import Job, Options, is_importable
+from numerics.runners.backends.mlir_lowering import lower
+from numerics.runners.backends.onnx_export import export_onnx
+from numerics.runners.sessions.isolated import Remote, warm
+from numerics.runners.sessions.stages import answer
 
 _WORKER = "lint"
 _TAG = "<node>"

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from numerics.formats.precision import Precision
+from numerics._support.formats.precision import Precision
 from numerics.linting.readers.exported import read_exported, read_program
 from numerics.linting.readers.torchscript import is_script, read_script
 from numerics.linting.view import Graph
+from numerics.model.capture.capture import CaptureError
+from numerics.model.program.program import Program
+from numerics.model.source import Source, open_source
+from numerics.model.target import Call
 from numerics.policy.lookup import Policy
-from numerics.program.program import Program
-from numerics.sources.call import Call
-from numerics.sources.capture import CaptureError
-from numerics.sources.source import Source, open_source
 
 
 def call_of(model: Any, args: Any, kwargs: Any) -> Call:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from numerics.formats.floats import Format
+from numerics._support.formats.floats import Format
 from numerics.linting.scope import Scope
 from numerics.linting.spans import MASKING, Span, overflows, vanishes
 from numerics.linting.view import MOVES_VALUES, Node

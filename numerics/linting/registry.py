@@ -7,9 +7,9 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from numerics.catalog.lint_rules import DEFAULT_SEVERITIES
 from numerics.linting import rules
 from numerics.linting.records import LintRule
+from numerics.policy.catalog.lint_rules import DEFAULT_SEVERITIES
 
 if TYPE_CHECKING:
     from numerics.linting.scope import Hit, Scope

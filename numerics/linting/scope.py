@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numerics.catalog.onnx_exporter import WIDENED
-from numerics.formats.floats import FLOATS, HALVES
+from numerics._support.formats.floats import FLOATS, HALVES
 from numerics.linting.destinations import Destination
 from numerics.linting.propagation import span_from_inputs
 from numerics.linting.view import KEEPS_VALUES, MOVES_VALUES, Graph, Node
+from numerics.policy.catalog.onnx_exporter import WIDENED
 from numerics.policy.load import load_policy
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import family, op_class

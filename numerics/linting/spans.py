@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from numerics.formats.floats import Format
+from numerics._support.formats.floats import Format
 
 MASKING = 1e4
 """From this magnitude on, a value swamps whatever ordinary data is added to it."""

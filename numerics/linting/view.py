@@ -23,7 +23,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from numerics.formats.floats import Format, format_of
+from numerics._support.formats.floats import Format, format_of
 from numerics.linting.spans import Span
 
 Shape = tuple[int | None, ...]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from numerics.formats.floats import FLOATS
+from numerics._support.formats.floats import FLOATS
 from numerics.policy.lookup import Decisions, Policy
 from numerics.policy.loosening import LOOSER, TIGHTER, UNORDERED, rule_effect, table_effect
 from numerics.policy.ops import lineage

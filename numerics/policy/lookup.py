@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from numerics.catalog.lint_rules import DEFAULT_SEVERITIES
-from numerics.formats.floats import float_name
+from numerics._support.formats.floats import float_name
+from numerics.policy.catalog.lint_rules import DEFAULT_SEVERITIES
 from numerics.policy.ops import lineage, op_class, op_name
 from numerics.policy.rules import Decision, Origin, Rule, Site
 from numerics.policy.schema import OVERRIDES

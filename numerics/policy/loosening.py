@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numerics.catalog.lint_rules import SEVERITIES
-from numerics.formats.floats import FORMATS
+from numerics._support.formats.floats import FORMATS
+from numerics.policy.catalog.lint_rules import SEVERITIES
 from numerics.policy.lookup import Decisions
 from numerics.policy.ops import lineage
 from numerics.policy.schema import OVERRIDES

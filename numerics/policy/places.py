@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from numerics._support.errors import NumericsError
-from numerics.formats.floats import float_name
+from numerics._support.formats.floats import float_name
 from numerics.policy.schema import fold_key
 
 _HEADER = re.compile(r"\s*+(\[\[?)([\w.\s\"'-]++)\]\]?\s*+(#.*)?$")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from numerics.formats.floats import FLOATS
+from numerics._support.formats.floats import FLOATS
 from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.lookup import Policy
 from numerics.policy.rules import Origin, Rule, Site

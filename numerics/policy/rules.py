@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
 
-from numerics.catalog.backends import ON_CUDA
+from numerics.policy.catalog.backends import ON_CUDA
 from numerics.policy.ops import lineage
 
 T = TypeVar("T")

@@ -19,12 +19,12 @@ from pydantic import (
 
 from numerics._support.errors import NumericsError, nearest, unknown
 from numerics._support.files import shipped
-from numerics.catalog.backends import BUILT_IN, ENTRY_POINTS, ON_CUDA, PREFIXED
-from numerics.catalog.lint_rules import SEVERITIES, lint_rule_name
-from numerics.formats.floats import float_name
-from numerics.formats.quantised import gate_name
+from numerics._support.formats.floats import float_name
+from numerics._support.formats.quantised import gate_name
 from numerics.policy import arithmetic
 from numerics.policy.arithmetic import Arithmetic
+from numerics.policy.catalog.backends import BUILT_IN, ENTRY_POINTS, ON_CUDA, PREFIXED
+from numerics.policy.catalog.lint_rules import SEVERITIES, lint_rule_name
 from numerics.policy.ops import CLASSES, op_name
 from numerics.policy.suppressions import file_pattern, op_pattern
 

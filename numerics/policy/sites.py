@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numerics.formats.floats import FLOATS
+from numerics._support.formats.floats import FLOATS
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import every_op, lineage, op_class
 from numerics.policy.patterns import telling_names

@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Gateways(config), "numerics-gateways")
     config.pluginmanager.register(unmatched.Unmatched(config), unmatched.NAME)
     if options.questions(config):
-        from numerics.pytest_plugin.portability import Portability
+        from numerics.pytest_plugin.portability.plugin import Portability
 
         with options.as_usage_error():
             config.pluginmanager.register(Portability(config), "numerics-portability")

@@ -7,7 +7,7 @@ import pytest
 
 from numerics._support.errors import NumericsError
 from numerics._support.files import shipped
-from numerics.formats.floats import float_name
+from numerics._support.formats.floats import float_name
 
 
 @dataclass(frozen=True)

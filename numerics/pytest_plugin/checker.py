@@ -12,26 +12,26 @@ import pytest
 from torch import Tensor
 
 from numerics._support.errors import NumericsError
-from numerics.backends.registry import find_backend
+from numerics.comparison.calls import Turns
 from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Request
 from numerics.comparison.tally import Judged, badness
-from numerics.comparison.turns import Turns
+from numerics.comparison.targets import given_call
+from numerics.model.target import Call
 from numerics.policy.load import PolicyLike
-from numerics.portability.records import UNKNOWN, Assessment
 from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
 from numerics.pytest_plugin.cases import case_of, suite_case
-from numerics.pytest_plugin.portability import CASE_FINDINGS
+from numerics.pytest_plugin.portability.plugin import CASE_FINDINGS
+from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment
 from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
+from numerics.reference.judge.gradients import NO_BACKWARD
+from numerics.reference.judge.records import FAIL, PASS, Result
 from numerics.reference.memo import Memos
 from numerics.reporting.comparison import result_lines
 from numerics.reporting.documents import plain
 from numerics.reporting.suite import DIFFERENT_FAILURE, UNEXPECTED_PASS
 from numerics.reporting.text import as_plain, field
-from numerics.sources.call import Call
-from numerics.sources.targets import given_call
-from numerics.verdicts.gradients import NO_BACKWARD
-from numerics.verdicts.records import FAIL, PASS, Result
+from numerics.runners.backends.registry import find_backend
 
 _ANSWERS = pytest.StashKey[dict[str, flags.Answers]]()
 """By case, so that each further backend gets them for nothing."""
@@ -203,8 +203,8 @@ class Checker:
 
 def _diagnosis(request: Request, judged: Judged) -> list[Any]:
     from numerics.diagnosis.diagnose import diagnose_judged
-    from numerics.diagnosis.fixes import Verifier
-    from numerics.diagnosis.limits import Limits
+    from numerics.diagnosis.search.fixes import Verifier
+    from numerics.diagnosis.search.limits import Limits
     from numerics.reporting.diagnosis import diagnosis_lines
 
     with request.working():

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from numerics.backends.cpu import Cpu
 from numerics.comparison.one_call import check_backend
+from numerics.comparison.reference import NoReferenceError, Subject
 from numerics.comparison.request import Request
-from numerics.comparison.subject import NoReferenceError, Subject
-from numerics.portability.cases import CapturedCase
-from numerics.portability.records import (
+from numerics.pytest_plugin import recording
+from numerics.pytest_plugin.portability.cases import CapturedCase
+from numerics.pytest_plugin.portability.plugin import cuda_device
+from numerics.pytest_plugin.portability.records import (
     MAY_DIFFER,
     NON_PORTABLE,
     ORDER_SENSITIVE,
@@ -17,9 +18,8 @@ from numerics.portability.records import (
     UNKNOWN,
     Assessment,
 )
-from numerics.pytest_plugin import recording
-from numerics.pytest_plugin.portability import cuda_device
-from numerics.verdicts.records import FAIL, Result
+from numerics.reference.judge.records import FAIL, Result
+from numerics.runners.backends.cpu import Cpu
 
 
 @dataclass(frozen=True)

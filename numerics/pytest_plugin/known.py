@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from numerics._support.errors import NumericsError
 from numerics._support.files import shipped
-from numerics.backends.base import installed_version
 from numerics.pytest_plugin import options
 from numerics.pytest_plugin.known_files import KnownFailure, KnownFile, files_at, problem_in, read_known
+from numerics.runners.backends.base import installed_version
 
 _MARK = "numerics_known_failure(reason, backend=None, dtype=None, stage='compare')"
 

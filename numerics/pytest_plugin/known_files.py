@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from numerics._support.errors import NumericsError, unknown
 from numerics._support.files import read_toml
-from numerics.formats.quantised import gate_name
+from numerics._support.formats.quantised import gate_name
 
 SCHEMA = 1
 Text = Annotated[str, Field(pattern=r"\S")]

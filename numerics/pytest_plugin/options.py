@@ -89,7 +89,7 @@ def choices(config: pytest.Config) -> Choices:
         given = split_names(config.getoption("numerics_backends") or "")
         listed = given or list(settings.backends)
         if any(name.lower().startswith("replay:") for name in listed):
-            from numerics.recording.reader import spelled_out
+            from numerics.runners.recording.reader import spelled_out
 
             with as_usage_error():
                 listed = spelled_out(listed, lambda name: anchored(name, config))
@@ -136,7 +136,7 @@ def known_files(config: pytest.Config) -> dict[str, Any]:
 def cache_folder(config: pytest.Config) -> Path | None:
     """Each machine has its own."""
     if (folder := output_path(config, "numerics_cache")) and _CACHE not in config.stash:
-        from numerics.execution.cache import checked_cache
+        from numerics.runners.sessions.cache import checked_cache
 
         config.stash[_CACHE] = checked_cache(folder)
     return config.stash.get(_CACHE, None)
@@ -162,9 +162,9 @@ def check_options(config: pytest.Config) -> None:
 
 def _check_backends(names: tuple[str, ...]) -> None:
     """The registry imports torch, and xdist's workers would wait for that."""
-    from numerics.catalog.backends import BUILT_IN
+    from numerics.policy.catalog.backends import BUILT_IN
 
     if not names or not set(names) <= set(BUILT_IN):
-        from numerics.backends.registry import find_backends
+        from numerics.runners.backends.registry import find_backends
 
         find_backends(names)

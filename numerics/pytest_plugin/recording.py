@@ -13,11 +13,11 @@ from numerics.pytest_plugin import options
 from numerics.pytest_plugin.cases import backend_of, split_id
 
 if TYPE_CHECKING:
-    from numerics.backends.base import Backend
     from numerics.comparison.request import Request
-    from numerics.program.state import RandomState
-    from numerics.recording.entries import Files
-    from numerics.recording.replay import Replay
+    from numerics.model.program.state import RandomState
+    from numerics.runners.backends.base import Backend
+    from numerics.runners.recording.entries import Files
+    from numerics.runners.recording.replay import Replay
 
 _REPLAY = "replay:"
 _SENT = "numerics_recorded"
@@ -39,7 +39,7 @@ def _replays(config: pytest.Config, also: str | None = None) -> list["Replay"]:
     names = [name for name in (also, *options.choices(config).backends) if _is_replay(name)]
     if not names:
         return []
-    from numerics.recording.replay import Replay
+    from numerics.runners.recording.replay import Replay
 
     return [
         each for name in names for each in Replay.named(options.anchored(str(name), config)[len(_REPLAY) :])
@@ -84,15 +84,15 @@ class _Cases:
     @contextlib.contextmanager
     def _seeded(self, name: str) -> Iterator[None]:
         """What a test or a fixture draws must not depend on what ran before it. Its own seed still wins."""
-        from numerics.program.state import seeded
+        from numerics.model.program.state import seeded
 
         with seeded(zlib.crc32(f"{options.choices(self._config).seed} {name}".encode())):
             yield
 
     @contextlib.contextmanager
     def _drawing(self, item: pytest.Item, case: str) -> Iterator[None]:
-        from numerics.recording.random_inputs import RandomInputs
-        from numerics.recording.recorder import replayed
+        from numerics.runners.recording.random_inputs import RandomInputs
+        from numerics.runners.recording.recorder import replayed
 
         try:
             draws = RandomInputs(
@@ -142,7 +142,7 @@ class _Cases:
             return (yield)
         import torch
 
-        from numerics.program.state import RandomState
+        from numerics.model.program.state import RandomState
 
         with self._seeded(f"{name} {request.param_index}"), self._drawing(self._item, name):
             ours = torch.initial_seed()
@@ -186,7 +186,7 @@ class _Writer:
     """Runs in the one process that reports."""
 
     def __init__(self, config: pytest.Config) -> None:
-        from numerics.recording.folder import Folder
+        from numerics.runners.recording.folder import Folder
 
         names = [options.anchored(name, config) for name in options.choices(config).backends]
         self._folder = Folder.checked(

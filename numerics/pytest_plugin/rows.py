@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from numerics.reference.judge.records import INCONCLUSIVE, Result
 from numerics.reporting.documents import plain
-from numerics.verdicts.records import INCONCLUSIVE, Result
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import Any
 
 import pytest
 
-from numerics.portability.caches import Caches
-from numerics.portability.snapshot import Snapshot
-from numerics.portability.trail import Tracks, Trail
-from numerics.portability.unseen import noticing_unseen
-from numerics.portability.watch import Differences, Touched
-from numerics.program.state import RandomState
+from numerics.model.program.state import RandomState
 from numerics.pytest_plugin import internals
-from numerics.simulation.device import Device
+from numerics.pytest_plugin.portability.caches import Caches
+from numerics.pytest_plugin.portability.snapshot import Snapshot
+from numerics.pytest_plugin.portability.trail import Tracks, Trail
+from numerics.pytest_plugin.portability.unseen import noticing_unseen
+from numerics.pytest_plugin.portability.watch import Differences, Touched
+from numerics.runners.simulation.device import Device
 
 Fixture = pytest.FixtureDef[Any]
 States = dict[str | int, RandomState]

@@ -42,7 +42,7 @@ class Summary:
             self._unanswered.pop(report.nodeid, None)
 
     def _crashed(self, nodeid: str) -> None:
-        from numerics.portability.records import UNKNOWN, Assessment
+        from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment
         from numerics.pytest_plugin.rows import unanswered
         from numerics.reporting.documents import plain
 
@@ -101,7 +101,7 @@ class Summary:
             for text in suite_lines(results, self.files(), portability=not is_tallied):
                 terminalreporter.write_line(text.plain)
         for question in options.questions(self._config) if self.tests() else ():
-            from numerics.reporting.portability import verdict_lines
+            from numerics.pytest_plugin.portability.report import verdict_lines
 
             terminalreporter.section(f"numerics {question}")
             for text in verdict_lines(self.tests(), question):

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.formats.floats import format_of
+from numerics._support.formats.rounding import ulp
 from numerics._support.tensors import is_inexact
-from numerics._torch import Args, Kwargs, OpOverload
-from numerics.formats.floats import format_of
-from numerics.formats.rounding import ulp
+from numerics._support.torch_internals import Args, Kwargs, OpOverload
+from numerics.model.program.interpreter import Interpreter
+from numerics.model.program.nodes import info, site_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import EXACT_CLASSES
-from numerics.program.interpreter import Interpreter
-from numerics.program.nodes import info, site_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
 from numerics.reference.decisions import DecidingCall, decision_keys
 from numerics.reference.exact_op import ExactOp
 from numerics.reference.factors import round_factors

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from numerics._support.tensors import map_tensors, tensors_in
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
-from numerics._torch.deferred import realized
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments, with_arguments
+from numerics._support.torch_internals.deferred import realized
 from numerics.reference.wide_weights import is_kept
 
 aten = torch.ops.aten

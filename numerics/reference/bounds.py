@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from numerics.formats.floats import FORMATS, Format, format_of
-from numerics.formats.rounding import narrow, roundoff, ulp
+from numerics._support.formats.floats import FORMATS, Format, format_of
+from numerics._support.formats.rounding import narrow, roundoff, ulp
 from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import EXACT_CLASSES
 from numerics.reference.spreads.spread import Spread, size_of

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
 from numerics.policy.ops import family
 
 

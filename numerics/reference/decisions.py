@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, fx
 
 from numerics._support.tensors import results_of, tensors_in
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments, with_arguments
+from numerics.model.program.nodes import float_dtypes, info, is_op, op_of, parts_of
+from numerics.model.program.program import Program
 from numerics.policy.ops import families, family, op_class
-from numerics.program.nodes import float_dtypes, info, is_op, op_of, parts_of
-from numerics.program.program import Program
 from numerics.reference.kinks import KINKED, moved_into, pieces
 from numerics.reference.ties import SELECTING
 from numerics.reference.wide import widen

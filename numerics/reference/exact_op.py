@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.formats.floats import format_of
+from numerics._support.formats.rounding import roundoff
 from numerics._support.tensors import map_tensors, results_of
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments
-from numerics.formats.floats import format_of
-from numerics.formats.rounding import roundoff
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
+from numerics.model.program.nodes import info
 from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import EXACT_CLASSES
-from numerics.program.nodes import info
 from numerics.reference.blocks import Cut, cut_of
 from numerics.reference.bounds import accumulator_roundoff, allowance
 from numerics.reference.spreads import spreads_of

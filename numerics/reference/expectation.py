@@ -6,10 +6,10 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from numerics.formats.rounding import roundoff
+from numerics._support.formats.rounding import roundoff
+from numerics.model.program.program import Program, is_gradient
+from numerics.model.program.sample import Sample
 from numerics.policy.lookup import Policy
-from numerics.program.program import Program, is_gradient
-from numerics.program.sample import Sample
 from numerics.reference.baseline import Baseline, Draw, SoundRun
 from numerics.reference.flips import HeldRun, Reach, clear_move, flip_moves
 from numerics.reference.lineage import Lineage, lineages

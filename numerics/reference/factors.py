@@ -1,8 +1,8 @@
 """The roundings that a policy puts inside an op."""
 
+from numerics._support.formats.rounding import round_to
 from numerics._support.tensors import map_tensors
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
-from numerics.formats.rounding import round_to
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments, with_arguments
 
 _ADDENDS = ("bias", "attn_mask", "attn_bias")
 _SELF_IS_ADDED = ("aten.addmm", "aten.addmv", "aten.addbmm", "aten.baddbmm")

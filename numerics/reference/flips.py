@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from numerics._support.tensors import identical, map_tensors
-from numerics.program.program import Program
-from numerics.program.sample import Sample
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
 from numerics.reference.baseline import SoundRun, Weighed
 from numerics.reference.decisions import DecidingCall
 from numerics.reference.spreads.spread import rms

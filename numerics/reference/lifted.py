@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._torch import Args, DispatchMode, Kwargs
-from numerics.formats.floats import FORMATS, is_wider, name_of
-from numerics.formats.precision import Precision
-from numerics.program.state import default_dtype
+from numerics._support.formats.floats import FORMATS, is_wider, name_of
+from numerics._support.formats.precision import Precision
+from numerics._support.torch_internals import Args, DispatchMode, Kwargs
+from numerics.model.capture.copier import Copier
+from numerics.model.capture.flat import Flat
+from numerics.model.program.state import default_dtype
+from numerics.model.target import Call
 from numerics.reference.wide import depends_on_format, wide_call, widen
-from numerics.sources.call import Call
-from numerics.sources.copier import Copier
-from numerics.sources.flat import Flat
 
 
 class _Lifting(DispatchMode):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx, nn
 
-from numerics.formats.floats import FLOATS, FORMATS
+from numerics._support.formats.floats import FLOATS, FORMATS
+from numerics.model.capture.trace import READ
+from numerics.model.program.nodes import float_dtypes, info, is_op, op_of, site_of
+from numerics.model.program.program import Program
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import EXACT_CLASSES
-from numerics.program.nodes import float_dtypes, info, is_op, op_of, site_of
-from numerics.program.program import Program
 from numerics.reference.decisions import selects
-from numerics.sources.trace import READ
 
 _KEEPS_INDICES = (None, "movement", "cast", "pointwise", "integer")
 """After these classes an index still names something. After a comparison or a sum it is an amount."""

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from numerics._support.tensors import named_leaves
-from numerics.program.digests import digest, graph_digest, tensors_digest, weights_digest
-from numerics.program.nodes import site_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
+from numerics.model.program.digests import digest, graph_digest, tensors_digest, weights_digest
+from numerics.model.program.nodes import site_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
 
 T = TypeVar("T")
 

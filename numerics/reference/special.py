@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._torch import OpOverload
+from numerics._support.torch_internals import OpOverload
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
 from numerics.policy.ops import family
 
 _OPEN = ("topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode")

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.formats.floats import is_wider
 from numerics._support.tensors import map_tensors, results_of
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments
-from numerics.formats.floats import is_wider
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
+from numerics.model.program.interpreter import Interpreter
+from numerics.model.program.nodes import float_dtypes, info, is_control_flow, op_of, source_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
 from numerics.policy.ops import families, family, op_class
-from numerics.program.interpreter import Interpreter
-from numerics.program.nodes import float_dtypes, info, is_control_flow, op_of, source_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
 from numerics.reference.decisions import DecidingCall, decision_keys, selects
 from numerics.reference.ties import Selection, selection_of
 from numerics.reference.wide import depends_on_format, widen

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numerics._support.formats.floats import format_of
 from numerics._support.tensors import is_inexact, map_tensors, tensors_in
-from numerics._torch import Args, Kwargs, OpOverload, named_arguments, with_arguments
-from numerics.formats.floats import format_of
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments, with_arguments
+from numerics.model.program.state import default_dtype
 from numerics.policy.ops import families, family, op_class
-from numerics.program.state import default_dtype
 from numerics.reference import blocks
 from numerics.reference.special import accurate
 from numerics.reference.wide_on_gpu import from_gpu

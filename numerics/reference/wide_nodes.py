@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.formats.floats import format_of
+from numerics._support.formats.rounding import narrow
 from numerics._support.tensors import map_tensors, results_of, tensors_in
-from numerics._torch import Args, Kwargs, OpOverload
-from numerics.formats.floats import format_of
-from numerics.formats.rounding import narrow
+from numerics._support.torch_internals import Args, Kwargs, OpOverload
+from numerics.model.program.nodes import info
 from numerics.policy.ops import family
-from numerics.program.nodes import info
 from numerics.reference.wide import run_wide, wide_dtype
 
 _FREE_SIGNS = {"linalg_eigh": (1,), "linalg_svd": (0, 2), "svd": (0, 2)}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from numerics._support.tensors import map_tensors
-from numerics._torch import Args, Kwargs, OpOverload
+from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.policy.ops import op_class
 
 _COSTLY = ("matmul", "convolution", "attention")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numerics._torch import write_count
+from numerics._support.torch_internals import write_count
 
 _BUDGET = 1 << 28
 """Enough for a small model's weights before and after a cast. A large one keeps just its first layers."""

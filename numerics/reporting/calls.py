@@ -7,8 +7,8 @@ from typing import Any
 from rich.text import Text
 
 from numerics._support.errors import counted
+from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Result, SampleResult
 from numerics.reporting.text import field, number
-from numerics.verdicts.records import FAIL, INCONCLUSIVE, PASS, Result, SampleResult
 
 
 def call_lines(result: Result) -> list[Text]:

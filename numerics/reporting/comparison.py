@@ -7,10 +7,10 @@ from typing import Any
 from rich.text import Text
 
 from numerics._support.errors import counted
+from numerics.reference.judge.records import FAIL, PASS, Comparison, OpResult, OutputResult, Result
 from numerics.reporting.calls import call_lines
 from numerics.reporting.resolution import resolution_lines
 from numerics.reporting.text import field, number, percent, safe, source, table, verdict
-from numerics.verdicts.records import FAIL, PASS, Comparison, OpResult, OutputResult, Result
 
 _SHOWN = 5
 

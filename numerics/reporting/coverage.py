@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from numerics.coverage.records import Coverage, Gap
+from numerics.comparison.coverage.records import Coverage, Gap
 from numerics.policy.ops import op_class
 from numerics.reporting.text import field, safe, source, table, verdict
 

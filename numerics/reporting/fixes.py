@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from numerics.passes.records import Edit, Fixed
+from numerics.linting.passes.records import Edit, Fixed
 from numerics.reporting.text import field, safe, source, table
 
 

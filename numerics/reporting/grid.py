@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numerics.formats.floats import FORMATS
+from numerics._support.formats.floats import FORMATS
 from numerics.reporting import suite
 from numerics.reporting.suite import Row, standing
 from numerics.reporting.templates import rendered

@@ -4,8 +4,8 @@ import functools
 import linecache
 from dataclasses import dataclass, field
 
+from numerics._support.formats.floats import FORMATS
 from numerics.diagnosis.records import Culprit, Diagnosis
-from numerics.formats.floats import FORMATS
 from numerics.reporting import charts, findings
 from numerics.reporting.templates import rendered
 from numerics.reporting.text import source

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from numerics.probing.records import Probe, Probing
+from numerics.comparison.probing.records import Probe, Probing
 from numerics.reporting.text import safe, table, verdict
 
 

@@ -2,9 +2,9 @@
 
 from rich.text import Text
 
-from numerics.formats.floats import FORMATS, is_wider
+from numerics._support.formats.floats import FORMATS, is_wider
+from numerics.reference.judge.records import PASS, Result
 from numerics.reporting.text import field, number
-from numerics.verdicts.records import PASS, Result
 
 
 def resolution_lines(result: Result) -> list[Text]:

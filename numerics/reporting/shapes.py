@@ -3,9 +3,9 @@
 from rich.text import Text
 
 from numerics.comparison.shapes.records import ShapeResult, Sweep, label_of
+from numerics.reference.judge.records import FAIL, PASS
 from numerics.reporting.comparison import result_lines, warning_lines
 from numerics.reporting.text import number, percent, safe, table, verdict
-from numerics.verdicts.records import FAIL, PASS
 
 _SHOWN = 3
 _TIMES = {"first_call": "first call", "steady": "steady"}

@@ -141,7 +141,7 @@ def test_defaults_come_from_pyproject(cli, tmp_path, monkeypatch, policy_file):
 
 
 def test_backends_says_how_to_get_the_rest(cli, monkeypatch):
-    monkeypatch.setattr("numerics.backends.base.is_importable", lambda module: False)
+    monkeypatch.setattr("numerics.runners.backends.base.is_importable", lambda module: False)
     listed = {each["name"]: each for each in cli("backends").json["backends"]}
     assert listed["cpu"]["available"]
     assert "torch-numerics[cpu-backends]" in listed["openvino"]["reason"]

@@ -71,7 +71,7 @@ def make():
 
 STACK = """
 import torch
-from tests.diagnosis.test_search import Stack
+from tests.diagnosis.search.test_search import Stack
 def make():
     return Stack([1, 2, 4]).eval(), (torch.randn(4, 16),)
 """

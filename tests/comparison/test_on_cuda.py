@@ -7,12 +7,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from numerics import apply_policy, compare
-from numerics.backends.base import Compiled
-from numerics.backends.cuda import Cuda
-from numerics.backends.cuda_flags import current_flags
-from numerics.backends.dynamo import Dynamo
-from numerics.candidates.pt2 import Pt2File
 from numerics.reference.wide_on_gpu import from_gpu
+from numerics.runners.backends.base import Compiled
+from numerics.runners.backends.cuda import Cuda
+from numerics.runners.backends.cuda_flags import current_flags
+from numerics.runners.backends.dynamo import Dynamo
+from numerics.runners.candidates.pt2 import Pt2File
 from tests.comparison import cuda_models as models
 from tests.doubles import EXAMPLES, in_this_process, require
 
@@ -166,7 +166,7 @@ def test_a_fault_there_is_diagnosed_and_its_script_runs_there(cli, tmp_path, mon
             runpy.run_path(str(script))
         return stop.value.code == 1
 
-    monkeypatch.setattr("numerics.diagnosis.repro._shows_fault", shows_fault)
+    monkeypatch.setattr("numerics.diagnosis.deploy.repro._shows_fault", shows_fault)
     script = tmp_path / "repro.py"
     run = cli("diagnose", f"{MODELS}:squares", "--dtype", "float16", "--device", "cuda", "--repro", script)
     assert (run.json["culprits"][0]["op"], run.json["repro"]) == ("aten.pow.Tensor_Scalar", str(script))

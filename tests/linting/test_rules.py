@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from numerics import lint, load_policy
-from numerics.catalog.lint_rules import DEFAULT_SEVERITIES
 from numerics.linting.destinations import destinations
 from numerics.linting.findings import run_rules
 from numerics.linting.lowering import _tagged
@@ -17,7 +16,8 @@ from numerics.linting.readers.exported import read_program
 from numerics.linting.readers.torchscript import read_script
 from numerics.linting.registry import all_rules
 from numerics.linting.scope import Scope
-from numerics.program.state import contained
+from numerics.model.program.state import contained
+from numerics.policy.catalog.lint_rules import DEFAULT_SEVERITIES
 from scripts.list_lint_rules import manual
 from tests import faults
 from tests.doubles import ROOT, job_of
@@ -61,14 +61,14 @@ def _lowered(reader, job, folder):
     job = replace(job, program=_tagged(job.program, places))
     if reader == "onnx":
         pytest.importorskip("onnxscript")
-        from numerics.backends.onnx_export import export_onnx
         from numerics.linting.readers.onnx_model import read_onnx
+        from numerics.runners.backends.onnx_export import export_onnx
 
         graph = read_onnx(export_onnx(job, folder))
     else:
         pytest.importorskip("torch_mlir")
-        from numerics.backends.mlir_lowering import lower
         from numerics.linting.readers.mlir_module import read_mlir
+        from numerics.runners.backends.mlir_lowering import lower
 
         module = lower(job, "torch" if reader == "torch" else "linalg-on-tensors")
         (folder / "model.mlir").write_text(module.operation.get_asm(enable_debug_info=True))

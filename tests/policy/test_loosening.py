@@ -6,11 +6,11 @@ import random
 import torch
 
 from numerics import lint, load_policy
+from numerics.comparison.check import check
+from numerics.comparison.reference import Subject
 from numerics.comparison.request import Request
-from numerics.comparison.subject import Subject
+from numerics.model.target import Call
 from numerics.policy.diff import diff
-from numerics.sources.call import Call
-from numerics.verdicts.check import check
 from tests.doubles import miscompiling
 from tests.policy.test_diff import rule
 

@@ -13,8 +13,8 @@ import pytest
 from _pytest.pytester import SysModulesSnapshot
 
 from numerics._support.files import shipped
-from numerics.backends.function import Imported
 from numerics.pytest_plugin.known_files import files_at, read_known
+from numerics.runners.backends.function import Imported
 from tests.doubles import ROOT, in_this_process
 
 BACKEND = """

@@ -4,17 +4,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from numerics._torch import DispatchMode
-from numerics.execution.observations import Observation
+from numerics._support.torch_internals import DispatchMode
+from numerics.model.capture.capture import capture
+from numerics.model.program.nodes import is_op, site_of
+from numerics.model.program.observations import Observation
+from numerics.model.program.sample import Sample
+from numerics.model.target import Call
 from numerics.policy.load import load_policy
-from numerics.program.nodes import is_op, site_of
-from numerics.program.sample import Sample
 from numerics.reference import blocks
 from numerics.reference.exact_op import ExactOp
+from numerics.reference.judge.ops import judge_op
 from numerics.reference.truth import Truth
-from numerics.sources.call import Call
-from numerics.sources.capture import capture
-from numerics.verdicts.ops import judge_op
 
 PRODUCTS = {
     "linear": (functional.linear, (2, 3, 16), (101, 16), (101,)),

@@ -14,10 +14,10 @@ from scipy import fft, linalg, signal, special, stats
 from scipy.spatial import distance
 from torch import special as ts
 
-from numerics.comparison.subject import Subject
-from numerics.formats.precision import Precision
-from numerics.sources.call import Call
-from numerics.sources.source import open_source
+from numerics._support.formats.precision import Precision
+from numerics.comparison.reference import Subject
+from numerics.model.source import open_source
+from numerics.model.target import Call
 
 CLOSE = 2.0**-24 / 1000
 """The truth may take a thousandth of one float32 rounding."""

@@ -14,7 +14,7 @@ import numerics.cli
 from benchmarks import printed
 from scripts import predictions, record_gpu
 from tests.doubles import ROOT
-from tests.recording.models import replay
+from tests.runners.recording.models import replay
 
 MARKED = f"import pytest\ngpu = pytest.mark.{'gpu'}\n"  # Spelled so that this file is not collected.
 

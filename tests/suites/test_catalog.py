@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from numerics.program.nodes import op_of
-from numerics.program.state import contained
-from numerics.sources.call import Call
-from numerics.sources.capture import capture
+from numerics.model.capture.capture import capture
+from numerics.model.program.nodes import op_of
+from numerics.model.program.state import contained
+from numerics.model.target import Call
 from suites import catalog
 from suites.cases import DTYPES, each_case
 from tests.doubles import ROOT

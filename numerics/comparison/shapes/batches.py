@@ -8,15 +8,15 @@ from torch import Tensor
 
 from numerics._support.errors import summarize
 from numerics._support.logs import LOG
+from numerics.comparison.reference import Subject
 from numerics.comparison.shapes.variants import Variant
-from numerics.comparison.subject import Subject
-from numerics.execution.executor import Executor
-from numerics.program.digests import digest, graph_digest, weights_digest
-from numerics.program.interpreter import Interpreter
-from numerics.program.program import Program
-from numerics.program.sample import Sample, varying_dims
-from numerics.sources.capture import CaptureError
-from numerics.verdicts.measure import measure
+from numerics.model.capture.capture import CaptureError
+from numerics.model.program.digests import digest, graph_digest, weights_digest
+from numerics.model.program.interpreter import Interpreter
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample, varying_dims
+from numerics.reference.judge.measure import measure
+from numerics.runners.runner import Executor
 
 _SAME = 1e-5
 """Two graphs of one model that differ by less only order their sums differently."""

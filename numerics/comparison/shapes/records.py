@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from numerics.verdicts.records import Result
+from numerics.reference.judge.records import Result
 
 
 def label_of(values: Mapping[str, Any]) -> str:

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
 from numerics._support.errors import TargetError, counted
-from numerics.backends.base import AheadOfTime
 from numerics.comparison.caveats import warnings_for
 from numerics.comparison.one_call import blank_result, check_backend
+from numerics.comparison.reference import NoReferenceError, Subject
 from numerics.comparison.request import Request
 from numerics.comparison.shapes.batches import Batch, Point, dynamic_batches, static_batches
 from numerics.comparison.shapes.records import ShapeResult, Sweep
 from numerics.comparison.shapes.variants import Variant
-from numerics.comparison.subject import NoReferenceError, Subject
-from numerics.program.program import Program
-from numerics.verdicts.records import FAIL, Result, worst_verdict
+from numerics.model.program.program import Program
+from numerics.reference.judge.records import FAIL, Result, worst_verdict
+from numerics.runners.backends.base import AheadOfTime
 
 
 def sweep(variants: Sequence[Variant], request: Request, case: str, dynamic: bool) -> Sweep:

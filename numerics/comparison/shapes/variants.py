@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from numerics._support.errors import NumericsError, TargetError
 from numerics.comparison.shapes.records import label_of
-from numerics.sources.call import Call
-from numerics.sources.copier import Copier
-from numerics.sources.saved_graph import SavedGraph
-from numerics.sources.targets import is_onnx, load_varied, read_onnx
+from numerics.comparison.targets import is_onnx, load_varied, read_onnx
+from numerics.model.capture.copier import Copier
+from numerics.model.saved_graph import SavedGraph
+from numerics.model.target import Call
 
 MAX_SHAPES = 1000
 

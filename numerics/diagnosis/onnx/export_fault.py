@@ -6,19 +6,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
+from numerics._support.formats.rounding import roundoff
 from numerics.comparison.tally import Judged
 from numerics.comparison.through_file import FileSubject
-from numerics.diagnosis.culprits import culprit
-from numerics.diagnosis.node_names import with_node_names
+from numerics.diagnosis.locate.culprits import culprit
+from numerics.diagnosis.locate.node_names import with_node_names
+from numerics.diagnosis.locate.suspects import Suspect, computes
 from numerics.diagnosis.records import Culprit, Diagnosis
-from numerics.diagnosis.suspects import Suspect, computes
-from numerics.formats.rounding import roundoff
-from numerics.program.nodes import info, is_op, op_of, source_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
+from numerics.model.program.nodes import info, is_op, op_of, source_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.reference.judge.measure import measure
+from numerics.reference.judge.records import EXPORT
 from numerics.reference.truth import WideInterpreter
-from numerics.verdicts.measure import measure
-from numerics.verdicts.records import EXPORT
 
 CAUSE = "wrong_export"
 _Figures = dict[fx.Node, Tensor]

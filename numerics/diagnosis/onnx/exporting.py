@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from numerics._support.errors import NumericsError, is_out_of_memory, summarize
+from numerics._support.formats.precision import Precision
 from numerics._support.logs import LOG
-from numerics._torch.onnx_registry import one_onnx_registry
-from numerics.comparison.turns import Turns
-from numerics.formats.precision import Precision
-from numerics.program.program import dynamic_shapes
-from numerics.program.sample import varying_dims
-from numerics.sources.call import Call
-from numerics.sources.flat import input_names
-from numerics.sources.onnx.reading import name_all
-from numerics.sources.onnx.target import OnnxTarget
+from numerics._support.torch_internals.onnx_registry import one_onnx_registry
+from numerics.comparison.calls import Turns
+from numerics.model.capture.flat import input_names
+from numerics.model.program.program import dynamic_shapes
+from numerics.model.program.sample import varying_dims
+from numerics.model.target import Call
+from numerics.onnx.reading import name_all
+from numerics.onnx.target import OnnxTarget
 
 NAME = "its ONNX export"
 

@@ -6,20 +6,20 @@ from pathlib import Path
 from torch import fx
 
 from numerics._support.files import write_atomically
+from numerics.comparison.check import check
+from numerics.diagnosis.deploy.repro import inputs_path, on_true_inputs, regions
+from numerics.diagnosis.locate.shadow import uncast
 from numerics.diagnosis.records import Culprit
-from numerics.diagnosis.repro import inputs_path, on_true_inputs, regions
-from numerics.diagnosis.search import Search
-from numerics.diagnosis.shadow import uncast
-from numerics.program.nodes import origin_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
+from numerics.diagnosis.search.search import Search
+from numerics.model.inputs.polygraphy import inputs_json
+from numerics.model.program.nodes import origin_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.onnx.cut import traced_of
+from numerics.onnx.model import OnnxModel
 from numerics.reference.expectation import Expectation
+from numerics.reference.judge.records import FAIL
 from numerics.reference.truth import Truth
-from numerics.sources.onnx.cut import traced_of
-from numerics.sources.onnx.model import OnnxModel
-from numerics.sources.polygraphy import inputs_json
-from numerics.verdicts.check import check
-from numerics.verdicts.records import FAIL
 
 
 def write_graph(path: Path, culprits: Sequence[Culprit], search: Search) -> None:

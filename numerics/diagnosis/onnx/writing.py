@@ -7,16 +7,16 @@ from pathlib import Path
 import onnx
 
 from numerics._support.errors import summarize
-from numerics.comparison.subject import Subject
+from numerics.comparison.reference import Subject
 from numerics.comparison.tally import Judged, check_turns
 from numerics.comparison.through_file import FileTurns
-from numerics.diagnosis.fixes import Verifier, policy_of
-from numerics.diagnosis.plans import EAGER
 from numerics.diagnosis.records import Diagnosis
-from numerics.sources.onnx.cut import traced_of
-from numerics.sources.onnx.model import OnnxModel, copied
-from numerics.sources.onnx.target import OnnxTarget
-from numerics.verdicts.records import PASS
+from numerics.diagnosis.search.fixes import Verifier, policy_of
+from numerics.diagnosis.search.plans import EAGER
+from numerics.onnx.cut import traced_of
+from numerics.onnx.model import OnnxModel, copied
+from numerics.onnx.target import OnnxTarget
+from numerics.reference.judge.records import PASS
 
 
 def with_fixed_file(diagnosis: Diagnosis, judged: Judged, verify: Verifier, path: Path) -> Diagnosis:

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from numerics.comparison.subject import Subject
+from numerics.comparison.calls import HELD_CALLS, Turn, Turns
+from numerics.comparison.reference import Subject
 from numerics.comparison.tally import Judged
-from numerics.comparison.turns import HELD_CALLS, Turn, Turns
-from numerics.diagnosis.fixes import Verifier
 from numerics.diagnosis.records import Diagnosis, Fix
-from numerics.execution.session import Ran
-from numerics.quantisation.records import Audit, Operand, QuantisedOp
-from numerics.verdicts.judge import judge
-from numerics.verdicts.metrics import Scores
-from numerics.verdicts.records import FAIL
+from numerics.diagnosis.search.fixes import Verifier
+from numerics.model.quantised.records import Audit, Operand, QuantisedOp
+from numerics.model.runs import Ran
+from numerics.reference.judge.judge import judge
+from numerics.reference.judge.metrics import Scores
+from numerics.reference.judge.records import FAIL
 
 Ops = Collection[QuantisedOp]
 Outputs = Sequence[Any]

@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
-from numerics._torch.dynamo import Restraint
-from numerics.backends.base import Shipping
-from numerics.candidates.builder import Built
+from numerics._support.formats.quantised import QUANTISED
+from numerics._support.torch_internals.dynamo import Restraint
 from numerics.comparison.alignment import aligned
 from numerics.comparison.caller import shipment_of
-from numerics.comparison.subject import Subject
+from numerics.comparison.calls import Turn
+from numerics.comparison.reference import Subject
 from numerics.comparison.tally import Judged, check_turns
-from numerics.comparison.turns import Turn
-from numerics.diagnosis.fixes import Verifier
 from numerics.diagnosis.quantised.bench import Bench, Ops, Outputs
 from numerics.diagnosis.records import Diagnosis, Fix
-from numerics.execution.session import Ran, Stopped
-from numerics.execution.shipped import ShippedSession
-from numerics.formats.quantised import QUANTISED
-from numerics.quantisation.eager.trials import CallableTrials
-from numerics.quantisation.records import Audit, Operand, QuantisedOp
-from numerics.verdicts.records import PASS
+from numerics.diagnosis.search.fixes import Verifier
+from numerics.model.quantised.eager.trials import CallableTrials
+from numerics.model.quantised.records import Audit, Operand, QuantisedOp
+from numerics.model.runs import Ran, Stopped
+from numerics.reference.judge.records import PASS
+from numerics.runners.backends.base import Shipping
+from numerics.runners.candidates.builder import Built
+from numerics.runners.sessions.callables import ShippedSession
 
 
 class TrialError(Exception):

@@ -6,20 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from numerics._support.errors import counted
-from numerics.candidates.base import Candidate, Elsewhere
-from numerics.candidates.builder import Builder, Built
+from numerics._support.formats.quantised import QUANTISED
 from numerics.comparison.tally import Judged, check_turns
-from numerics.diagnosis.fixes import Verifier
-from numerics.diagnosis.limits import TrialAllowance
 from numerics.diagnosis.quantised.bench import Bench
 from numerics.diagnosis.quantised.callables import CallableBench, Rebuilt, TrialError
 from numerics.diagnosis.quantised.search import Ranking
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix, FixedOp
-from numerics.execution.session import Ran
-from numerics.formats.quantised import QUANTISED
-from numerics.quantisation.causes import cause_of, loss_of
-from numerics.quantisation.records import Departure, Operand, QuantisedOp
-from numerics.verdicts.records import PASS
+from numerics.diagnosis.search.fixes import Verifier
+from numerics.diagnosis.search.limits import TrialAllowance
+from numerics.model.quantised.causes import cause_of, loss_of
+from numerics.model.quantised.records import Departure, Operand, QuantisedOp
+from numerics.model.runs import Ran
+from numerics.reference.judge.records import PASS
+from numerics.runners.candidates.base import Candidate, Elsewhere
+from numerics.runners.candidates.builder import Builder, Built
 
 IN_FLOAT = "float"
 _LISTED = 0.1

@@ -7,21 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from numerics.comparison.calls import Turn
 from numerics.comparison.file_audit import feeds_of, opened
-from numerics.comparison.subject import Subject
+from numerics.comparison.reference import Subject
 from numerics.comparison.tally import Judged
 from numerics.comparison.through_file import FileTurns
-from numerics.comparison.turns import Turn
-from numerics.diagnosis.fixes import Verifier
 from numerics.diagnosis.onnx.writing import with_written
 from numerics.diagnosis.quantised.bench import Bench, Ops, Outputs
 from numerics.diagnosis.records import Diagnosis, Fix
-from numerics.quantisation.float_weights import FloatWeights
-from numerics.quantisation.onnx.graph import QuantisedGraph
-from numerics.quantisation.onnx.runtime import Feeds
-from numerics.quantisation.onnx.trials import GraphTrials
-from numerics.quantisation.records import Operand, QuantisedOp
-from numerics.sources.onnx.cut import traced_of
+from numerics.diagnosis.search.fixes import Verifier
+from numerics.model.quantised.float_weights import FloatWeights
+from numerics.model.quantised.records import Operand, QuantisedOp
+from numerics.onnx.cut import traced_of
+from numerics.onnx.quantised.graph import QuantisedGraph
+from numerics.onnx.quantised.runtime import Feeds
+from numerics.onnx.quantised.trials import GraphTrials
 
 
 class FileBench(Bench):

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Sequence
 
 from numerics._support.logs import Progress
-from numerics.diagnosis.limits import TrialAllowance
 from numerics.diagnosis.quantised.bench import Bench, Ops, Score
-from numerics.quantisation.records import QuantisedOp
+from numerics.diagnosis.search.limits import TrialAllowance
+from numerics.model.quantised.records import QuantisedOp
 
 _RANKING_CALLS = 4
 _SLACK = 1.1

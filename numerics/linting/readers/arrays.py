@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from numerics.formats.quantised import largest_pair
+from numerics._support.formats.quantised import largest_pair
 from numerics.linting.spans import MASKING, Span, span_of_number, unit_of
 
 _SAMPLE, _QUANTILES = 4096, 20

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from numerics.formats.floats import FORMATS, format_of, is_wider
+from numerics._support.formats.floats import FORMATS, format_of, is_wider
 from numerics.linting.readers.builder import GraphBuilder, nodes_in, plain_options
 from numerics.linting.spans import Span, span_of_number, unit_of
 from numerics.linting.view import Node, Shape, count_of, extent

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from numerics.formats.floats import FLOATS
+from numerics._support.formats.floats import FLOATS
 from numerics.linting.spans import span_of_number
 from numerics.linting.view import NOWHERE, Graph, Node, Place
 

@@ -10,21 +10,21 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from numerics._support.formats.floats import name_of
 from numerics._support.tensors import results_of
-from numerics._torch import OpOverload, annotate_values, named_arguments, tree_flatten
-from numerics._torch.shapes import largest_size
-from numerics.formats.floats import name_of
+from numerics._support.torch_internals import OpOverload, annotate_values, named_arguments, tree_flatten
+from numerics._support.torch_internals.shapes import largest_size
 from numerics.linting.readers.aten import add_op, add_result
 from numerics.linting.readers.builder import GraphBuilder, nodes_in
 from numerics.linting.readers.tensors import span_of_example, span_of_tensor
 from numerics.linting.spans import span_of_number
 from numerics.linting.view import Graph, Node, Place, Shape
+from numerics.model.program.locations import module_stack, source_line
+from numerics.model.program.nodes import INFO, is_control_flow, op_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
 from numerics.policy.ops import family
-from numerics.program.locations import module_stack, source_line
-from numerics.program.nodes import INFO, is_control_flow, op_of
-from numerics.program.program import Program
-from numerics.program.sample import Sample
-from numerics.simulation.conditions import call_traits
+from numerics.runners.simulation.conditions import call_traits
 
 _LOOPS = ("while_loop", "scan")
 _REGIONS = (*_LOOPS, "cond", "map_impl", "associative_scan", "invoke_subgraph", "wrap", "tag_activation")

@@ -23,7 +23,7 @@ from numerics.linting.readers.builder import GraphBuilder
 from numerics.linting.readers.onnx_ops import ATEN, FIRST_ONLY, RESULT_DTYPES
 from numerics.linting.spans import Span, span_of_number
 from numerics.linting.view import Graph, Node, Place, Shape, extent
-from numerics.sources.onnx.places import exported_from
+from numerics.onnx.places import exported_from
 
 Names = MutableMapping[str, Node]
 _SMALL = 64

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from numerics._support.errors import TargetError, summarize
+from numerics._support.formats.floats import FLOATS, FORMATS, format_of, name_of
 from numerics._support.saved_frames import frames_in, users_frame
-from numerics._torch.torchscript import load_script, script_graph, script_schema
-from numerics.formats.floats import FLOATS, FORMATS, format_of, name_of
+from numerics._support.torch_internals.torchscript import load_script, script_graph, script_schema
 from numerics.linting.readers.aten import SCALAR_TYPES, add_op, add_result, data_arguments, kind_of, promoted
 from numerics.linting.readers.builder import GraphBuilder, nodes_in
 from numerics.linting.readers.tensors import span_of_example, span_of_tensor
@@ -40,9 +40,9 @@ def read_script_file(path: Path, dtype: str | None, inputs: Path | None) -> Grap
         ) from error
     if inputs is None:
         return read_script(script, (), {}, dtype)
-    from numerics.program.sample import Sample
-    from numerics.sources.call import Call
-    from numerics.sources.input_files import with_inputs
+    from numerics.model.inputs.input_files import with_inputs
+    from numerics.model.program.sample import Sample
+    from numerics.model.target import Call
 
     call = with_inputs(Call(script, Sample()), inputs, replace_all=True)
     return read_script(script, call.sample.args, call.sample.kwargs, dtype)

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from numerics.formats.floats import FORMATS
+from numerics._support.formats.floats import FORMATS
 from numerics.linting.patterns import float64_regions, too_large
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope

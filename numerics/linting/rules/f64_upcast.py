@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from numerics.formats.floats import Format, is_wider
+from numerics._support.formats.floats import Format, is_wider
 from numerics.linting.patterns import narrowest_sources
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope

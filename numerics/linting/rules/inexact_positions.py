@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from numerics.formats.floats import Format
+from numerics._support.formats.floats import Format
 from numerics.linting.patterns import first_misfits
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope

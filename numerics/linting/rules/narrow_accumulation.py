@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from numerics.formats.floats import FLOATS, HALVES, is_wider
+from numerics._support.formats.floats import FLOATS, HALVES, is_wider
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope
 from numerics.linting.view import MOVES_VALUES, Node

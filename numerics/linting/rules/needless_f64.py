@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from numerics.formats.floats import HALVES
+from numerics._support.formats.floats import HALVES
 from numerics.linting.patterns import float64_regions, is_float64, narrowest_sources
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Iterator
 
-from numerics.formats.quantised import INT16
+from numerics._support.formats.quantised import INT16
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope, each_op_once
 from numerics.linting.view import Node

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from numerics.formats.floats import FORMATS, HALVES, Format
+from numerics._support.formats.floats import FORMATS, HALVES, Format
 from numerics.linting.patterns import first_misfits, guarded_ops, too_small
 from numerics.linting.registry import rule
 from numerics.linting.scope import Hit, Scope

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from numerics._support.formats.rounding import roundoff
 from numerics._support.tensors import is_inexact, map_tensors, tensors_in
-from numerics.formats.rounding import roundoff
 from numerics.reference.spreads.spread import Spread, WideCall, rms, rounded, size_of, summed
 
 _STEP = 2.0**-30

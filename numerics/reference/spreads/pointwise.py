@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numerics._support.formats.rounding import roundoff
 from numerics._support.tensors import is_inexact
-from numerics.formats.rounding import roundoff
 from numerics.policy.ops import families
 from numerics.reference.spreads.spread import Spread, WideCall, rounded, size_of
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from numerics._support.tensors import is_inexact, results_of
-from numerics._torch import with_arguments
-from numerics.program.state import default_dtype
+from numerics._support.torch_internals import with_arguments
+from numerics.model.program.state import default_dtype
 from numerics.reference.calls import NamedCall
 from numerics.reference.special import accurate
 

@@ -1,8 +1,8 @@
 """What several test files share."""
 
-from numerics.backends.base import AheadOfTime, Compiled
-from numerics.catalog.backends import Facts
-from numerics.program.interpreter import Interpreter
+from numerics.model.program.interpreter import Interpreter
+from numerics.policy.catalog.backends import Facts
+from numerics.runners.backends.base import AheadOfTime, Compiled
 
 
 class Stored(AheadOfTime):

@@ -3,11 +3,11 @@ import zipfile
 import pytest
 import torch
 
-from numerics.backends import registry
-from numerics.backends.function import Imported
-from numerics.backends.registry import find_backend
-from numerics.catalog.backends import BUILT_IN
 from numerics.comparison.shapes.variants import combinations, load_variants
+from numerics.policy.catalog.backends import BUILT_IN
+from numerics.runners.backends import registry
+from numerics.runners.backends.function import Imported
+from numerics.runners.backends.registry import find_backend
 from tests import doubles
 from tests.comparison.shapes.commands import Stored
 from tests.doubles import ROOT, in_this_process, named, require

@@ -1,0 +1,72 @@
+"""Finding the nodes of an ONNX file that a runtime refuses, by giving it cuts of that file."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from numerics._support.halving import holdouts
+from numerics.model.program.interpreter import Interpreter
+from numerics.model.program.nodes import info, is_tensor, origin_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.runners.backends.survey import MEASURED, NoSurveyError, Survey, SurveyedOp
+from numerics.runners.sessions.inner_steps import has_name
+
+Groups = dict[str, list[fx.Node]]
+"""Our ops for each of the file's nodes."""
+
+
+def try_nodes(
+    program: Program, sample: Sample, failure: Callable[[Program, Sample], str | None], method: str
+) -> Survey:
+    """`failure` says why the runtime does not take a piece."""
+    computed = (node for node in program.nodes if node.op == "call_function")
+    groups = {name: list(own) for name, own in itertools.groupby(computed, lambda n: origin_of(n).outer)}
+    refusals: dict[str, str] = {}
+    if reason := failure(program, sample):
+        kinds, values = _kinds(program, sample, groups)
+        reasons: dict[str, str | None] = {}
+
+        def work_together(names: Sequence[str]) -> bool:
+            nodes = sorted(node for name in names for node in groups[name])
+            outputs = [node for node in nodes if is_tensor(node) and has_name(node)]
+            reasons[names[0]] = failure(*program.piece(nodes, outputs, values)) if outputs else None
+            return reasons[names[0]] is None
+
+        for first in holdouts(list(kinds), work_together):
+            refusals |= dict.fromkeys(kinds[first], str(reasons[first]))
+        if not refusals:
+            raise NoSurveyError(f"it fails on this file for a reason that no single node explains: {reason}")
+    return Survey(list(_steps(groups, refusals)), MEASURED, method, falls_back=False)
+
+
+def _reads(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    return [each for node in nodes for each in node.all_input_nodes if each not in nodes]
+
+
+def _kinds(
+    program: Program, sample: Sample, groups: Groups
+) -> tuple[dict[str, list[str]], dict[fx.Node, Any]]:
+    """The nodes that a runtime cannot tell apart, under the first of them, and what those first ones read."""
+    read = {each for own in groups.values() for each in _reads(own)}
+    steps = Interpreter().steps(program, sample.tensors)
+    values = {node: held[node] for node, held in steps if node in read}
+    kinds: dict[str, list[str]] = {}
+    for name, own in groups.items():
+        given = [(each.op, info(each).dtypes, _rank(values[each])) for each in _reads(own)]
+        options = [[each for each in node.args if isinstance(each, str | float | bool)] for node in own]
+        key = origin_of(own[0]).outer_type, [node.target for node in own], given, options
+        kinds.setdefault(repr(key), []).append(name)
+    return {names[0]: names for names in kinds.values()}, values
+
+
+def _rank(value: Any) -> int | None:
+    return value.ndim if isinstance(value, Tensor) else None
+
+
+def _steps(groups: Groups, refusals: dict[str, str]) -> Iterator[SurveyedOp]:
+    for name, own in groups.items():
+        inputs = dict.fromkeys(origin_of(each).outer for each in _reads(own) if each.op == "call_function")
+        yield SurveyedOp(name, origin_of(own[0]).outer_type, tuple(inputs), own[0].name, refusals.get(name))

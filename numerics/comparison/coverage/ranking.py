@@ -1,0 +1,137 @@
+"""`coverage`: from a backend's survey of a model to a ranking of the ops that it lacks."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from numerics._support.errors import NumericsError
+from numerics.comparison.coverage.decompositions import decomposition_of
+from numerics.comparison.coverage.limits import violations
+from numerics.comparison.coverage.records import Coverage, Gap, Usage
+from numerics.comparison.coverage.segments import count_segments
+from numerics.comparison.coverage.trials import survey_of
+from numerics.comparison.request import Request
+from numerics.model.capture.capture import CaptureError
+from numerics.model.program.nodes import info, op_of
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.source import open_source
+from numerics.model.target import Call
+from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS
+from numerics.runners.backends.survey import NoSurveyError, Survey, SurveyedOp
+from numerics.runners.runner import Executor
+
+_BY_POLICY = "the policy runs it in eager PyTorch"
+
+
+def run_coverage(call: Call, request: Request, case: str) -> Coverage:
+    executor = request.single("coverage")
+    backend = executor.backend
+    if backend.facts.basis != "measured":
+        raise NumericsError(
+            f"{backend.name} is {backend.facts.basis} and compiles nothing, so it has no op coverage. "
+            "Name the backend itself: tensorrt and torch-tensorrt need no GPU for this."
+        )
+    dtype = request.precision.dtype or call.dtype()
+    blank = Coverage(case, backend.name, dtype, request.policy.name, request.seed, INCONCLUSIVE)
+    blank = replace(blank, backend_versions=backend.versions())
+    with request.working():
+        try:
+            call = call.completed(request.seed)
+            source = open_source(
+                call, request.precision, request.seed, request.progress, run=False, may_trace=False
+            )
+            program = source.rewritten(request.policy, backend.name).program
+            request.progress(f"asking {backend.name}")
+            return _assess(blank, program, program.feed(source.call.sample), executor)
+        except (CaptureError, NoSurveyError) as error:
+            return replace(blank, reason=str(error))
+
+
+def _assess(blank: Coverage, program: Program, sample: Sample, executor: Executor) -> Coverage:
+    ask = functools.partial(survey_of, executor)
+    nodes = {node.name: node for node in program.nodes[:-1]}
+    eager = {name for name, node in nodes.items() if info(node).eager}
+    survey = ask(program.with_eager(()), sample)
+    steps = _with_policy(survey.steps, list(nodes), eager) if eager else survey.steps
+    segments = count_segments(steps) if eager or survey.segments is None else survey.segments
+    executor.progress("trying decompositions")
+    gaps = _ranked(steps, nodes, ask)
+    broken = tuple(violations(executor.policy, segments, gaps))
+    decomposable = {gap.op for gap in gaps if gap.decomposition is not None}
+    return replace(
+        blank,
+        verdict=FAIL if broken else PASS,
+        reason=broken[0] if broken else None,
+        basis=survey.basis,
+        method=survey.method,
+        falls_back=survey.falls_back,
+        unsupported={gap.op: gap.count for gap in gaps},
+        segments=segments,
+        segments_after_decomposing=count_segments(steps, decomposable) if decomposable else segments,
+        compiled_ops=sum(step.refusal is None for step in steps),
+        total_ops=len(steps),
+        ranking=gaps,
+        lowered=_lowered(steps, nodes),
+        violations=broken,
+        notes=survey.notes,
+    )
+
+
+def _with_policy(steps: Sequence[SurveyedOp], order: Sequence[str], eager: set[str]) -> list[SurveyedOp]:
+    """The steps in the program's order, in which a policy's eager ops cut it."""
+    place: dict[str | None, int] = {name: index for index, name in enumerate(order)}
+    return [
+        replace(step, refusal=_BY_POLICY, by_policy=True) if step.origin in eager else step
+        for step in sorted(steps, key=lambda step: place.get(step.origin, -1))
+    ]
+
+
+def _ranked(
+    steps: Sequence[SurveyedOp], nodes: Mapping[str, fx.Node], ask: Callable[[Program, Sample], Survey]
+) -> tuple[Gap, ...]:
+    refused: dict[str, list[SurveyedOp]] = {}
+    for step in steps:
+        if step.refusal:
+            refused.setdefault(step.op, []).append(step)
+    now = count_segments(steps)
+    removed = {op: now - count_segments(steps, {op}) for op in refused}
+    order = sorted(refused, key=lambda op: (-removed[op], -len(refused[op]), op))
+    gaps = []
+    for rank, op in enumerate(order, 1):
+        own = refused[op]
+        places = Counter(_place(nodes.get(step.origin or "")) for step in own)
+        gaps.append(
+            Gap(
+                op,
+                count=len(own),
+                reason=Counter(str(step.refusal) for step in own).most_common(1)[0][0],
+                segments_removed=removed[op],
+                segments_left=count_segments(steps, set(order[:rank])),
+                decomposition=decomposition_of(own, ask),
+                modules=dict(Counter(place[0] for place in places.elements())),
+                sources=tuple(Usage(*place, count) for place, count in places.items()),
+            )
+        )
+    return tuple(gaps)
+
+
+def _place(node: fx.Node | None) -> tuple[str, str | None, int | None, str | None]:
+    return (
+        (info(node).module, info(node).file, info(node).line, op_of(node)) if node else ("", None, None, None)
+    )
+
+
+def _lowered(steps: Sequence[SurveyedOp], nodes: Mapping[str, fx.Node]) -> dict[str, tuple[str, ...]]:
+    parts: dict[str, list[SurveyedOp]] = {}
+    for step in steps:
+        if node := nodes.get(step.origin or ""):
+            parts.setdefault(op_of(node), []).append(step)
+    return {
+        op: tuple(dict.fromkeys(step.op for step in made))
+        for op, made in sorted(parts.items())
+        if not any(step.op == op or step.refusal for step in made)
+    }

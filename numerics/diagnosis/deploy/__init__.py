@@ -1,0 +1,1 @@
+"""What a user needs beside a fix: its cost, a source diff and a repro."""

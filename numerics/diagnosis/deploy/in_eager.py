@@ -1,0 +1,52 @@
+"""Holding the user's own code against the gate, with no graph in between."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from numerics._support.formats.precision import AS_IS, Precision
+from numerics.comparison.reference import Subject
+from numerics.diagnosis.records import AsPatched
+from numerics.diagnosis.search.trials import Outcome
+from numerics.model.capture.eager import run_eagerly
+from numerics.model.casts.patching.patch import patch
+from numerics.model.target import Call
+from numerics.reference.expectation import Expectation
+from numerics.reference.judge.judge import gate_error
+from numerics.runners.runner import Executor
+
+
+def eager_outcome(call: Call, precision: Precision, expectation: Expectation) -> Outcome:
+    """What it returns is judged. Whatever else the graph gives is taken to be right."""
+    given = run_eagerly(call, expectation.seed, precision).outputs
+    outputs = [
+        given.get(name)
+        if name.startswith("output")
+        else expectation.truth.outputs[name].value.to(expectation.lineage[name].dtype)
+        for name in expectation.program.output_names
+    ]
+    error, adequate = gate_error(expectation, outputs)
+    return Outcome(adequate, error)
+
+
+def patched_run(subject: Subject, fixed: Executor) -> tuple[nn.Module, AsPatched]:
+    """`patch` under the executor's policy, and how it does. Raises `NumericsError` as `patch` does."""
+    source = subject.source
+    with warnings.catch_warnings(action="ignore"):
+        model = patch(source.call.model, fixed.policy, dtype=source.dtype, backend=fixed.backend.name)
+        outcome = eager_outcome(replace(source.call, model=model), AS_IS, subject.prepared_for(fixed)[1])
+    size = weight_bytes(model) / (weight_bytes(source.call.model) or 1)
+    return model, AsPatched(outcome.passed, outcome.error, size)
+
+
+def wide_share(model: nn.Module, dtype: str) -> float:
+    """Of its floating weights, the share that is wider than `dtype`."""
+    weights = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
+    wide = sum(each.numel() for each in weights if each.itemsize > getattr(torch, dtype).itemsize)
+    return wide / (sum(each.numel() for each in weights) or 1)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(each.numel() * each.itemsize for each in (*model.parameters(), *model.buffers()))

@@ -1,0 +1,95 @@
+"""The error after each turn of a loop that the graph holds unrolled, as in denoising or decoding."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+
+from numerics.comparison.reference import Subject
+from numerics.diagnosis.locate.suspects import computes
+from numerics.diagnosis.records import Drift, Progression, TokenChange
+from numerics.diagnosis.search.plans import Mend
+from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
+from numerics.model.program.program import Program
+from numerics.policy.ops import family
+from numerics.reference.judge.measure import measure
+from numerics.reference.truth import WideInterpreter
+from numerics.runners.runner import Executor
+from numerics.runners.sessions.observations import observe
+
+_FEWEST_TURNS = 3
+_SHARE = 0.6
+"""Of a graph's ops, this many must come round on every turn."""
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """The ops by which each turn is told, as any capture names them."""
+
+    ends: Sequence[Mend]
+    choices: Sequence[Mend]
+    """Those that pick a token, if any do."""
+
+
+def loop_progression(subject: Subject, executor: Executor, fixed: Executor | None) -> Progression | None:
+    """Raises `ObservationError` where the backend cannot show its values."""
+    original = subject.source.original
+    if not (loop := _loop_of(original)):
+        return None
+    wanted, tensors = _nodes(original, loop), subject.sample.tensors
+    steps = WideInterpreter(original).steps(original, tensors)
+    truth = {wanted[node]: values[node] for node, values in steps if node in wanted}
+
+    def drift(on: Executor) -> Drift | None:
+        expectation = subject.prepared_for(on)[1]
+        nodes = _nodes(expectation.program, loop)
+        seen = {
+            nodes[e.node]: e.results[0]
+            for e in observe(expectation.program, expectation.sample, on, only=nodes)
+        }
+        if any(
+            not isinstance(seen.get(at), Tensor) or seen[at].shape != each.shape for at, each in truth.items()
+        ):
+            return None
+        changes = (_change(step, seen[at], truth[at]) for step, at in enumerate(loop.choices))
+        errors = tuple(measure(seen[at], truth[at]).relative_l2 for at in loop.ends)
+        return Drift(errors, next(filter(None, changes), None), bool(loop.choices))
+
+    before = drift(executor)
+    return Progression("step of the loop", before, drift(fixed) if fixed else None) if before else None
+
+
+def _loop_of(program: Program) -> _Loop | None:
+    """A loop runs the same lines of the same modules again. Blocks with weights of their own are none."""
+    sites: dict[object, list[fx.Node]] = {}
+    for node in filter(computes, program.nodes):
+        sites.setdefault((info(node).module, info(node).file, info(node).line, op_of(node)), []).append(node)
+    total = sum(map(len, sites.values()))
+    counts = sorted({len(each) for each in sites.values()}, reverse=True)
+    covered = (n for n in counts if sum(len(e) for e in sites.values() if len(e) % n == 0) >= _SHARE * total)
+    most = next(covered, 0)
+    turning = [each for each in sites.values() if math.gcd(len(each), most) >= _FEWEST_TURNS] if most else []
+    floats = [each for each in turning if float_dtypes(each[0]) and not info(each[0]).several]
+    if program.file or not floats:
+        return None
+    turns, last = math.gcd(*map(len, turning)), max(floats, key=lambda each: each[-1])
+    turns = turns if turns >= _FEWEST_TURNS else math.gcd(len(last), most)
+    picks = [each for each in turning if family(op_of(each[0])) == "argmax" and len(each) == turns]
+    every = len(last) // turns
+    ends = [Mend.of(each, "") for each in last[every - 1 :: every]]
+    return _Loop(ends, [Mend.of(each, "") for each in max(picks, key=lambda each: each[-1], default=())])
+
+
+def _nodes(program: Program, loop: _Loop) -> dict[fx.Node, Mend]:
+    wanted = {*loop.ends, *loop.choices}
+    return {node: at for node in filter(is_op, program.nodes) if (at := Mend.of(node, "")) in wanted}
+
+
+def _change(step: int, actual: Tensor, expected: Tensor) -> TokenChange | None:
+    """The newest token of each row, where a turn picks one for every position."""
+    actual, expected = (
+        each.reshape(len(each) if each.dim() else 1, -1)[:, -1] for each in (actual, expected)
+    )
+    rows = (actual != expected).nonzero()
+    return TokenChange(step, row := int(rows[0]), int(actual[row]), int(expected[row])) if len(rows) else None

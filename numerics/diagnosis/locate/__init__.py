@@ -1,0 +1,1 @@
+"""Finding the ops at which an error enters, and why."""

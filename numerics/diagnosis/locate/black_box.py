@@ -1,0 +1,176 @@
+"""A candidate whose inside cannot be scanned. What is said of it is evidence, and never confirmed."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from numerics._support.formats.floats import HALVES
+from numerics._support.formats.precision import Precision
+from numerics.comparison.check import Checked
+from numerics.comparison.one_call import check_backend
+from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.comparison.tally import Judged
+from numerics.diagnosis.locate.culprits import culprit
+from numerics.diagnosis.locate.scan import Scanner
+from numerics.diagnosis.locate.shadow import Shadow
+from numerics.diagnosis.locate.suspects import Suspect, upstream
+from numerics.diagnosis.records import Diagnosis
+from numerics.model.capture.capture import CaptureError
+from numerics.model.program.nodes import info, is_op
+from numerics.model.program.program import Program
+from numerics.model.runs import Ran
+from numerics.model.source import Source
+from numerics.reference.judge.measure import measure
+from numerics.reference.judge.records import FAIL
+from numerics.runners.backends.registry import find_backend
+from numerics.runners.runner import Executor
+
+CAUSE = "first_divergence"
+_STAND_INS = ("cpu", "sim:pytorch-cuda", "sim:tensorrt")
+_MOST_HAZARDS = 5
+_SAME_ERROR = 0.5
+"""A stand-in that explains all but this share of the candidate's error has the same error."""
+_LIKE_SIZE = 3.0
+
+
+def diagnose_black_box(blank: Diagnosis, judged: Judged, subject: Subject) -> Diagnosis:
+    executor, ran = judged.executor, judged.checked.ran
+    reproduced = _reproduction(judged, subject)
+    if not reproduced and (narrower := _undeclared(judged, subject)):
+        subject, reproduced = narrower
+    tried = (
+        f"no simulation reproduces its error in {judged.result.dtype}: {', '.join(_STAND_INS)} were tried."
+    )
+    program = subject.prepared_for(executor)[0].program
+    hazards = Scanner(program, subject, executor.policy).without_backend().suspects
+    hazards.sort(key=lambda each: -each.size)
+    found = f"these are the model's own hazards in {program.dtype}, and none is confirmed"
+    found = found if hazards else f"the model has no hazard of its own in {program.dtype}"
+    notes = [f"the inside of {executor.backend.name} cannot be scanned: {found}."]
+    if isinstance(ran, Ran) and (parted := _divergence(ran.exposed, program, subject, executor)):
+        suspect, between = parted
+        near = [replace(each, evidence=f"{each.evidence}; {suspect.evidence}") for each in hazards]
+        hazards = [each for each in near if between.intersection(each.nodes)] or [suspect]
+        notes = [
+            f"{executor.backend.name} cannot be mended here, so nothing is confirmed: {suspect.evidence}."
+        ]
+    culprits = tuple(culprit(each, confirmed=False) for each in hazards[:_MOST_HAZARDS])
+    return replace(blank, culprits=culprits, notes=(*notes, reproduced or tried))
+
+
+def _undeclared(judged: Judged, subject: Subject) -> tuple[Subject, str] | None:
+    """The model under the autocast or the cast that gives a float32 candidate's error, if one does."""
+    source, executor = subject.source, replace(judged.executor, backend=find_backend("cpu"))
+    ways = [*(Precision(autocast=name) for name in HALVES), *map(Precision, HALVES)]
+    for precision in ways if source.dtype == "float32" and not source.original.file else ():
+        with contextlib.suppress(CaptureError, NoReferenceError):
+            call = replace(source.call, autocast=precision.autocast)
+            narrower = Subject(Source(call, precision, source.seed, source.eager, source.rejection))
+            if _has_its_error(check_backend(narrower, executor, judged.result.case), judged, subject):
+                text = f"it errs as the model does on cpu with {_flag(narrower)}. Give that to declare it"
+                return narrower, f"{text}, and diagnose with --backend cpu for a fix."
+    return None
+
+
+def _flag(subject: Subject) -> str:
+    source = subject.source
+    return f"--autocast {source.call.autocast}" if source.call.autocast else f"--dtype {source.dtype}"
+
+
+def _has_its_error(checked: Checked, judged: Judged, subject: Subject) -> bool:
+    ours, theirs, truths = checked.outputs(), judged.checked.outputs(), subject.truth.outputs
+    failed = [each.name for each in judged.result.outputs if each.verdict == FAIL]
+    return bool(failed) and all(_errs_alike(ours.get(n), theirs.get(n), truths[n].value) for n in failed)
+
+
+def _reproduction(judged: Judged, subject: Subject) -> str | None:
+    alike = None
+    for name in _STAND_INS:
+        executor = replace(judged.executor, backend=find_backend(name))
+        checked = check_backend(subject, executor, judged.result.case)
+        if checked.result.verdict != FAIL:
+            continue
+        figure = f"({checked.result.basis}, relative L2 {checked.result.relative_l2:.3g})"
+        advice = f"Diagnose with --backend {name} {_flag(subject)} for a fix."
+        if _has_its_error(checked, judged, subject):
+            return f"a simulation reproduces its error: {name} {figure}. {advice}"
+        if (
+            1 / _LIKE_SIZE
+            <= checked.result.relative_l2 / (judged.result.relative_l2 or torch.inf)
+            <= _LIKE_SIZE
+        ):
+            alike = (
+                alike
+                or f"a simulation reproduces the size of its error, not the values: {name} {figure}. {advice}"
+            )
+    return alike
+
+
+def _errs_alike(ours: Any, theirs: Any, truth: Tensor) -> bool:
+    if not all(isinstance(each, Tensor) and each.shape == truth.shape for each in (ours, theirs)):
+        return False
+    ours, theirs, finite = ours.to(truth.dtype), theirs.to(truth.dtype), theirs.isfinite()
+    if not torch.equal(finite, truth.isfinite()) or not truth.is_floating_point():
+        return torch.equal(ours.isfinite(), finite) and (
+            truth.is_floating_point() or torch.equal(ours, theirs)
+        )
+    return bool((ours - theirs)[finite].norm() <= _SAME_ERROR * (theirs - truth)[finite].norm())
+
+
+def _divergence(
+    exposed: Mapping[str, Tensor], program: Program, subject: Subject, executor: Executor
+) -> tuple[Suspect, set[fx.Node]] | None:
+    """The first op whose saved result is outside the gate, and the ops since the last ones inside it."""
+    if len(exposed) <= len(program.outputs):
+        return None
+    gate = executor.policy.tables[f"gate.{program.dtype}.relative_l2"].value
+    sound: dict[fx.Node, str] = {}
+    for node, name, error in _errors(exposed, program, subject):
+        if error <= gate:
+            sound[node] = name
+            continue
+        everything = len(program.nodes)
+        between = upstream([node], everything) - upstream(sound, everything) | {node}
+        last = f"{[*sound.values()][-1]} before it is right" if sound else "no earlier one was saved"
+        text = (
+            f"the first saved tensor that is wrong is {name}, with a relative L2 of {error:.3g}, and {last}"
+        )
+        return (Suspect(node, CAUSE, text, error), between) if sound or node not in program.outputs else None
+    return None
+
+
+def _errors(
+    exposed: Mapping[str, Tensor], program: Program, subject: Subject
+) -> Iterator[tuple[fx.Node, str, float]]:
+    """Each saved tensor with its op, along the graph: the closest of those that its name may mean."""
+    shadow, best = Shadow(program, subject), dict[str, tuple[bool, float, fx.Node]]()
+    with contextlib.suppress(RuntimeError, IndexError):
+        for node in filter(is_op, program.nodes):
+            value = shadow.advance(node)
+            for name, tensor in exposed.items():
+                if isinstance(value, Tensor) and value.is_floating_point() and value.shape == tensor.shape:
+                    error, is_named = measure(tensor, value).relative_l2, _may_mean(name, node)
+                    if is_named or error < _SAME_ERROR:
+                        entry = not is_named, error, node
+                        best[name] = min(best.get(name, entry), entry)
+    for name, (_, error, node) in sorted(best.items(), key=lambda each: each[1][2]):
+        yield node, name, error
+
+
+def _may_mean(name: str, node: fx.Node) -> bool:
+    """Exporters name a value for its node, for its module, or as in `/block/fc/Gemm_output_0`."""
+    *path, last = name.strip("/").split("/")
+    if not path or not (op := re.match(r"[A-Za-z]+", last)):
+        return name in (node.name, info(node).module) or name == f"{info(node).module}.output"
+    modules = [
+        part
+        for part, following in zip(path, [*path[1:], ""], strict=True)
+        if not following.startswith(f"{part}.")
+    ]
+    is_only_op = op[0].lower() in node.name or op[0] in ("Gemm", "MatMul")
+    return ".".join(modules) == info(node).module and is_only_op

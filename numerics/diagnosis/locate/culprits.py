@@ -1,0 +1,146 @@
+"""From suspects to culprits, by mending them on the real backend."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from numerics.diagnosis.locate.suspects import Suspect, computes, consumers
+from numerics.diagnosis.records import Culprit
+from numerics.diagnosis.search.plans import Mend, Plan
+from numerics.diagnosis.search.search import Search
+from numerics.diagnosis.search.trials import Trials
+from numerics.model.program.nodes import info, is_control_flow, is_op, op_of
+from numerics.model.program.program import Program
+from numerics.reference.judge.ops import HIDDEN_OPS
+
+_ONE_BY_ONE = 6
+"""More wrong ops of one kind than this are confirmed together."""
+_MOST_UNCONFIRMED = 5
+_MOST_DIFFUSE = 3
+
+
+def culprit(suspect: Suspect, confirmed: bool, effect: float | None = None) -> Culprit:
+    node, details = suspect.node, info(suspect.node)
+    place = op_of(node), details.module, details.file, details.line
+    return Culprit(
+        *place, suspect.cause, confirmed, suspect.evidence, node.name, effect, backward=details.backward
+    )
+
+
+def suspected(suspects: Sequence[Suspect]) -> tuple[Culprit, ...]:
+    return tuple(culprit(each, False) for each in sorted(suspects, key=lambda each: -each.size))
+
+
+def _groups(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
+    kinds: dict[str, list[Suspect]] = {}
+    for each in suspects:
+        kinds.setdefault(op_of(each.node) if each.wrong else "", []).append(each)
+    together = [group for kind, group in kinds.items() if kind and len(group) > _ONE_BY_ONE]
+    return together + [[each] for each in suspects if not any(each in group for group in together)]
+
+
+def _own_mends(group: Sequence[Suspect], plan: Plan) -> Plan:
+    """The changes that mend these suspects themselves. A cast or a view is mended by its neighbours."""
+    nodes = [each.node for each in group]
+    nodes += [
+        reader
+        for each in group
+        if not each.wrong and not computes(each.node)
+        for reader in consumers(each.node)
+    ]
+    places = {replace(Mend.of(node, ""), action="") for node in nodes}
+    modules = {info(node).module for node in nodes}
+    return frozenset(
+        each for each in plan if (replace(each, action="") in places if each.op else each.module in modules)
+    )
+
+
+def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) -> tuple[list[Culprit], Plan]:
+    """Leave each fault in while all others are mended. One that then does no harm is a bystander.
+
+    Also gives the plan without the bystanders' changes. The `known` nodes are confirmed already.
+    """
+    suspects, trials = [*search.scan.suspects, *search.found_by_bisecting], search.trials
+    settled = [each for each in suspects if each.node.name in known]
+    suspects = [each for each in suspects if each.node.name not in known]
+    found: list[tuple[Suspect, bool, float | None]] = []
+    harmless: list[tuple[list[Suspect], Plan]] = []
+    whole: set[Plan] = set()
+    for group in _groups(sorted(suspects, key=lambda each: -each.size)):
+        own = _own_mends(group, plan)
+        if own and not any(each.op for each in own):
+            if own in whole:  # One change to a module cannot tell its suspects apart, so the worst stands.
+                continue
+            whole.add(own)
+        if own and not trials.may_try(plan - own):
+            found += [(each, False, None) for each in group]
+        elif own and (outcome := trials(plan - own)).passed:
+            harmless.append((group, own))
+        elif own:
+            ran = not math.isnan(outcome.error)
+            found += [(each, ran, outcome.error if ran else None) for each in group]
+    # Faults that are each too small to fail may still add up.
+    if not trials(rest := plan.difference(*(own for _, own in harmless))).passed:
+        rest, mended = plan, trials(plan).error
+        for group, own in sorted(harmless, key=lambda each: trials(plan - each[1]).error):
+            if trials.may_try(rest - own) and trials(rest - own).passed:
+                rest -= own
+            else:
+                effect = trials(plan - own).error
+                found += [(each, effect > mended, effect) for each in group]
+    # An op that only a confirmed fault's own mend needs is part of that fault.
+    parts = {node for each, confirmed, _ in found if confirmed for node in each.others}
+    parts |= {node for each in settled for node in each.others}
+    overflows = [each for each, confirmed, _ in found if confirmed and each.out_of_range]
+    overflows += [each for each in settled if each.out_of_range]
+    region = search.nearest_plan(overflows)
+    parts |= {each.node for each, _, _ in found if search.widened([each.node]) & region}
+    found = [
+        entry for entry in found if entry[0].node not in parts or entry[0].out_of_range or entry[0].wrong
+    ]
+    found.sort(key=lambda entry: (not entry[1], -(entry[2] or 0), -entry[0].size))
+    return [culprit(*entry) for entry in found], rest
+
+
+def still_needed(culprits: list[Culprit], search: Search, fix: Plan) -> list[Culprit]:
+    """Of wrong ops that were confirmed together, one that the passing `fix` leaves alone is a bystander."""
+    groups = _groups([*search.scan.suspects, *search.found_by_bisecting])
+    together = (each for group in groups if len(group) > 1 and _own_mends(group, fix) for each in group)
+    idle = {each.node.name for each in together if not _own_mends([each], fix)}
+    return [each for each in culprits if each.node not in idle]
+
+
+def partly_confirmed(search: Search, before: float) -> list[Culprit]:
+    """With no plan that passes, a suspect is confirmed if mending it alone halves the error."""
+    found = []
+    for group in _groups(sorted(search.scan.suspects, key=lambda each: -each.size)):
+        plan = search.nearest_plan(group)
+        helps = bool(plan) and search.trials.may_try(plan) and search.trials(plan).error < before / 2
+        found += [culprit(each, helps) for each in group]
+    confirmed = [each for each in found if each.confirmed]
+    return confirmed or found[:_MOST_UNCONFIRMED]
+
+
+def diffuse_culprits(program: Program, plan: Plan, trials: Trials) -> list[Culprit]:
+    """Where no op stands out, those whose rounding costs the most are the ones that the fix keeps."""
+    nodes = {Mend.of(node, ""): node for node in program.nodes if is_op(node)}
+    found = []
+    for mend in sorted(plan):
+        own = [
+            node
+            for key, node in nodes.items()
+            if key == replace(mend, action="") or (not mend.op and key.module == mend.module)
+        ]
+        if own and trials.may_try(plan - {mend}) and not (outcome := trials(plan - {mend})).passed:
+            node = next(filter(computes, own), own[0])
+            cause, text = "accumulated_rounding", "no op stands out"
+            if not mend.op:
+                cause, text = "dtype_branch", f"the module's code takes another path in {program.dtype}"
+            if flow := next(filter(is_control_flow, own), None):
+                node, cause, text = flow, "control_flow", HIDDEN_OPS
+            text += (
+                f"; the error is {outcome.error:.2g} without this change, "
+                f"and {trials(plan).error:.2g} with it"
+            )
+            found.append(culprit(Suspect(node, cause, text, 0.0), True, outcome.error))
+    return sorted(found, key=lambda each: -(each.effect or 0))[:_MOST_DIFFUSE]

@@ -1,0 +1,74 @@
+"""An op under suspicion, and moving about the graph around it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import fx
+
+from numerics.model.casts.kept_ops import only_carries
+from numerics.model.program.nodes import is_op
+
+
+@dataclass(frozen=True)
+class Suspect:
+    node: fx.Node
+    cause: str
+    evidence: str
+    size: float
+    """The relative error that it brings in, which ranks suspects until their effect is measured."""
+    wrong: bool = False
+    """Whether the backend computed it wrongly. If not, the dtype is too narrow for it."""
+    others: tuple[fx.Node, ...] = ()
+    """Ops that are part of the same fault, such as the one that amplifies this one's rounding."""
+
+    out_of_range: bool = False
+    """Whether its result, or a weight that it reads, overflows the dtype."""
+
+    @property
+    def nodes(self) -> tuple[fx.Node, ...]:
+        return self.node, *self.others
+
+
+def computes(node: fx.Node) -> bool:
+    return is_op(node) and not only_carries(node)
+
+
+def _beyond_carriers(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]]) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    seen, pending = {start}, [start]
+    while pending:
+        for node in step(pending.pop()):
+            if node not in seen and node.op != "output":
+                seen.add(node)
+                (pending if only_carries(node) else found).append(node)
+    return found
+
+
+def consumers(node: fx.Node) -> list[fx.Node]:
+    """The ops that compute with the node's value, looking through views and casts."""
+    return list(filter(computes, _beyond_carriers(node, lambda each: each.users)))
+
+
+def origins(node: fx.Node) -> list[fx.Node]:
+    """The ops, weights and inputs whose values the node reads, looking through views and casts."""
+    return _beyond_carriers(node, lambda each: each.all_input_nodes)
+
+
+def carried_to(node: fx.Node) -> set[fx.Node]:
+    """The node's inputs, and the views and casts that their values have come through."""
+    found, pending = set(node.all_input_nodes), list(filter(only_carries, node.all_input_nodes))
+    while pending:
+        earlier = set(filter(only_carries, pending.pop().all_input_nodes)) - found
+        found |= earlier
+        pending += earlier
+    return found
+
+
+def upstream(nodes: Iterable[fx.Node], depth: int) -> set[fx.Node]:
+    """The ops, with those that feed them from up to `depth` ops away."""
+    found = set(nodes)
+    edge = found
+    for _ in range(depth):
+        edge = {each for node in edge for each in origins(node) if computes(each)} - found
+        found = found | edge
+    return found

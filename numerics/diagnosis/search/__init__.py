@@ -1,0 +1,1 @@
+"""Finding the smallest fix, and verifying it."""

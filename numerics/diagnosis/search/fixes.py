@@ -1,0 +1,83 @@
+"""A plan as a policy file, checked as its user will check it."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from numerics.comparison.calls import Turns
+from numerics.comparison.reference import Subject
+from numerics.comparison.tally import Judged, check_turns
+from numerics.diagnosis.records import Fix, FixedOp
+from numerics.diagnosis.search.plans import EAGER, Plan
+from numerics.diagnosis.search.structures import Structures
+from numerics.model.casts.kept_ops import is_cast
+from numerics.model.program.nodes import info, is_op, op_of
+from numerics.model.source import Rewritten
+from numerics.policy.load import load_policy
+from numerics.policy.lookup import Policy
+from numerics.policy.schema import shipped_policies
+from numerics.policy.views import to_toml
+from numerics.reference.judge.metrics import Metric
+from numerics.reference.judge.records import PASS
+from numerics.runners.runner import Executor
+
+
+@dataclass(frozen=True)
+class Verifier:
+    turns: Turns
+    case: str
+    metrics: Sequence[Metric] = ()
+    folder: Path | None = None
+    """Where the fix's `extends` must hold from."""
+    diagnosed: int = 0
+    """The index of the sample that the search starts from."""
+
+    def __call__(self, plan: Plan, minimal: bool, subject: Subject, executor: Executor) -> Fix:
+        return self.checked(plan, minimal, subject, executor)[0]
+
+    def checked(self, plan: Plan, minimal: bool, subject: Subject, executor: Executor) -> tuple[Fix, Judged]:
+        """From a file, and through `compare`'s own path, on every call."""
+        executor.progress("checking the fix")
+        tables = subject.prepared_for(executor)[0].program.derived(Structures).tables(plan)
+        policy = policy_of(self._text(tables, executor, None))
+        judged = check_turns(self.turns, [replace(executor, policy=policy)], self.case, False, self.metrics)
+        after = replace(judged[0][0].result, applied=())
+        ops = fixed_ops(subject.prepared(policy, executor.backend.name)[0])
+        modules = tuple(sorted(each.module for each in plan if not each.op and each.action != EAGER))
+        text = self._text(tables, executor, self.folder)
+        return Fix(ops, modules, after.verdict == PASS, minimal, after, text, exclusions(ops)), judged[0][0]
+
+    def _text(self, tables: list[dict[str, Any]], executor: Executor, folder: Path | None) -> str:
+        base = executor.policy
+        extends = base.name
+        if extends not in shipped_policies():
+            extends = os.path.relpath(base.path, folder.resolve()) if folder else str(base.path)
+        return to_toml(f"A fix for {self.case}.", extends, tables)
+
+
+def policy_of(text: str) -> Policy:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "fix.toml").write_text(text, encoding="utf-8")
+        return load_policy(path)
+
+
+def fixed_ops(rewritten: Rewritten) -> tuple[FixedOp, ...]:
+    if rewritten.program.file:
+        return tuple(
+            FixedOp(at.op_type, each.module, each.file, each.line, action, at.name)
+            for each, action in rewritten.nodes.items()
+            if (at := each.onnx)
+        )
+    return tuple(
+        FixedOp(op_of(node), info(node).module, info(node).file, info(node).line, action)
+        for node, action in rewritten.changed.items()
+        if is_op(node) and (action == EAGER or not is_cast(node))
+    )
+
+
+def exclusions(ops: Sequence[FixedOp]) -> tuple[str, ...]:
+    return tuple(f"^{re.escape(each.node)}$" for each in ops if each.node and each.action != EAGER)

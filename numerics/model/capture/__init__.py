@@ -1,0 +1,1 @@
+"""Turning one call of a torch model into a program, and watching what the call does."""

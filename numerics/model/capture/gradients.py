@@ -1,0 +1,158 @@
+"""The backward of one call, as further results of it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._support.tensors import is_inexact
+from numerics._support.torch_internals import (
+    tree_flatten,
+    tree_unflatten,
+    without_dispatch_modes,
+    write_count,
+)
+from numerics._support.torch_internals.autograd import leaves_of
+from numerics.model.capture.parameters import parameters_of
+from numerics.model.program.program import GRADIENT
+from numerics.model.program.sample import Sample
+
+LABEL = "numerics_label"
+"""The attribute that names a cotangent for a tracer."""
+Leaves = list[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Which gradients a call gives, and for which cotangents."""
+
+    seed: int
+    parameters: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    """The model's floating results. Each has the cotangent of its place here."""
+    fixed_inputs: frozenset[str] = frozenset()
+    """Floating inputs for which PyTorch has no derivative, such as a loss's class weights."""
+    scale: float = 1.0
+    """The loss scale."""
+
+
+def thaw(copy: Any, wanted: Gradients) -> None:
+    """Have a copy's parameters require grad as the model's do, before anything is built from it."""
+    for each in _by_name(wanted.parameters, parameters_of(copy)).values():
+        each.requires_grad_()
+
+
+def differentiated(
+    wanted: Gradients,
+    forward: Callable[[Sample], Leaves],
+    sample: Sample,
+    names: Sequence[str],
+    owners: Sequence[Any],
+) -> Leaves:
+    """What `forward` gives, and the gradients of that. `owners` may hold the parameters."""
+    held = [_by_name(wanted.parameters, parameters_of(each)) for each in owners]
+    options = {name: [each[name] for each in held if name in each] for name in wanted.parameters}
+    options = {name: [e for e in found if e.shape == found[0].shape] for name, found in options.items()}
+    frozen = [each for each in held if not any(tensor.requires_grad for tensor in each.values())]
+    with torch.enable_grad(), _requiring_grad(tensor for each in frozen for tensor in each.values()):
+        inputs = {
+            name: each.detach().requires_grad_()
+            for name, each in zip(names, sample.tensors, strict=True)
+            if is_inexact(each) and name not in wanted.fixed_inputs
+        }
+        # Autograd lets no op write to a leaf.
+        given = zip(names, sample.tensors, strict=True)
+        fed = [inputs[name].clone() if name in inputs else each for name, each in given]
+        writes = list(map(write_count, fed))
+        leaves = forward(_with_tensors(sample, fed))
+        gradients = _backward(wanted, leaves, inputs, options)
+    for own, copy, count in zip(sample.tensors, fed, writes, strict=True):
+        if own is not copy and write_count(copy) != count:
+            own.copy_(copy.detach())
+    return [*leaves, *gradients]
+
+
+def _with_tensors(sample: Sample, tensors: Sequence[Tensor]) -> Sample:
+    leaves, layout = tree_flatten((sample.args, dict(sample.kwargs)))
+    feed = iter(tensors)
+    return Sample(*tree_unflatten([next(feed) if isinstance(e, Tensor) else e for e in leaves], layout))
+
+
+def _by_name(names: Sequence[str], held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensor that stands for each parameter, in the model, a copy of it or a wrapper around one."""
+    splits = (key.split(".") for key in held)
+    prefixes = {"".join(f"{p}." for p in parts[:n]) for parts in splits for n in range(len(parts))}
+    # One prefix for all, since `0.weight` also ends `2.0.weight`.
+    counts = {prefix: sum(prefix + name in held for name in names) for prefix in sorted(prefixes)}
+    prefix = max(counts, key=counts.__getitem__, default="")
+    return {name: held[prefix + name] for name in names if prefix + name in held}
+
+
+@contextlib.contextmanager
+def _requiring_grad(tensors: Iterable[Tensor]) -> Iterator[None]:
+    frozen = [each for each in tensors if not each.requires_grad and not each.is_inference()]
+    try:
+        for each in frozen:
+            each.requires_grad_()
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
+
+
+def _backward(
+    wanted: Gradients, leaves: Leaves, inputs: Mapping[str, Tensor], options: Mapping[str, list[Tensor]]
+) -> Leaves:
+    """A parameter that the backward misses has a gradient of zero, unless it may be in use unseen."""
+    floating = {name: each for name, each in leaves if name.startswith("output") and is_inexact(each)}
+    by_name = set(floating) <= set(wanted.outputs)
+    outputs = {
+        wanted.outputs.index(name) if by_name else place: each
+        for place, (name, each) in enumerate(floating.items())
+        if each.requires_grad
+    }
+    if not outputs:
+        return []
+    reached = leaves_of(outputs.values())
+    cotangents = [_cotangent(wanted, place, each) for place, each in outputs.items()]
+    known = [*inputs.values(), *(each for found in options.values() for each in found)]
+    given = _gradients_of([*known, *reached], [*outputs.values()], cotangents)
+    used = {name: each for name, found in options.items() for each in found[::-1] if id(each) in given}
+    strangers = set(map(id, reached)) - set(map(id, known))
+    if used and not strangers:
+        used = {name: used.get(name, found[0]) for name, found in options.items() if found}
+    sources = {f"input {name}": each for name, each in inputs.items()}
+    sources |= {f"parameter {name}": each for name, each in used.items()}
+    return [
+        (GRADIENT + name, given[id(each)].to_dense().clone() if id(each) in given else torch.zeros_like(each))
+        for name, each in sources.items()
+    ]
+
+
+def _gradients_of(leaves: list[Tensor], outputs: list[Tensor], cotangents: list[Tensor]) -> dict[int, Tensor]:
+    """By each leaf's id. `autograd.grad` would refuse a reentrant checkpoint, and skip hooks on `.grad`."""
+    before = [each.grad for each in leaves]
+    try:
+        for each in leaves:
+            each.grad = None
+        torch.autograd.backward(outputs, cotangents)
+        return {id(each): each.grad for each in leaves if each.grad is not None}
+    finally:
+        for each, gradient in zip(leaves, before, strict=True):
+            each.grad = gradient
+
+
+def _cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:
+    """1 for a loss. Else normal noise on a grid that every dtype holds, so that all get the same."""
+    with without_dispatch_modes():
+        generator = torch.Generator().manual_seed((wanted.seed + 0x85EBCA6B * (place + 1)) % 2**63)
+        noise = torch.randn(2, *output.shape, generator=generator, dtype=torch.float32)
+        noise = ((noise * 16).floor() + 0.5).clamp(-127, 127) / 16
+        values = torch.complex(noise[0], noise[1]) if output.is_complex() else noise[0]
+        values = torch.ones_like(values) if output.numel() == 1 else values
+        cotangent = (values * wanted.scale).to(output.device, output.dtype)
+    setattr(cotangent, LABEL, f"cotangent {place}")
+    return cotangent

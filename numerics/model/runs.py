@@ -1,0 +1,66 @@
+"""What one call of a backend or a candidate came to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numerics.model.capture.effects import Effects
+from numerics.model.quantised.records import Audit
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What one call gave."""
+
+    outputs: tuple[Any, ...]
+    ran_dtype: str | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """For the report. No verdict depends on them."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    changed_inputs: tuple[int, ...] = ()
+    """The places of the inputs that it wrote to."""
+    unmodelled: tuple[str, ...] = ()
+    """The ops that a simulation left to eager PyTorch."""
+    compiles: int = 0
+    """How often the backend compiled for this call."""
+    names: tuple[str, ...] | None = None
+    """A shipped thing's own name for each output. A program's outputs come in its order, and have none."""
+    digits: int | None = None
+    """How many significant digits are left of outputs that were saved as text."""
+    effects: Effects | None = None
+    """All that a shipped thing was seen to do."""
+    exposed: Mapping[str, Any] = field(default_factory=dict)
+    """Each tensor that a candidate gave, by its own name. Saved outputs may hold intermediate ones."""
+    graphs: int = 0
+    """How many graphs `torch.compile` has made for it."""
+    uncompiled: bool = False
+    """Whether `torch.compile` was asked, and left all of it to eager PyTorch."""
+    is_deployed: bool = False
+    """Whether it is the very thing that ships, so that it may keep values as wide as it likes."""
+    side_effects: tuple[str, ...] = ()
+    """What it did that the eager model does not."""
+    repeated: tuple[Any, ...] | None = None
+    """The outputs of the first timed call that gave other ones."""
+    audit: Audit | None = None
+    """Set if it is quantised: whether it computed what its quantised graph says."""
+
+    def reported(self) -> dict[str, Any]:
+        """The details, with the facts that reports and recordings list among them."""
+        facts: dict[str, Any] = {"changed_inputs": self.changed_inputs, "unmodelled": self.unmodelled}
+        facts["side_effects"] = self.side_effects
+        return {**self.details, **{key: list(value) for key, value in facts.items() if value}}
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """A call that gave no outputs."""
+
+    stage: str
+    reason: str
+    at_limit: bool = False
+    """Whether time or memory ran out, which says nothing of the backend."""
+    uncompiled: bool = False
+    """Whether the backend would have left the whole program to PyTorch."""
+    spoils_device: bool = False
+    """Whether the GPU's context is lost to its process."""
+    compiles: int = 0

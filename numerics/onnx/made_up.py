@@ -1,0 +1,110 @@
+"""Valid inputs for a model that comes with none."""
+
+import re
+from collections.abc import Mapping
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from numerics._support.errors import TargetError, summarize, unknown
+from numerics._support.tensors import tensors_in
+from numerics.model.program.sample import Sample
+from numerics.model.program.state import seeded
+from numerics.onnx.model import OnnxModel, torch_dtype_of
+from numerics.onnx.ops.evaluate import UnknownOp
+
+_SIZES = ((2, 16), (1, 16), (1, 64), (1, 224), (1, 1024), (1, 3), (1, 1))
+"""The batch size and the size of other open dimensions, in the order in which they are tried."""
+_PASSING_ON = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Transpose")
+
+
+def made_up_sample(model: OnnxModel, seed: int, given: Mapping[str, int]) -> Sample:
+    """The first inputs on which the model runs, and if any will do, gives no NaN."""
+    if others := [name for name, each in model.inputs.items() if torch_dtype_of(each) is None]:
+        raise TargetError(
+            f'input "{others[0]}" of {model.name} is no tensor of numbers. Give a model that takes those.'
+        )
+    named = {
+        str(dim) for each in model.inputs.values() for dim in each.shape or () if getattr(dim, "value", None)
+    }
+    if wrong := [name for name in given if name not in named]:
+        hint = (
+            unknown("dimension", wrong[0], named)
+            if named
+            else "its inputs have no open dimension with a name."
+        )
+        raise TargetError(f"{model.name}: {hint} For other shapes, give compare some --samples.")
+    problem = ""
+    for sizes in _SIZES:
+        samples = []
+        for positive in (False, True):
+            with seeded(seed):
+                samples.append(_drawn(model, dict(given), *sizes, positive))
+            try:
+                outputs = tensors_in(model(*samples[-1].args))
+            except UnknownOp:  # The comparison will say so.
+                return samples[-1]
+            except (RuntimeError, IndexError, ValueError) as error:
+                problem = problem or summarize(error, 160)
+                break
+            if not any(bool(each.isnan().any()) for each in outputs):
+                return samples[-1]
+        else:
+            return samples[0]
+    raise TargetError(
+        f"no valid inputs could be made up for {model.name} ({problem}). Give some with --samples."
+    )
+
+
+def _drawn(model: OnnxModel, known: dict[str, int], batch: int, length: int, positive: bool) -> Sample:
+    def size(dim: int | ir.SymbolicDim, axis: int, rank: int) -> int:
+        if isinstance(dim, int) and dim >= 0:
+            return dim
+        usual = batch if axis == 0 and rank > 1 else length
+        terms = [each.strip() for each in str(getattr(dim, "value", None) or "").split("+")]
+        return sum(
+            int(each) if each.isdigit() else known.setdefault(each, usual) if each else usual
+            for each in terms
+        )
+
+    shapes = {
+        name: [length] * 2 if each.shape is None else list(each.shape) for name, each in model.inputs.items()
+    }
+    sized = {
+        name: [size(dim, axis, len(dims)) for axis, dim in enumerate(dims)]
+        for name, dims in sorted(
+            shapes.items(), key=lambda item: -len(item[1])
+        )  # So that `batch` is met as one.
+    }
+    length = min((each[-1] for each in sized.values() if len(each) > 1 and each[-1]), default=length)
+    return Sample(tuple(_values(each, sized[name], length, positive) for name, each in model.inputs.items()))
+
+
+def _values(value: ir.Value, shape: list[int], length: int, positive: bool) -> Tensor:
+    name, dtype = str(value.name).lower(), torch_dtype_of(value) or torch.float32
+    if "mask" in name:
+        return torch.ones(shape, dtype=dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return (torch.rand(shape) + 0.5 if positive or len(shape) < 2 else torch.randn(shape)).to(dtype)
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5 if len(shape) > 1 else torch.zeros(shape, dtype=dtype)
+    if re.search("len(gth)?s?$", name):
+        return torch.full(shape, length, dtype=dtype)
+    if "position" in name and shape:
+        return torch.arange(shape[-1], dtype=dtype).expand(shape).clone()
+    if rows := _rows_looked_up(value):
+        return torch.randint(rows, shape).to(dtype)
+    return torch.randint(256 if dtype == torch.uint8 else 2, shape).add(len(shape) < 2).to(dtype)
+
+
+def _rows_looked_up(value: ir.Value) -> int | None:
+    """The length of the shortest table that the value indexes."""
+    found = []
+    for node, place in value.uses():
+        table = node.inputs[0]
+        if node.op_type in _PASSING_ON and place == 0:
+            found.append(_rows_looked_up(node.outputs[0]))
+        elif node.op_type == "Gather" and place == 1 and table is not None and table.shape:
+            found.append(table.shape[node.attributes.get_int("axis", 0)])
+    return min((each for each in found if isinstance(each, int)), default=None)

@@ -1,0 +1,226 @@
+"""From reruns of a test to its verdict. How a test is rerun is the caller's business."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from numerics._support.formats.floats import FORMATS
+from numerics._support.halving import holdouts
+from numerics.policy.ops import op_class
+from numerics.pytest_plugin.portability.records import (
+    INSENSITIVE,
+    MAY_DIFFER,
+    NON_PORTABLE,
+    NOT_APPLICABLE,
+    ORDER_SENSITIVE,
+    PORTABLE,
+    SENSITIVE,
+    UNKNOWN,
+    Assessment,
+)
+from numerics.pytest_plugin.portability.remedies import remedy
+from numerics.pytest_plugin.portability.scenarios import (
+    CHOSEN,
+    CONTROL,
+    CUDA,
+    EXACT,
+    ORDERS,
+    SCREEN,
+    Scenario,
+    too_narrow,
+)
+from numerics.pytest_plugin.portability.watch import Touched
+from numerics.runners.simulation.interception import Use
+
+_CONFIRMATIONS = 3
+_FLAKY = "it is flaky, or cannot run twice: the same arithmetic does not always give the same outcome"
+
+
+class NoAnswerError(Exception):
+    """A rerun neither passed nor failed."""
+
+    def __init__(self, reason: str, basis: str = "simulated") -> None:
+        super().__init__(reason)
+        self.basis = basis
+
+    def finding(self) -> Assessment:
+        return Assessment(UNKNOWN, self.basis, str(self))
+
+
+@dataclass(frozen=True)
+class OnCuda:
+    """The outcome on a real GPU, now or in a recording."""
+
+    passed: bool
+    basis: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    passed: bool
+    uses: Mapping[Use, tuple[dict[str, str], ...]] = field(default_factory=dict)
+    """The simulated ops in the order of their first use, each with the evidence for its rules."""
+    unmodelled: frozenset[str] = frozenset()
+    ran: frozenset[str] = frozenset()
+    """Its ops, whether they were simulated or not."""
+    stood_in: frozenset[str] = frozenset()
+    """Ops with no model that were given another result than the CPU's."""
+    inherited: frozenset[str] = frozenset()
+    """The ops behind tensors that it found ready, and that the CPU had computed."""
+    unset: str | None = None
+    """The line of a flag that a GPU run would set, and that it could not."""
+
+
+Rerun = Callable[[Scenario], Trial]
+
+
+def portability(
+    passed: bool, touched: Touched, rerun: Rerun, on_cuda: OnCuda | None = None, can_screen: bool = False
+) -> Assessment:
+    """`passed` is the outcome on the CPU. `can_screen` says that `rerun` heeds `Scenario.screens`."""
+    try:
+        return _portability(passed, touched, rerun, on_cuda, can_screen)
+    except NoAnswerError as error:
+        return error.finding()
+
+
+def _portability(
+    passed: bool, touched: Touched, rerun: Rerun, real: OnCuda | None, can_screen: bool
+) -> Assessment:
+    basis, on_cuda = (real.basis, real.passed) if real else ("simulated", None)
+    there = "CUDA" if basis == "measured" else f"{basis} CUDA"
+    depends = touched.differing or touched.unmodelled
+    trial = rerun(CUDA) if depends and on_cuda != passed else Trial(passed)
+    may_choose = real is None and touched.has_choice()
+    if (trial.passed if on_cuda is None else on_cuda) != passed:
+        reason = (
+            f"passes on the CPU and fails on {there}" if passed else f"fails on the CPU and passes on {there}"
+        )
+        finding = Assessment(NON_PORTABLE, basis, reason)
+        if may_choose and rerun(CHOSEN).passed == passed:
+            finding = Assessment(MAY_DIFFER, basis, f"{reason}, unless the device makes another choice")
+        return _blamed(finding, CUDA, trial, rerun) if trial.passed != passed else finding
+    if not passed:
+        if touched.differing and rerun(CONTROL).passed:
+            raise NoAnswerError(_FLAKY)
+        finding = Assessment(UNKNOWN, basis, f"it fails anyway, on the CPU and on {there}")
+        if touched.half_precision() and (exact := rerun(EXACT)).passed:
+            return _blamed(
+                replace(finding, reason=f"{finding.reason}, which are both weak here"), EXACT, exact, rerun
+            )
+        return finding
+    scatters = any(op_class(op) == "scatter" for op, _ in touched.sums)
+    sums_there = real is not None or any((use.op, use.dtype) in touched.sums for use in trial.uses)
+    orders = [
+        each for each in ORDERS if touched.sums and sums_there and (scatters or each.order != "shuffled")
+    ]
+    if can_screen and orders and rerun(replace(SCREEN, chosen=may_choose)).passed:
+        orders, may_choose = [], False
+    for scenario in orders:
+        if not (reordered := rerun(scenario)).passed:
+            reason = f"passes on the CPU and on {there}, and fails when sums are {scenario.order}"
+            return _blamed(Assessment(ORDER_SENSITIVE, reason=reason), scenario, reordered, rerun)
+    if may_choose and not (chosen := rerun(CHOSEN)).passed:
+        reason = f"passes on the CPU, and fails on {there} only under a choice that is the device's"
+        return _blamed(Assessment(MAY_DIFFER, reason=reason), CHOSEN, chosen, rerun)
+    if real is None and (doubt := _doubt(touched, trial)):
+        return doubt
+    if touched.unseen:
+        return _out_of_sight(touched)
+    if stood_in := sorted(trial.stood_in & touched.unmodelled):
+        reason = f"{', '.join(stood_in)} is not modelled, and it passes with twice the CPU's error there"
+        return Assessment(PORTABLE, basis, reason)
+    return Assessment(PORTABLE, basis)
+
+
+def _doubt(touched: Touched, trial: Trial) -> Assessment | None:
+    """Why a pass on simulated CUDA may not speak for the real thing."""
+    if unmodelled := sorted(trial.unmodelled):
+        reason = f"it uses {', '.join(unmodelled)}, which is not modelled"
+        return Assessment(UNKNOWN, reason=reason, op=unmodelled[0])
+    if trial.unset:
+        return _unfollowed(trial.unset)
+    if trial.inherited:
+        op = min(trial.inherited)
+        return Assessment(UNKNOWN, reason=f"it reads a result of {op} that was cached before it ran", op=op)
+    if gone := sorted((touched.differing | touched.unmodelled) - trial.ran - trial.unmodelled):
+        reason = f"{gone[0]} did not run again, so its result may be cached"
+        return Assessment(UNKNOWN, reason=reason, op=gone[0])
+    return None
+
+
+def _unfollowed(line: str) -> Assessment:
+    return Assessment(UNKNOWN, reason=f"it sets a torch flag only on a GPU, and {line} cannot be run here")
+
+
+def _out_of_sight(touched: Touched) -> Assessment:
+    return Assessment(UNKNOWN, reason=f"it runs ops in {min(touched.unseen)}, where they are not simulated")
+
+
+def _blamed(finding: Assessment, scenario: Scenario, trial: Trial, rerun: Rerun) -> Assessment:
+    """Make sure that the arithmetic flipped the outcome, and find the op that did it."""
+    if trial.unset:
+        return _unfollowed(trial.unset)
+    flipped = trial.passed
+    for _ in range(_CONFIRMATIONS):
+        if rerun(CONTROL).passed == flipped or rerun(scenario).passed != flipped:
+            raise NoAnswerError(_FLAKY)
+    uses = list(trial.uses)
+    if not uses:
+        return finding
+
+    simulated = set(uses)
+
+    def flips_without(group: Sequence[Use]) -> bool:
+        rest = frozenset(simulated.difference(group))
+        if flips := bool(rest) and rerun(replace(scenario, only=rest)).passed == flipped:
+            simulated.difference_update(group)
+        return flips
+
+    # The later ops are left out first, so that of several which would each flip it, the earliest is blamed.
+    # Before them go the ops with no model, since a flip that needs none of those is certain.
+    order = sorted(uses, key=lambda each: each.op in trial.stood_in)[::-1]
+    use, *context = holdouts(order, flips_without)
+    if use.op in trial.stood_in:
+        reason = f"its outcome depends on the last bits, or the signs, of {use.op}, which is not modelled"
+        return Assessment(UNKNOWN, reason=reason, op=use.op, file=use.file, line=use.line)
+    together = f", together with {', '.join(sorted({each.op for each in context}))}" if context else ""
+    return replace(
+        finding,
+        reason=f"{finding.reason}{together}",
+        op=use.op,
+        file=use.file,
+        line=use.line,
+        remedy=remedy(use, reordered=scenario.order is not None),
+        evidence=trial.uses[use],
+    )
+
+
+def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Assessment:
+    """Only the narrowest dtype that the test sums is narrowed, since wider sums are its reference."""
+    if not touched.sums and touched.unseen:
+        return _out_of_sight(touched)
+    if not touched.sums:
+        return Assessment(NOT_APPLICABLE, reason="it uses no modelled op that accumulates")
+    if not passed:
+        return Assessment(UNKNOWN, reason="it fails anyway")
+    dtype = min((dtype for _, dtype in touched.sums), key=lambda name: FORMATS[name].precision)
+    ops = {op for op, each in touched.sums if each == dtype}
+    try:
+        uses = [use for use in rerun(CUDA).uses if use.op in ops and use.dtype == dtype]
+        trial = rerun(Scenario(narrowed=dtype, only=frozenset(uses)))
+        if trial.passed and uses and rerun(Scenario(spoilt=True, only=frozenset(uses))).passed:
+            return Assessment(NOT_APPLICABLE, reason=f"it never looks at the values of its {dtype} sums")
+        if not uses or (not trial.passed and not rerun(CONTROL).passed):
+            raise NoAnswerError("it does not run the same way twice")
+    except NoAnswerError as error:
+        return error.finding()
+    if not trial.passed:
+        return Assessment(SENSITIVE)
+    return Assessment(
+        INSENSITIVE,
+        reason=f"still passes when its {dtype} sums accumulate one by one in {too_narrow(dtype)}",
+        op=uses[0].op,
+        file=uses[0].file,
+        line=uses[0].line,
+        remedy="sum thousands of values of one sign, and compare with float64 at a tolerance of a few ULP",
+    )

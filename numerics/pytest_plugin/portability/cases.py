@@ -1,0 +1,92 @@
+"""The verdicts on a captured case, which can be run again without running its test again."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from numerics.model.program.interpreter import Interpreter
+from numerics.model.runs import Ran, Stopped
+from numerics.pytest_plugin.portability import assess
+from numerics.pytest_plugin.portability.assess import NoAnswerError, OnCuda, Trial
+from numerics.pytest_plugin.portability.records import Assessment
+from numerics.pytest_plugin.portability.scenarios import Scenario
+from numerics.pytest_plugin.portability.watch import Differences, Touched, Watch
+from numerics.reference.expectation import Expectation
+from numerics.reference.judge.judge import judge
+from numerics.reference.judge.records import FAIL
+from numerics.runners.backends.base import Backend
+from numerics.runners.backends.cpu import Cpu
+from numerics.runners.backends.cuda import Cuda
+from numerics.runners.backends.simulated import Sim
+from numerics.runners.runner import Executor
+from numerics.runners.simulation.device import Device
+from numerics.runners.simulation.engine import Simulation
+from numerics.runners.simulation.simulate import evidence_of
+
+
+def trial_of(passed: bool, simulation: Simulation) -> Trial:
+    rules = {rule.origin: rule for rule in simulation.device.policy.rules if rule.origin in simulation.rules}
+    evidence = {origin: evidence_of(rule) for origin, rule in rules.items()}
+    uses = {use: tuple(evidence[each] for each in origins) for use, origins in simulation.uses.items()}
+    return Trial(passed, uses, frozenset(simulation.unmodelled), frozenset(use.op for use in uses))
+
+
+class CapturedCase:
+    def __init__(
+        self,
+        expectation: Expectation,
+        executor: Executor,
+        cuda: Device,
+        recorded: Backend | None = None,
+    ) -> None:
+        """`recorded` is a recording of CUDA, which stands in for a missing GPU before the simulation does."""
+        self._expectation, self._executor, self._cuda = expectation, executor, cuda
+        self._recorded = recorded
+
+    def _run(self, backend: Backend) -> Ran | Stopped:
+        return replace(self._executor, backend=backend).run(
+            self._expectation.program, self._expectation.sample
+        )
+
+    def _passes(self, backend: Backend, ran: Ran | Stopped | None = None) -> bool:
+        ran = ran or self._run(backend)
+        if isinstance(ran, Stopped):
+            raise NoAnswerError(f"{backend.label} gave no result: {ran.reason}", backend.facts.basis)
+        return judge(self._expectation, ran).verdict != FAIL
+
+    def _rerun(self, scenario: Scenario) -> Trial:
+        if scenario.spoilt:  # A case is always judged on its values.
+            return Trial(False)
+        device = scenario.device(self._cuda)
+        backend = Sim("sim:pytorch-cuda", device, adjust=scenario.adjustment(), only=scenario.only)
+        passed = self._passes(backend)
+        assert backend.simulation is not None
+        return trial_of(passed, backend.simulation)
+
+    @cached_property
+    def _on_cpu(self) -> tuple[bool, Touched]:
+        passed = self._passes(Cpu())
+        with Watch(Differences(self._cuda)) as watch:
+            Interpreter().run(self._expectation.program, self._expectation.sample.tensors)
+        return passed, watch.touched
+
+    def finding(self, question: str) -> Assessment:
+        """`question` is `portability` or `sensitivity`."""
+        try:
+            if question == "sensitivity":
+                return assess.sensitivity(*self._on_cpu, self._rerun)
+            return self._portability()
+        except NoAnswerError as error:
+            return error.finding()
+
+    def _portability(self) -> Assessment:
+        real = self._recorded if Cuda().unavailable() else Cuda()
+        if real is None:
+            return assess.portability(*self._on_cpu, self._rerun)
+        ran = self._run(real)
+        if real is self._recorded and isinstance(ran, Stopped) and ran.stage == "load":
+            finding = assess.portability(*self._on_cpu, self._rerun)
+            unused = f"CUDA was simulated, since {ran.reason}"
+            return replace(finding, reason="; ".join(filter(None, (finding.reason, unused))))
+        return assess.portability(
+            *self._on_cpu, self._rerun, OnCuda(self._passes(real, ran), real.facts.basis)
+        )

@@ -1,0 +1,1 @@
+"""Everything that runs a model: backends, candidates, simulations and recordings."""

@@ -1,0 +1,53 @@
+"""Backends that take a graph, in the form in which they train: called as the model is, under autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from numerics.runners.backends.base import Backend, Shipping
+from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.cpu import Cpu
+from numerics.runners.backends.cuda import Cuda
+from numerics.runners.backends.function import Function
+
+
+class _Training(Shipping):
+    wraps = casts = True
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.name, self.facts, self.place = backend.name, backend.facts, backend.place
+
+    def unavailable(self) -> str | None:
+        return self.backend.unavailable()
+
+    def load(self) -> None:
+        self.backend.load()
+
+
+class _Eager(_Training):
+    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+        return shipment.call.model
+
+
+class _Compiling(_Training):
+    """A function is the backend of `torch.compile`, and gets ATen graphs as it does without gradients."""
+
+    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+        return torch.compile(shipment.call.model, backend=self._compile, dynamic=False)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
+        assert isinstance(self.backend, Function)
+        if not list(module.children()):  # A trace would lose a custom backward, which is held in a child.
+            module = make_fx(module, tracing_mode="fake", pre_dispatch=True)(*inputs)
+        return self.backend.function()(module, inputs)
+
+
+def for_training(backend: Backend) -> Shipping | None:
+    """None for a backend that has no backward of its own."""
+    kinds = ((Cpu, _Eager), (Cuda, _Eager), (Function, _Compiling))
+    adapters = (adapter(backend) for kind, adapter in kinds if isinstance(backend, kind))
+    return backend if isinstance(backend, Shipping) else next(adapters, None)

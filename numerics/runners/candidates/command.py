@@ -1,0 +1,165 @@
+"""`cmd:COMMAND`: a program that reads the samples from one folder and writes its outputs into another."""
+
+import contextlib
+import json
+import math
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from rich.text import Text
+from torch import Tensor
+
+from numerics._support.arrays import to_bits
+from numerics._support.errors import NumericsError, summarize
+from numerics._support.files import decode
+from numerics._support.logs import LOG
+from numerics._support.worker_process import scratch_folder
+from numerics._support.workers import last_words
+from numerics.model.program.sample import Sample
+from numerics.model.runs import Ran, Stopped
+from numerics.policy.catalog.backends import Facts
+from numerics.runners.backends.build_request import Shipment
+from numerics.runners.candidates.base import Elsewhere
+from numerics.runners.candidates.saved import TIMINGS, InOrder, outputs_in
+from numerics.runners.sessions.session import Session
+
+_FORM = "Write it as 'cmd:PROGRAM {inputs} {outputs}'."
+_LOG_BYTES = 65536
+
+
+class Command(Elsewhere):
+    facts = Facts(isolated=False, compiles=False, exposes=False)
+
+    def __init__(self, spec: str) -> None:
+        self.name, text = spec, spec.removeprefix("cmd:")
+        try:
+            self._words = shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
+        except ValueError as error:
+            raise NumericsError(f"{spec}: {error}. Quote its words as in a shell.") from None
+        if not self._words:
+            raise NumericsError(f"cmd: names no program. {_FORM}")
+        self._words[0] = os.path.expanduser(self._words[0])
+
+    def session(self, shipment: Shipment, samples: Iterable[Sample], timeout: float) -> Session:
+        if not shutil.which(self._words[0]):
+            raise NumericsError(
+                f'{self.name}: "{self._words[0]}" is no program that can be run. Check its path. '
+                "No shell reads the command, so start a script with its interpreter."
+            )
+        return InOrder(self._outcomes(shipment, samples, timeout))
+
+    def _outcomes(
+        self, shipment: Shipment, samples: Iterable[Sample], timeout: float
+    ) -> Iterator[Ran | Stopped]:
+        with scratch_folder() as folder:
+            inputs, outputs = folder / "inputs", folder / "outputs"
+            inputs.mkdir()
+            outputs.mkdir()
+            count = 0
+            for sample in samples:
+                _save(inputs / f"{count}.npz", shipment.named(sample))
+                count += 1
+            words = [
+                w.replace("{inputs}", str(inputs)).replace("{outputs}", str(outputs)) for w in self._words
+            ]
+            stopped, after = _execute(words, folder / "log", timeout)
+            files = [outputs / f"{index}.npz" for index in range(count)]
+            if stopped and all(file.exists() for file in files):  # No sample would show that it went wrong.
+                yield from [stopped] * count
+                return
+            timings, details = _timings(outputs / TIMINGS)
+            for file in files:
+                if file.exists():
+                    ran = _written(file, stopped)
+                    seconds = timings.get(file.stem, {})
+                    yield replace(ran, seconds=seconds, details=details) if isinstance(ran, Ran) else ran
+                elif (refusal := file.with_suffix(".txt")).is_file():
+                    yield Stopped("run", _one_line(decode(refusal.read_bytes()))[:400] or "it was refused")
+                else:
+                    hint = "" if "{outputs}" in self.name else f". {_FORM}"
+                    yield stopped or Stopped("run", f"the command wrote no {file.name}{after}{hint}")
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write an `.npz`, in which the floats that NumPy lacks are float32. `np.savez` reserves some names."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, tensor in tensors.items():
+                is_foreign = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.half
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, to_bits((tensor.float() if is_foreign else tensor).cpu()))
+    except OSError as error:
+        raise NumericsError(f"cannot write {path}: {error.strerror}. Set TMPDIR to another folder.") from None
+
+
+def _execute(words: list[str], log: Path, timeout: float) -> tuple[Stopped | None, str]:
+    """Run it to its end, and leave none of its processes. Gives what went wrong, and its last words."""
+    with log.open("w+b") as file:
+        try:
+            process = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+            )
+        except OSError as error:
+            raise NumericsError(
+                f"{words[0]} cannot be run ({error.strerror}). Start a script with its interpreter."
+            ) from None
+        try:
+            status = process.wait(timeout if math.isfinite(timeout) else None)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            with contextlib.suppress(OSError):
+                if hasattr(os, "killpg"):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.wait()
+        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        printed = file.read()
+    LOG.debug("%s printed:\n%s", words[0], printed.decode(errors="replace"))
+    after = f" after: {last}" if (last := _one_line(last_words(printed))) else ""
+    if status is None:
+        reason = f"the command was stopped at its limit of {timeout:g} s{after}. Allow more with --timeout"
+        return Stopped("run", reason, at_limit=True), after
+    signals = {each.value: each.name for each in signal.Signals}
+    how = f"died of {signals.get(-status, -status)}" if status < 0 else f"exited with status {status}"
+    return Stopped("run", f"the command {how}{after}") if status else None, after
+
+
+def _one_line(text: str) -> str:
+    """The text without its line breaks and terminal colours."""
+    return " ".join(Text.from_ansi(text).plain.split())
+
+
+def _written(file: Path, stopped: Stopped | None) -> Ran | Stopped:
+    try:
+        return next(outputs_in(file))
+    except NumericsError as error:
+        return stopped or Stopped("run", "the command's " + str(error).replace(str(file), file.name))
+
+
+def _timings(path: Path) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
+    """The seconds of each sample, by its number, and a detail for the report if the file is not right."""
+    if not path.exists():
+        return {}, {}
+    try:
+        timings = {
+            key.removesuffix(".npz"): {
+                kind: float(row[kind]) for kind in ("first_call", "steady") if kind in row
+            }
+            for key, row in json.loads(decode(path.read_bytes())).items()
+        }
+        if not all(row and all(0 <= each < math.inf for each in row.values()) for row in timings.values()):
+            raise ValueError("a sample has no valid times")
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        form = '{"0": {"first_call": 1.2, "steady": 0.003}}'
+        return {}, {"timings": f"{TIMINGS} was left out ({summarize(error, 120)}). Write it as {form}"}
+    return timings, {}

@@ -1,0 +1,74 @@
+"""`F.xml`: an OpenVINO model, run on the CPU at the declared precision."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numerics._support.errors import NumericsError
+from numerics.policy.catalog.backends import Facts
+from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.openvino import OpenVino, runnable, settings
+from numerics.runners.candidates.base import Candidate
+from numerics.runners.candidates.feed import Feed, Port
+
+_DTYPES = {
+    **{f"f{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "bf16": torch.bfloat16,
+    "boolean": torch.bool,
+}
+
+
+class OpenVinoFile(Candidate):
+    facts = Facts(exposes=False, narrows_64_bits=True, exact_division=OpenVino.facts.exact_division)
+    packages = OpenVino.packages
+
+    def __init__(self, spec: str) -> None:
+        self.name, self._path = spec, Path(spec).absolute()
+
+    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+        import openvino
+
+        core = openvino.Core()
+        try:
+            model = core.read_model(self._path)
+        except RuntimeError as error:
+            cause = " ".join(
+                line for line in str(error).splitlines() if not line.startswith("Exception from")
+            )
+            raise NumericsError(
+                f"{self.name} is not a whole OpenVINO model ({cause.strip()[:240]}). Save it with "
+                f"openvino.save_model, and keep {self._path.stem}.bin beside it."
+            ) from error
+        ours = shipment.named(shipment.call.sample)
+        ports = {
+            next((name for name in ours if name in port.names), _name(port, f"argument {index}")): Port(
+                _shape(port.partial_shape), _DTYPES.get(port.element_type.get_type_name())
+            )
+            for index, port in enumerate(model.inputs)
+        }
+        feed = Feed(shipment, ports, self.name)
+        compiled = runnable(
+            core.compile_model(model, "CPU", settings(shipment.dtype, core)), range(len(ports))
+        )
+        names = [_name(port, f"output[{index}]") for index, port in enumerate(model.outputs)]
+        names = [f"output[{at}]" if name in names[:at] else name for at, name in enumerate(names)]
+
+        def run(*args: Any, **kwargs: Any) -> dict[str, Tensor]:
+            return dict(zip(names, compiled.run(*feed(args, kwargs).values()), strict=True))
+
+        run.ran_dtype = compiled.ran_dtype  # type: ignore[attr-defined]
+        return run
+
+
+def _name(port: Any, otherwise: str) -> str:
+    """The converter also leaves numbers among a port's names, which say nothing of its place."""
+    return min((name for name in port.names if not name.isdigit()), default=otherwise)
+
+
+def _shape(shape: Any) -> list[int] | None:
+    return [each.get_length() if each.is_static else -1 for each in shape] if shape.rank.is_static else None

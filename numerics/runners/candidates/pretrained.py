@@ -1,0 +1,42 @@
+"""`hf:NAME`: what `from_pretrained` gives at the declared precision."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from numerics._support.errors import NumericsError
+from numerics._support.formats.floats import FLOATS
+from numerics._support.tensors import map_tensors
+from numerics.model.huggingface import pretrained_model
+from numerics.policy.catalog.backends import Facts
+from numerics.runners.backends.build_request import Shipment
+from numerics.runners.candidates.base import Candidate
+
+
+class Pretrained(Candidate):
+    facts = Facts(compiles=False, fuses=False, exposes=False)
+    packages: ClassVar = {"transformers": "transformers"}
+    extra = "hf"
+    can_move = True
+
+    def __init__(self, spec: str) -> None:
+        if not spec.removeprefix("hf:"):
+            raise NumericsError("hf: names no model. Write it as hf:NAME or hf:FOLDER.")
+        self.name, self._model = spec, spec.removeprefix("hf:")
+
+    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+        """A quantised checkpoint keeps the floating dtype that it was saved with."""
+        dtype = shipment.call.dtype() if shipment.call.autocast else shipment.dtype
+        asked = getattr(torch, dtype) if dtype in FLOATS else None
+        model = pretrained_model(self._model, asked or "auto")
+        model = model.to(self.place) if self.is_on_cuda else model
+
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(asked or model.dtype) if tensor.is_floating_point() else tensor
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return model(*map_tensors(cast, args), **map_tensors(cast, kwargs))
+
+        return run

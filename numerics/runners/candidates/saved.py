@@ -1,0 +1,113 @@
+"""Outputs that were saved elsewhere: a file, or a folder with one for each sample."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from numerics._support.errors import NumericsError, counted
+from numerics._support.files import decode
+from numerics._support.tensors import named_leaves
+from numerics.model.inputs import polygraphy
+from numerics.model.inputs.tensor_files import JSON, SUFFIXES, files_in, read_tensors, reading
+from numerics.model.program.sample import Sample
+from numerics.model.runs import Ran, Stopped
+from numerics.policy.catalog.backends import Facts
+from numerics.runners.backends.build_request import Shipment
+from numerics.runners.candidates import trtexec
+from numerics.runners.candidates.base import Elsewhere
+from numerics.runners.sessions.session import Session
+
+TIMINGS = "timings.json"
+"""The file in which a command may report its times, beside its outputs."""
+
+
+class SavedOutputs(Elsewhere):
+    facts = Facts(basis="recorded", isolated=False, compiles=False, exposes=False)
+
+    def __init__(self, spec: str, path: Path, runner: str | None = None) -> None:
+        """`runner` is the start of the name of one of Polygraphy's runners."""
+        self.name, self._path, self._runner = spec, path, runner
+
+    def session(self, shipment: Shipment, samples: Iterable[Sample], timeout: float) -> Session:
+        files = [self._path]
+        if self._path.is_dir():
+            files = [each for each in files_in(self._path, SUFFIXES) if each.name != TIMINGS]
+        if not files:
+            raise NumericsError(
+                f"{self._path} holds no {', '.join(SUFFIXES)} files. Name the folder of the saved outputs."
+            )
+        saved, given = sum(_count(each, self._runner) for each in files), sum(1 for _ in samples)
+        if saved != given:
+            raise NumericsError(
+                f"{self.name} holds the outputs of {counted(saved, 'sample')}, but the model is given "
+                f"{given:,}. Pass all the inputs that they were computed from, in order, with --samples."
+            )
+        return InOrder(ran for each in files for ran in outputs_in(each, self._runner))
+
+
+class InOrder(Session):
+    """Its calls give the outcomes one after another."""
+
+    def __init__(self, outcomes: Iterator[Ran | Stopped]) -> None:
+        self._outcomes = outcomes
+
+    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
+        return next(self._outcomes, Stopped("run", "it has outputs only for the samples that were given"))
+
+    def __exit__(self, *exception: object) -> None:
+        if close := getattr(self._outcomes, "close", None):
+            close()
+
+
+def outputs_in(path: Path, runner: str | None = None) -> Iterator[Ran]:
+    """Every tensor that the file has for each of its samples."""
+    if path.suffix.lower() != JSON:
+        yield _ran(read_tensors(path), path)
+    elif trtexec.is_export(content := _parsed(path)):
+        with reading(path):
+            tensors, digits = trtexec.exported_outputs(content)
+        yield _ran(tensors, path, digits)
+    else:
+        for iteration in _iterations(content, path, runner):
+            yield _ran(polygraphy.decoded(iteration, path), path)
+
+
+def _count(path: Path, runner: str | None) -> int:
+    if path.suffix.lower() != JSON or trtexec.is_export(content := _parsed(path)):
+        return 1
+    return len(_iterations(content, path, runner))
+
+
+def _parsed(path: Path) -> Any:
+    with reading(path):
+        return json.loads(trtexec.as_json(decode(path.read_bytes())))
+
+
+def _iterations(content: Any, path: Path, runner: str | None) -> list[polygraphy.Iteration]:
+    with reading(path):
+        runs = polygraphy.saved_runs(content)
+    if not runs:
+        raise NumericsError(
+            f"{path} holds no outputs. Write it with Polygraphy's --save-outputs or trtexec's --exportOutput."
+        )
+    exact = [results for name, results in runs if name == runner]
+    chosen = exact or [results for name, results in runs if name.startswith(runner or "")]
+    if len(chosen) != 1:
+        names = [name for name, _ in runs]
+        raise NumericsError(
+            f"{path} holds the outputs of {', '.join(names)}. Choose one by the start of its name, after a "
+            f"colon: --candidate PATH:{names[0].partition('-')[0]}"
+        )
+    return chosen[0]
+
+
+def _ran(content: Any, path: Path, digits: int | None = None) -> Ran:
+    parts = content.items() if isinstance(content, Mapping) else [("output", content)]
+    leaves = (pair for key, value in parts for pair in named_leaves(value, str(key)))
+    tensors = {name: leaf.detach() for name, leaf in leaves if isinstance(leaf, Tensor)}
+    if not tensors:
+        raise NumericsError(f"{path} holds no tensors. Save the outputs again.")
+    return Ran(tuple(tensors.values()), names=tuple(tensors), digits=digits)
