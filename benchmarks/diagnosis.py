@@ -21,7 +21,7 @@ from numerics.diagnosis.search.limits import Limits
 from numerics.model.capture.capture import capture
 from numerics.model.program.state import contained
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
 class Outlier(nn.Module):
@@ -36,23 +36,23 @@ class Outlier(nn.Module):
         return self.norm(x * self.gain)
 
 
-def transformer(depth: int, batch: int = 2, tokens: int = 16) -> Call:
+def transformer(depth: int, batch: int = 2, tokens: int = 16) -> Target:
     torch.manual_seed(0)
     model = Encoder(depth=depth)
     block = model.get_submodule(f"blocks.{depth // 2}")
     block.norm2 = Outlier(block.get_submodule("norm2"))
     with torch.no_grad():
         block.get_parameter("mlp.2.weight").mul_(30)
-    return Call.checked(model.eval(), (torch.randn(batch, tokens, 64),))
+    return Target.checked(model.eval(), (torch.randn(batch, tokens, 64),))
 
 
-def diagnosed(label: str, call: Call, limits: Limits | None = None) -> float:
+def diagnosed(label: str, target: Target, limits: Limits | None = None) -> float:
     """The CPU seconds after capture. They include the float64 truth and the check of the fix."""
     with contained(0):
         start = time.process_time()
-        nodes = len(open_source(call, Precision("float16"), 0).narrowed.nodes)
+        nodes = len(open_source(target, Precision("float16"), 0).narrowed.nodes)
         captured = time.process_time()
-        found = run_diagnosis(call, Request.of("cpu", "float16"), label, limits or Limits())
+        found = run_diagnosis(target, Request.of("cpu", dtype="float16"), label, limits or Limits())
     seconds = time.process_time() - captured - (captured - start)  # The diagnosis captures it again.
     blamed = ", ".join(f"{each.op} in {each.module} ({each.cause})" for each in found.culprits)
     fix = f"{len(found.fix.ops)} ops, verified: {found.fix.verified}" if found.fix else "none"
@@ -69,26 +69,28 @@ def depth() -> None:
 
 
 def memory() -> None:
-    call = transformer(24, batch=32, tokens=64)
+    target = transformer(24, batch=32, tokens=64)
     with contained(0):
-        total = sum(node.meta["numerics"].size for node in capture(call, Precision("float16")).ops()) / 2**20
+        total = (
+            sum(node.meta["numerics"].size for node in capture(target, Precision("float16")).ops()) / 2**20
+        )
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    diagnosed("24 blocks, 16 MiB budget", call, Limits(memory=16 * 2**20))
+    diagnosed("24 blocks, 16 MiB budget", target, Limits(memory=16 * 2**20))
     rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
     print(f"peak memory rose by {rise:.0f} MiB; every value in float64 would take {4 * total:.0f} MiB")
 
 
 def smollm() -> None:
     """The model is sound in float16, so one norm is made to square in float16."""
-    call = load_target("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
-    norm = call.model.get_submodule("model.layers.15.input_layernorm")
+    target = load_target("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
+    norm = target.model.get_submodule("model.layers.15.input_layernorm")
 
     def narrow(self: nn.Module, x: Tensor) -> Tensor:
         return self.get_parameter("weight") * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
 
     norm.__class__ = type("NarrowNorm", (type(norm),), {"forward": narrow})
     start = time.perf_counter()
-    diagnosed("SmolLM2-135M", call)
+    diagnosed("SmolLM2-135M", target)
     print(
         f"{time.perf_counter() - start:.1f} s by the clock, "
         f"capture included, on {torch.get_num_threads()} threads"

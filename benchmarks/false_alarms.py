@@ -35,18 +35,17 @@ from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError, capture
 from numerics.model.capture.trace import READ
 from numerics.model.program.nodes import op_of
-from numerics.model.program.program import Program
-from numerics.model.program.randomness import random_ops
+from numerics.model.program.program import Program, random_ops
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import contained
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.ops import family, op_class
 from numerics.reference.expectation import Expectation
+from numerics.reference.judge.checks import OutputChecks
 from numerics.reference.judge.ops import has_defined_values
-from numerics.reference.judge.outputs import OutputJudge
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Result
 from numerics.reference.truth import Truth
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 DTYPES = ("float32", "float16", "bfloat16")
 LIMIT = 0.001
@@ -110,29 +109,29 @@ def out_of_scope(program: Program) -> str | None:
     return None
 
 
-def captured(call: Call) -> Program:
+def captured(target: Target) -> Program:
     """The graph of one run, which is far quicker than an export, unless Python read a value in that run."""
     with contextlib.suppress(CaptureError):
-        program = capture(call, traced=True)
+        program = capture(target, traced=True)
         if not any(READ in node.meta and not node.meta[READ].shape_only for node in program.nodes):
             return program
-    return capture(call)
+    return capture(target)
 
 
-def judged(program: Program, sample: Sample, executor: Executor) -> tuple[Result, tuple[str, ...], bool]:
+def judged(program: Program, sample: Sample, runner: Runner) -> tuple[Result, tuple[str, ...], bool]:
     """Our result, the peers that fail the same outputs, and whether only the format is to blame."""
-    expectation = Expectation(program, sample, Truth.of(program, sample), executor.policy, executor.seed)
-    checked = check(expectation, executor, every_op=True)
+    expectation = Expectation(program, sample, Truth.of(program, sample), runner.policy, runner.seed)
+    checked = check(expectation, runner, every_op=True)
     failures = [each for each in checked.result.outputs if each.verdict == FAIL]
     beyond_format = (
         bool(failures)
         and all(
-            each.conformant and OutputJudge(each.name, expectation).is_out_of_range() for each in failures
+            each.conformant and OutputChecks(each.name, expectation).is_out_of_range() for each in failures
         )
         and not any(each.verdict == FAIL for each in checked.result.ops)
     )
     pairs = [
-        (actual, OutputJudge(name, expectation).truth_for(actual))
+        (actual, OutputChecks(name, expectation).truth_for(actual))
         for name, actual in checked.outputs().items()
     ]
     failed = (peer for peer, limits in PEERS.items() if not all(is_close(*pair, limits) for pair in pairs))
@@ -147,7 +146,7 @@ def is_close(actual: Tensor, truth: Tensor, limits: dict[str, Any]) -> bool:
     return True
 
 
-def checked_row(row: Row, function: Callable[..., Any], inputs: list[Tensor], executor: Executor) -> Row:
+def checked_row(row: Row, function: Callable[..., Any], inputs: list[Tensor], runner: Runner) -> Row:
     copies = list(map(copy_of, inputs))
     try:
         outputs = [leaf for _, leaf in named_leaves(function(*copies))]
@@ -159,15 +158,15 @@ def checked_row(row: Row, function: Callable[..., Any], inputs: list[Tensor], ex
     if any(each.layout != torch.strided for each in (*inputs, *tensors)):
         return replace(row, reason="it has a sparse tensor")
     try:
-        call = Call.checked(function, inputs)
+        target = Target.checked(function, inputs)
         # Only an export shows a write that an op's schema does not declare, such as batch norm's.
-        program = captured(call) if all(map(identical, copies, inputs)) else capture(call)
+        program = captured(target) if all(map(identical, copies, inputs)) else capture(target)
     except CaptureError as error:
         return replace(row, verdict=INCONCLUSIVE, reason=str(error))
     if reason := out_of_scope(program):
         return replace(row, reason=reason)
     try:
-        result, failed_peers, beyond_format = judged(program, program.feed(call.sample), executor)
+        result, failed_peers, beyond_format = judged(program, program.feed(target.sample), runner)
     except (RuntimeError, IndexError) as error:
         return replace(row, verdict=INCONCLUSIVE, reason=f"the reference failed: {summarize(error)}")
     ops = tuple(sorted({family(op_of(node)) for node in program.ops()}))
@@ -176,11 +175,11 @@ def checked_row(row: Row, function: Callable[..., Any], inputs: list[Tensor], ex
 
 
 def rows_of(entry: Any, most: int | None, share: float) -> Iterator[Row]:
-    executor = Request.of("cpu", policy="default", seed=0).single("the benchmark")
+    runner = Request.of("cpu", policy="default", seed=0).single("the benchmark")
     for dtype in DTYPES:
         for index, sample in samples_of(entry, dtype, most):
             function, inputs = as_function(entry, sample)
-            row = checked_row(Row(entry.full_name, dtype, index), function, inputs, executor)
+            row = checked_row(Row(entry.full_name, dtype, index), function, inputs, runner)
             if row.ops and random.Random(f"{row.name} {dtype} {index}").random() < share:
                 options: dict[str, Any] = {"backends": "cpu", "policy": "default", "seed": 0, "per_op": True}
                 (full,) = numerics.compare(function, inputs, **options).results

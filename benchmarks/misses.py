@@ -18,17 +18,17 @@ import torch
 from torch import Tensor
 
 from numerics._support.formats.precision import Precision
+from numerics.comparison.check import check_reference
 from numerics.model.source import open_source
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.faults import FAULTS, Fault
-from numerics.comparison.one_call import check_backend
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
 from numerics.model.program.nodes import op_of
 from numerics.model.program.state import contained
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.reference.judge.records import FAIL, PASS
 from suites.cases import Case
 from suites.catalog import all_cases
@@ -61,12 +61,12 @@ def _close(actual: Tensor, truth: Tensor, tolerance: dict[str, Any]) -> bool:
     return True
 
 
-def _rejecting(subject: Subject, backend: str | Callable[..., Any], name: str) -> set[str]:
-    checked = check_backend(subject, Request.of(backend, policy="default").executors[0], name)
+def _rejecting(reference: Reference, backend: str | Callable[..., Any], name: str) -> set[str]:
+    checked = check_reference(reference, Request.of(backend, policy="default").runners[0], name)
     result, outputs = checked.result, checked.outputs()
     if result.stage != "compare":
         raise RuntimeError(f"{name} did not run: {result.reason}")
-    truths = subject.truth.outputs
+    truths = reference.truth.outputs
     peers = {
         peer
         for peer, tolerance in PEERS.items()
@@ -82,17 +82,17 @@ def inject(faults: list[Fault], cases: Iterable[Case]) -> Tally:
     for case, dtype in ((each, dtype) for each in cases for dtype in each.dtypes):
         name = f"{case.id}-{dtype}"
         with contained(0):
-            subject = Subject(open_source(Call.checked(*case.sample(dtype)), Precision(dtype), 0))
-            ops = {op_of(node) for node in subject.source.original.ops()}
+            reference = Reference(open_source(Target.checked(*case.sample(dtype)), Precision(dtype), 0))
+            ops = {op_of(node) for node in reference.source.original.ops()}
             present = [fault for fault in faults if any(map(fault.touches, ops))]
             if not present:
                 continue
-            anyway = _rejecting(subject, "cpu", name)
+            anyway = _rejecting(reference, "cpu", name)
             tally.results += 1
             tally.rejected.update(anyway)
             for fault in present:
                 tally.tried[fault.name] += 1
-                for judge in _rejecting(subject, fault.backend(), f"{name} with {fault.name}") - anyway:
+                for judge in _rejecting(reference, fault.backend(), f"{name} with {fault.name}") - anyway:
                     tally.catches.setdefault((fault.name, judge), []).append(name)
     return tally
 

@@ -24,7 +24,7 @@ from benchmarks.opinfo import op_database
 from numerics._support.tensors import tensors_in
 from numerics.comparison.coverage.segments import count_segments
 from numerics.model.capture.capture import capture
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.runners.backends.torch_tensorrt.op_table import estimate
 from tests.runners.backends.torch_tensorrt.on_cpu import OnCpu
 
@@ -37,7 +37,7 @@ def job_of(op):
         return [each + 1 for each in tensors_in(op(x + 1, *sample.args, **sample.kwargs))]
 
     inputs = Sample((sample.input,))
-    return Job(capture(Call(model, inputs)), inputs)
+    return Job(capture(Target(model, inputs)), inputs)
 
 
 def figures(survey):

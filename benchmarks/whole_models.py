@@ -30,11 +30,11 @@ from benchmarks.model_faults import HALVES, ModelFault
 from numerics._support.formats.precision import Precision
 from numerics._support.tensors import results_of
 from numerics.comparison.check import check
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
-from numerics.model.runs import Ran
+from numerics.model.runs import Run
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.reference.judge.judge import judge
 from numerics.reference.judge.measure import measure
 from numerics.reference.judge.records import PASS, Result
@@ -44,7 +44,7 @@ JUDGES = ("numerics", "assert_close", "dynamo")
 
 
 @dataclass(frozen=True)
-class Run:
+class Row:
     model: str
     dtype: str
     seed: int
@@ -91,23 +91,23 @@ def accepting(
     return tuple(itertools.compress(JUDGES, verdicts))
 
 
-def runs_of(name: str, dtype: str, seed: int, faults: Sequence[ModelFault]) -> Iterator[Run]:
+def runs_of(name: str, dtype: str, seed: int, faults: Sequence[ModelFault]) -> Iterator[Row]:
     """The sound run on `cpu`, and then each fault that the model has a part for."""
     torch.manual_seed(seed)
     model = ARCHITECTURES[name]().eval()
     inputs = model.example()
-    executor = Request.of("cpu", policy="default", seed=0).single("the benchmark")
-    subject = Subject(open_source(Call.checked(model, inputs), Precision(dtype), 0))
-    expectation = subject.prepared_for(executor)[1]
-    truths = [each.value for each in subject.truth.outputs.values()]
-    sound = check(expectation, executor)
+    runner = Request.of("cpu", policy="default", seed=0).single("the benchmark")
+    reference = Reference(open_source(Target.checked(model, inputs), Precision(dtype), 0))
+    expectation = reference.prepared_for(runner).expectation
+    truths = [each.value for each in reference.truth.outputs.values()]
+    sound = check(expectation, runner)
     eager = list(sound.outputs().values())
     medians = [float(row_errors(*pair).median()) for pair in zip(eager, truths, strict=True)]
 
-    def run(fault: str | None, result: Result, outputs: Sequence[Tensor], *sizes: float) -> Run:
+    def run(fault: str | None, result: Result, outputs: Sequence[Tensor], *sizes: float) -> Row:
         conformant = all(each.conformant for each in result.outputs)
         passes = accepting(result, outputs, eager, truths)
-        return Run(name, dtype, seed, fault, passes, conformant, result.reason, result.tolerance_used, *sizes)
+        return Row(name, dtype, seed, fault, passes, conformant, result.reason, result.tolerance_used, *sizes)
 
     yield run(None, sound.result, eager)
     for fault in (each for each in faults if each.part in model.parts()):
@@ -120,16 +120,16 @@ def runs_of(name: str, dtype: str, seed: int, faults: Sequence[ModelFault]) -> I
             claimed is not None and max(overall) > claimed,
         )
         outputs = outputs_of(faulty(model, fault), inputs, dtype)
-        yield run(fault.name, judge(expectation, Ran(outputs)), outputs, *sizes)
+        yield run(fault.name, judge(expectation, Run(outputs)), outputs, *sizes)
 
 
-def report(runs: Sequence[Run], halves: Sequence[str]) -> bool:
+def report(runs: Sequence[Row], halves: Sequence[str]) -> bool:
     """Print the counts, and say whether no large fault passed and every sound run conformed."""
 
     def line(label: str, cells: Sequence[object]) -> None:
         print(f"{label:52}", *(f"{cell:>13}" for cell in cells))
 
-    def passing(label: str, among: Sequence[Run]) -> None:
+    def passing(label: str, among: Sequence[Row]) -> None:
         line(label, [len(among), *(sum(name in each.passes for each in among) for name in JUDGES)])
 
     for half in halves:

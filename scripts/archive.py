@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from numerics._support.files import write_atomically
-from numerics.runners.recording.entries import Run
+from numerics.runners.recording.entries import RecordedRun
 
 
 def write_archive(folder: Path, path: Path, limit: int) -> int:
@@ -21,7 +21,7 @@ def write_archive(folder: Path, path: Path, limit: int) -> int:
     while True:
         content, sizes = _zipped(files)
         runs: dict[str, list[str]] = defaultdict(list)
-        for name in (each for each in files if each.startswith(f"{Run.folder}/")):
+        for name in (each for each in files if each.startswith(f"{RecordedRun.folder}/")):
             runs[name.partition(".")[0]].append(name)
         if (excess := len(content) - limit) < 0 or not runs:
             write_atomically(path, content)

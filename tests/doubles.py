@@ -14,7 +14,7 @@ from torch import fx
 from numerics._support.formats.precision import Precision
 from numerics.model.capture.capture import capture
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.runners.backends import mlir_lowering
 from numerics.runners.backends.base import Job
 from numerics.runners.backends.registry import find_backend
@@ -33,14 +33,23 @@ def require(backend):
         pytest.skip(reason)
 
 
+def require_download(target):
+    """Skip where the hub does not serve the model. Our own loader has no say in that."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(target.removeprefix("hf:"), "config.json")
+    except (OSError, hub.errors.EntryNotFoundError) as error:
+        pytest.skip(f"{target} cannot be downloaded: {error}")
+
+
 def job_of(model, *inputs, dtype=None, serves=(), varying=()):
     """What a backend is asked to build for the model."""
-    program = capture(Call(model, Sample(inputs), varying=varying), Precision(dtype))
+    program = capture(Target(model, Sample(inputs), varying=varying), Precision(dtype))
     return Job(program, program.feed(Sample(inputs)), serves=[Sample(each) for each in serves])
 
 
-def run_job(executor, job, sample=None):
-    with executor.open(job.program, job.example, job.serves) as session:
+def run_job(runner, job, sample=None):
+    with runner.open(job.program, job.example, job.serves) as session:
         return session.run(sample or job.example)
 
 

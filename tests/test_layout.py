@@ -6,23 +6,13 @@ import re
 import subprocess
 import sys
 import zipfile
-from collections import Counter
 
 import numerics
 
 from .doubles import ROOT
 
-LAYERS = [
-    "_version _support _torch",
-    "formats catalog",
-    "policy",
-    "program",
-    "onnx_ops",
-    "sources",
-    "reference patching quantisation",
-]
-LAYERS += ["simulation", "backends", "execution", "candidates recording verdicts", "comparison"]
-LAYERS += ["diagnosis linting portability probing", "coverage passes", "reporting", "cli pytest_plugin"]
+LAYERS = ["_version _support", "policy", "model", "onnx", "reference", "runners", "comparison"]
+LAYERS += ["diagnosis linting", "reporting", "cli pytest_plugin"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "numerics").glob("*/**/*.py")
@@ -50,15 +40,33 @@ def test_each_folder_of_tests_is_named_for_what_it_tests():
     assert [str(each) for each in folders if not any((home / each).is_dir() for home in homes)] == ["release"]
 
 
-def test_no_two_classes_share_a_name():
-    trees = (ast.parse(path.read_text()) for path in MODULES.values())
-    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
+def test_every_public_class_says_what_it_is():
+    trees = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
+    classes = (
+        (name, node) for name, tree in trees.items() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert [
+        f"{name}.{node.name}" for name, node in classes if node.name[0] != "_" and not ast.get_docstring(node)
+    ] == []
+
+
+def test_only_the_judge_changes_a_verdict():
+    def changes(path):
+        calls = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
+        replaced = (
+            call
+            for call in calls
+            if ast.unparse(call.func) == "replace" and ast.unparse(call.args[0]).endswith("result")
+        )
+        return any(keyword.arg in ("verdict", "blame") for call in replaced for keyword in call.keywords)
+
+    homes = {name.split(".")[1] for name, path in MODULES.items() if changes(path)}
+    assert homes.isdisjoint({"runners", "comparison", "diagnosis", "pytest_plugin", "cli"})
 
 
 def test_private_torch_names_are_used_in_one_place():
     private = re.compile(r"^\s*(?:from|import) torch[\w.]*\._[a-zA-Z]|[^\w.\"]torch\._[a-zA-Z]", re.MULTILINE)
-    paths = [path for path in (ROOT / "numerics").rglob("*.py") if path.parent.name != "_torch"]
+    paths = [path for path in (ROOT / "numerics").rglob("*.py") if path.parent.name != "torch_internals"]
     assert [path.name for path in paths if private.search(path.read_text())] == []
 
 

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 MEMORY_REMEDY = "Use smaller inputs, check one submodule at a time, or use a machine with more memory"
 _NO_MEMORY = re.compile(r"(?i)out ?of ?memory|not enough memory|bad_alloc|(can't|cannot|failed to) allocate")
@@ -18,6 +19,20 @@ class PolicyError(NumericsError):
 
 class TargetError(NumericsError):
     """A model or its inputs that cannot be loaded or called."""
+
+
+class OpError(RuntimeError):
+    """An op of a program refused its arguments. The exception that it raised is the cause."""
+
+
+def call_op(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call an op, and raise whatever it raises as `OpError`. A bug of ours then keeps its own type."""
+    try:
+        return op(*args, **kwargs)
+    except OpError:
+        raise
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, ArithmeticError) as error:
+        raise OpError(str(error)) from error
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -59,6 +74,7 @@ def summarize(error: BaseException, limit: int = 400) -> str:
             ": "
         )
 
+    error = (error.__cause__ or error) if isinstance(error, OpError) else error
     root = _root_of(error)
     if is_out_of_memory(root):
         asked = re.search(r"(?i)allocate ([\d.]+ (?:bytes|.iB))", str(root))

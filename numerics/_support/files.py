@@ -17,7 +17,7 @@ MAX_TOML_BYTES = 4 * 2**20
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "latin-1")
 
 
-def shipped(folder: str) -> Path:
+def package_data(folder: str) -> Path:
     """A data folder: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / folder if (package / folder).is_dir() else package.parent / folder

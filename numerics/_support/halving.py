@@ -10,7 +10,7 @@ def halves(items: Sequence[T]) -> Sequence[Sequence[T]]:
     return items[: len(items) // 2], items[len(items) // 2 :]
 
 
-def holdouts(
+def failing_items(
     items: Sequence[T],
     clears: Callable[[Sequence[T]], bool],
     split: Callable[[Sequence[T]], Sequence[Sequence[T]]] = halves,
@@ -26,4 +26,4 @@ def holdouts(
         yield items[0]
         return
     for part in split(items):
-        yield from holdouts(part, clears, split)
+        yield from failing_items(part, clears, split)

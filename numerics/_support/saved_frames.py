@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 _NOT_THE_USERS = re.compile(
-    r"-packages[\\/]torch[\\/]|[\\/]numerics[\\/](program|sources)[\\/]|^<eval_with_key>|^code/__torch__"
+    r"-packages[\\/]torch[\\/]|[\\/]numerics[\\/](model|onnx|program|sources)[\\/]|^<eval_with_key>|^code/__torch__"
 )
 _FRAME = re.compile(r'^\s*File "([^"]+)", line (\d+)|^(\S.*?)\((\d+)\): ', re.MULTILINE)
 

@@ -46,6 +46,8 @@ def worker_environment() -> dict[str, str]:
 
 
 class Worker:
+    """One process, which answers calls until it is closed or lost."""
+
     def __init__(self, *preloaded: str) -> None:
         """Start the process, which imports the modules `preloaded` while it waits."""
         self._setting = worker_environment(), is_verbose()

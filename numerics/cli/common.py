@@ -2,11 +2,12 @@
 
 import contextlib
 import gc
+import inspect
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.text import Text
@@ -122,6 +123,46 @@ Verbose = Annotated[
     bool,
     typer.Option("--verbose", "-v", callback=_set_verbose, is_eager=True, help="Show logs and tracebacks."),
 ]
+
+
+PerOp = Annotated[
+    bool, typer.Option("--per-op", help="Also judge each op on the backend's own inputs to it.")
+]
+Waive = Annotated[
+    list[str] | None, typer.Option(metavar="ITEM", help="Accept one unchecked claim, as the report names it.")
+]
+_SHARED: dict[str, tuple[Any, Any]] = {
+    "samples": (Samples, None),
+    "metrics": (Metrics, None),
+    "dtype": (Dtype, None),
+    "autocast": (Autocast, None),
+    "device": (Device, None),
+    "gradients": (Gradients, False),
+    "policy": (PolicyName, None),
+    "per_op": (PerOp, False),
+    "waive": (Waive, None),
+    "seed": (Seed, None),
+    "timeout": (Timeout, None),
+}
+"""The flag and the default of each of a request's options."""
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def with_options(*names: str) -> Callable[[Command], Command]:
+    """Give a command the flags of these shared options, or of all. It gets their values as `**options`."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        shared = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+            for name, (annotation, default) in _SHARED.items()
+            if name in (names or _SHARED)
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
 
 
 @contextlib.contextmanager

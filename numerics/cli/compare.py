@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,29 +14,19 @@ from numerics.reporting.documents import write_document
 from numerics.reporting.text import safe
 
 
+@common.with_options()
 def compare(
     context: typer.Context,
     target: common.Target,
     backend: common.Backends = None,
     candidate: common.Candidates = None,
-    samples: common.Samples = None,
-    metric: common.Metrics = None,
-    dtype: common.Dtype = None,
-    autocast: common.Autocast = None,
-    device: common.Device = None,
-    gradients: common.Gradients = False,
-    policy: common.PolicyName = None,
-    per_op: Annotated[
-        bool, typer.Option("--per-op", help="Also judge each op on the backend's own inputs to it.")
-    ] = False,
     inputs: common.Inputs = None,
     record: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Store the backends' outputs, for replay:DIR.")
     ] = None,
-    seed: common.Seed = None,
-    timeout: common.Timeout = None,
     json: common.Json = None,
     verbose: common.Verbose = False,
+    **options: Any,
 ) -> None:
     """Judge backends, and what you ship, against the model in float64."""
     with working("importing torch") as progress:
@@ -47,30 +37,18 @@ def compare(
         from numerics.runners.recording.random_inputs import RandomInputs
         from numerics.runners.recording.recorder import replayed
 
-        request = Request.of(
-            backend,
-            dtype,
-            policy,
-            seed,
-            timeout,
-            progress,
-            candidate=candidate,
-            metrics=metric,
-            autocast=autocast,
-            device=device,
-            gradients=gradients,
-        )
+        request = Request.of(backend, progress, candidate=candidate, **options)
         if json:
-            inside = common.files_inside([samples, *(candidate or ())])
+            inside = common.files_inside([request.samples, *(candidate or ())])
             common.refuse_replacing(json, [*request.policy.files, *inside])
-        backends = [each.backend for each in request.executors]
+        backends = [each.backend for each in request.runners]
         folder = Folder.checked(record, [each.label for each in backends]) if record else None
         request = request.for_case(target, folder.save if folder else None)
         request.start(target)
         draws = RandomInputs(target, replayed(backends), keep=folder is not None)
         with draws if draws.has_work else contextlib.nullcontext():
             call = load_target(target, request.seed, inputs)
-        comparison = run_comparison(call, request, target, per_op, samples=samples)
+        comparison = run_comparison(call, request, target)
         if folder and folder.runs:
             draws.save(folder.save)
     common.show([*comparison_lines(comparison), *([safe(""), safe(folder.summary())] if folder else [])])

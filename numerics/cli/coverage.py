@@ -1,5 +1,7 @@
 """`numerics coverage`"""
 
+from typing import Any
+
 import typer
 
 from numerics.cli import common
@@ -8,17 +10,14 @@ from numerics.reporting.coverage import coverage_lines
 from numerics.reporting.documents import write_document
 
 
+@common.with_options("dtype", "device", "policy", "seed", "timeout")
 def coverage(
     target: common.Target,
     backend: common.Backends = None,
-    dtype: common.Dtype = None,
-    device: common.Device = None,
-    policy: common.PolicyName = None,
     inputs: common.Inputs = None,
-    seed: common.Seed = None,
-    timeout: common.Timeout = None,
     json: common.Json = None,
     verbose: common.Verbose = False,
+    **options: Any,
 ) -> None:
     """List the ops that a backend cannot compile, and the segments that they cut a model into."""
     with working("importing torch") as progress:
@@ -26,7 +25,7 @@ def coverage(
         from numerics.comparison.request import Request
         from numerics.comparison.targets import load_target
 
-        request = Request.of(backend, dtype, policy, seed, timeout, progress, device=device)
+        request = Request.of(backend, progress, **options)
         request.single("coverage")
         request.start(target)
         found = run_coverage(load_target(target, request.seed, inputs), request, target)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,18 +33,12 @@ class _Report:
                 common.show(lines)
 
 
+@common.with_options()
 def diagnose(
     context: typer.Context,
     target: common.Target,
     backend: common.Backend = None,
     candidate: common.Candidate = None,
-    samples: common.Samples = None,
-    metric: common.Metrics = None,
-    dtype: common.Dtype = None,
-    autocast: common.Autocast = None,
-    device: common.Device = None,
-    gradients: common.Gradients = False,
-    policy: common.PolicyName = None,
     fix: Annotated[
         Path | None,
         typer.Option(
@@ -73,10 +67,9 @@ def diagnose(
         float | None, typer.Option(metavar="SECONDS", help="Bound those trials by the clock.")
     ] = None,
     inputs: common.Inputs = None,
-    seed: common.Seed = None,
-    timeout: common.Timeout = None,
     json: common.Json = None,
     verbose: common.Verbose = False,
+    **options: Any,
 ) -> None:
     """Name the op behind an accuracy drop, its cause, and the smallest verified fix."""
     with working("importing torch") as progress:
@@ -90,21 +83,9 @@ def diagnose(
             if not is_onnx(target):  # It brings in Dynamo, which an export would import at a higher cost.
                 import numerics.model.casts.patching.patch  # noqa: F401
 
-        request = Request.of(
-            backend,
-            dtype,
-            policy,
-            seed,
-            timeout,
-            progress,
-            candidate=candidate,
-            metrics=metric,
-            autocast=autocast,
-            device=device,
-            gradients=gradients,
-        )
+        request = Request.of(backend, progress, candidate=candidate, **options)
         limits = Limits.of(memory_budget, search_time, trials)
-        read: list[str | Path] = [*request.policy.files, *common.files_inside([samples, candidate])]
+        read: list[str | Path] = [*request.policy.files, *common.files_inside([request.samples, candidate])]
         for output in filter(None, (fix, repro, html, json)):
             common.refuse_replacing(output, read)
         if repro:
@@ -117,7 +98,7 @@ def diagnose(
         call = load_target(target, request.seed, inputs)
         report = _Report(progress)
         try:
-            diagnosis = run_diagnosis(call, request, target, limits, fix, repro, samples, report.tell)
+            diagnosis = run_diagnosis(call, request, target, limits, fix, repro, report.tell)
         except KeyboardInterrupt:
             if report.latest is None:
                 raise

@@ -20,12 +20,14 @@ _CARRIED = (
     "candidate",
     "samples",
     "inputs",
-    "metric",
+    "metrics",
     "dtype",
     "autocast",
     "gradients",
     "device",
     "policy",
+    "per_op",
+    "waive",
     "seed",
     "timeout",
 )
@@ -100,7 +102,8 @@ def _command(name: str, options: Options, **changes: Any) -> str:
     words = ["numerics", name, options["target"]]
     for key, value in ({key: options.get(key) for key in _CARRIED} | changes).items():
         for each in value if isinstance(value, list | tuple) else [value]:
-            words += [] if each is None or each is False else [f"--{key}", *[str(each)] * (each is not True)]
+            flag = "--metric" if key == "metrics" else f"--{key.replace('_', '-')}"
+            words += [] if each is None or each is False else [flag] if each is True else [flag, str(each)]
     return shlex.join(words)
 
 

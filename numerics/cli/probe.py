@@ -50,15 +50,15 @@ def probe(
         from numerics.comparison.probing.ops import probe_names
         from numerics.comparison.request import Request
         from numerics.runners.recording.folder import Folder
-        from numerics.runners.recording.recorder import case_executor
+        from numerics.runners.recording.recorder import case_runner
 
-        request = Request.of(backend, None, policy, None, timeout, progress, device=device)
-        executor, ops = request.single("probe"), probe_names(split_names(",".join(op or ())))
-        folder = Folder.checked(record, [executor.backend.label]) if record else None
+        request = Request.of(backend, progress, policy=policy, timeout=timeout, device=device)
+        runner, ops = request.single("probe"), probe_names(split_names(",".join(op or ())))
+        folder = Folder.checked(record, [runner.backend.label]) if record else None
         if folder:
-            executor = case_executor(executor, "probe", folder.save)
-        missing = executor.backend.unavailable()
-        found = probing.probe(executor, ops, dtypes, request.policy if policy else None)
+            runner = case_runner(runner, "probe", folder.save)
+        missing = runner.backend.unavailable()
+        found = probing.probe(runner, ops, dtypes, request.policy if policy else None)
     if missing:
         console(stderr=True).print(safe(f"{found.backend} cannot run here: {missing}"))
     else:

@@ -1,8 +1,7 @@
 """`numerics shapes`"""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,11 +11,15 @@ from numerics.reporting.documents import write_document
 from numerics.reporting.shapes import sweep_lines
 
 
+@common.with_options(
+    "dtype", "autocast", "device", "gradients", "policy", "per_op", "waive", "seed", "timeout"
+)
 def shapes(
     target: Annotated[
         str, typer.Argument(metavar="TARGET", help="file.py:factory, package.module:factory or model.onnx.")
     ],
     backend: common.Backends = None,
+    candidate: common.Candidate = None,
     vary: Annotated[
         list[str] | None,
         typer.Option(
@@ -30,13 +33,9 @@ def shapes(
     cache: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep what is compiled there, and load it next time.")
     ] = None,
-    dtype: common.Dtype = None,
-    device: common.Device = None,
-    policy: common.PolicyName = None,
-    seed: common.Seed = None,
-    timeout: common.Timeout = None,
     json: common.Json = None,
     verbose: common.Verbose = False,
+    **options: Any,
 ) -> None:
     """Check a model at several input shapes, and count the recompiles."""
     with working("importing torch") as progress:
@@ -46,9 +45,9 @@ def shapes(
         from numerics.runners.sessions.cache import checked_cache
 
         choices = combinations(vary or [])
-        request = Request.of(backend, dtype, policy, seed, timeout, progress, device=device)
-        executor = replace(request.single("shapes"), cache=cache and checked_cache(cache))
-        request = replace(request, executors=(executor,))
+        request = Request.of(backend, progress, candidate=candidate, **options)
+        request.single("shapes")
+        request = request.with_runners(cache=cache and checked_cache(cache))
         request.start(target)
         found = sweep(load_variants(target, choices, request.seed), request, target, dynamic)
     common.show(sweep_lines(found))

@@ -12,22 +12,23 @@ from torch import Tensor
 
 from numerics._support.errors import TargetError
 from numerics._support.tensors import identical, is_inexact
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.effects import Effects
 from numerics.model.program.nodes import info
-from numerics.model.program.program import Program, is_gradient, is_state
-from numerics.model.runs import Ran
-from numerics.runners.backends.base import Shipping
+from numerics.model.program.outputs import is_gradient, is_returned, is_state, label_of
+from numerics.model.program.program import Program
+from numerics.model.runs import Run
+from numerics.runners.backends.base import CallableBackend
 from numerics.runners.candidates.matching import matched
 
 
-def aligned(ran: Ran, subject: Subject, program: Program, backend: Shipping) -> Ran:
+def aligned(run: Run, reference: Reference, program: Program, backend: CallableBackend) -> Run:
     """A compile of the model must give its structure and dtypes. A candidate's are matched and converted."""
     exact = backend.casts
     wanted = dict(zip(program.output_names, (info(node).dtypes[0] for node in program.outputs), strict=True))
-    effects, truth = ran.effects, subject.truth.outputs
-    theirs = dict(effects.outputs) if effects else dict(zip(ran.names or (), ran.outputs, strict=True))
+    effects, truth = run.effects, reference.truth.outputs
+    theirs = dict(effects.outputs) if effects else dict(zip(run.names or (), run.outputs, strict=True))
     numbers = {
         key: each for key, each in theirs.items() if key in wanted and type(each) in (bool, int, float)
     }
@@ -49,20 +50,20 @@ def aligned(ran: Ran, subject: Subject, program: Program, backend: Shipping) -> 
         )
         values, surprises = {key: own[other] for key, other in pairs.items()}, []
     if effects:
-        values |= _written(effects, subject, program, backend)
-        surprises += _side_effects(effects, subject, wanted.keys(), exact)
+        values |= _written(effects, reference, program, backend)
+        surprises += _side_effects(effects, reference, wanted.keys(), exact)
     if not exact:
         values = {
-            key: _converted(each, wanted[key], truth[key].value, ran.digits) for key, each in values.items()
+            key: _converted(each, wanted[key], truth[key].value, run.digits) for key, each in values.items()
         }
     outputs = tuple(values.get(key) for key in wanted)
     return replace(
-        ran, outputs=outputs, side_effects=tuple(surprises), is_deployed=not exact, exposed=tensors
+        run, outputs=outputs, side_effects=tuple(surprises), is_deployed=not exact, exposed=tensors
     )
 
 
 def _is_effect(name: str) -> bool:
-    return name.startswith(("input ", "assigned ")) or is_state(name) or is_gradient(name)
+    return not is_returned(name)
 
 
 def _bare(name: str) -> str:
@@ -70,23 +71,27 @@ def _bare(name: str) -> str:
     return match[1] if (match := re.fullmatch(r"output\['(.+)'\]", name)) else name
 
 
-def _written(effects: Effects, subject: Subject, program: Program, backend: Shipping) -> dict[str, Any]:
+def _written(
+    effects: Effects, reference: Reference, program: Program, backend: CallableBackend
+) -> dict[str, Any]:
     """The value of all that the model writes to. A candidate may keep its state where it cannot be seen."""
     shown = {**effects.outputs, **effects.written}
-    leaves = program.leaves(program.feed(subject.source.call.sample))
+    leaves = program.leaves(program.feed(reference.source.target.sample))
     untouched = {info(node).label: value for node, value in leaves.items()}
     found = {}
     for key in filter(_is_effect, program.output_names):
         if key in shown:
             found[key] = shown[key]
         elif not is_gradient(key) and (backend.casts or (backend.wraps and not is_state(key))):
-            found[key] = untouched.get(key.partition(" ")[2], "None")
+            found[key] = untouched.get(label_of(key), "None")
     return found
 
 
-def _side_effects(effects: Effects, subject: Subject, judged: Collection[str], exact: bool) -> Iterator[str]:
+def _side_effects(
+    effects: Effects, reference: Reference, judged: Collection[str], exact: bool
+) -> Iterator[str]:
     """What the call did that the eager model does not, neither as it is nor after the cast."""
-    source = subject.source
+    source = reference.source
     assert source.eager is not None
 
     def unlike(eager: Effects) -> set[str]:
@@ -112,7 +117,7 @@ def _side_effects(effects: Effects, subject: Subject, judged: Collection[str], e
     found = unlike(source.eager.effects)
     if found and source.narrowed is not source.original:
         with contextlib.suppress(TargetError):
-            found &= unlike(run_eagerly(source.call, source.seed, source.precision_on(None)).effects)
+            found &= unlike(run_eagerly(source.target, source.seed, source.precision_on(None)).effects)
     yield from sorted(found)
 
 

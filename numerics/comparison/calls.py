@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from numerics._support.errors import TargetError
 from numerics._support.logs import LOG, quietly
 from numerics.comparison.changed_inputs import changed_samples
-from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Request
 from numerics.comparison.samples import Family, Samples
 from numerics.model.capture.capture import CaptureError
@@ -20,71 +20,114 @@ from numerics.model.capture.eager import EagerRun, run_eagerly
 from numerics.model.program.sample import Sample, varying_dims
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.source import Source
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 AGAIN, CHANGED = "a second call with the same inputs", "a call with changed inputs"
-HELD_CALLS = 16
+MAX_CACHED_CALLS = 16
 """How many calls may be held in memory, each with its truth."""
 _FAMILIES = 4
 """How many graphs with open sizes are held at once, each with a cast of the weights."""
+View = Callable[[Reference], Reference | NoReferenceError]
+"""Gives a candidate's own reference for one of the target's."""
 
 
 @dataclass(frozen=True)
-class Turn:
+class Call:
+    """One sample, with what it is held against."""
+
     name: str
     sample: Sample
-    subject: Subject | NoReferenceError
+    reference: Reference | NoReferenceError
     index: int | None = None
-    """Its place among the given samples. None for a call that we made up."""
+    """Its place among the given samples. None for any other call."""
+
+    def checked_reference(self) -> Reference:
+        """Raises `NoReferenceError` where the call has none."""
+        if isinstance(self.reference, NoReferenceError):
+            raise self.reference
+        return self.reference
 
 
-class Turns:
-    def __init__(self, call: Call, samples: Samples | None, request: Request) -> None:
+class Calls:
+    """A target on its samples. References are made one at a time, so that memory stays flat."""
+
+    def __init__(self, target: Target, samples: Samples | None, request: Request) -> None:
         """Open the first sample. Raises `NoReferenceError` where that has no truth."""
-        self.call, self.samples, self.request = call, samples, request
+        self.target, self.samples, self.request = target, samples, request
+        self.fixed_sizes: str | None = None
+        """Why no graph with open sizes could be captured, if so."""
         self._open: dict[Family, tuple[Source | None, Sequence[Sample]]] = {}
-        self._kept: list[Turn] | None = None
-        self._made_up: dict[bool, list[Turn]] = {}
-        self.first = self._subject(call, None, 0)
+        self._kept: list[Call] | None = None
+        self._made_up: dict[bool, list[Call]] = {}
+        self._view: View | None = None
+        self._own_first = self.first = self._reference(target, None, 0)
 
     def __len__(self) -> int:
         return len(self._kept or self.samples or [self.first])
 
-    def given(self) -> Iterator[Turn]:
+    def taken_by(self, candidate: SavedGraph | None) -> "Calls":
+        """The same calls, with the programs of a candidate's own graph. With None, the target's again."""
+        calls = copy.copy(self)
+        calls._view, calls.first = None, self._own_first
+        if candidate is not None:
+            from numerics.comparison.onnx_candidate import FileView
+
+            calls._view = FileView(candidate, self._own_first)
+            first = calls._view(self._own_first)
+            calls.first = first if isinstance(first, Reference) else self._own_first
+        return calls
+
+    def seen(self, call: Call) -> Call:
+        """One of the target's calls, as what is judged takes it."""
+        if self._view is None or not isinstance(call.reference, Reference):
+            return call
+        return replace(call, reference=self._view(call.reference))
+
+    def given(self) -> Iterator[Call]:
+        return map(self.seen, self.own())
+
+    def own(self) -> Iterator[Call]:
+        """The given calls, each with the target's own reference."""
         if self._kept:
             yield from self._kept
             return
-        yield Turn("sample 0", self.call.sample, self.first, 0)
-        last = self.first
+        yield Call("sample 0", self.target.sample, last := self._own_first, 0)
         for index in range(1, len(self)):
             assert self.samples is not None
             self.request.progress(f"sample {index + 1} of {len(self)}")
-            call = self._after(last, self.samples[index])
-            try:
-                last = self._subject(call, last, index)
-                yield Turn(f"sample {index}", call.sample, last, index)
-            except NoReferenceError as error:
-                yield Turn(f"sample {index}", call.sample, error, index)
+            call = self.following(last, self.samples[index], f"sample {index}", index)
+            last = call.reference if isinstance(call.reference, Reference) else last
+            yield call
 
-    def seen(self, turn: Turn) -> Turn:
-        """One of the target's calls, as what is judged takes it."""
-        return turn
+    def following(self, last: Reference | None, sample: Sample, name: str, index: int | None = None) -> Call:
+        """A call after `last`. With None, one from the state that the model was given in."""
+        try:
+            return Call(name, sample, self._reference(self._after(last, sample, index), last, index), index)
+        except NoReferenceError as error:
+            return Call(name, sample, error, index)
+        except TargetError as error:
+            raise (
+                error if self.samples and self.samples.targets else TargetError(f"{name}: {error}")
+            ) from error.__cause__
 
-    def only(self, indices: Collection[int]) -> "Turns":
+    def family_of(self, call: Call) -> Family | None:
+        return self.samples.families[call.index] if self.samples and call.index is not None else None
+
+    def only(self, indices: Collection[int]) -> "Calls":
         """Just these of the given calls, held in memory so that making them again costs no truth."""
-        fewer, turns = copy.copy(self), itertools.islice(self.given(), max(indices) + 1)
-        fewer._kept = [turn for turn in turns if turn.index in indices]
+        fewer, calls = copy.copy(self), itertools.islice(self.own(), max(indices) + 1)
+        fewer._kept = [call for call in calls if call.index in indices]
         return fewer
 
-    def up_to(self, turn: Turn) -> Iterator["Turns"]:
+    def up_to(self, call: Call) -> Iterator["Calls"]:
         """Ever longer runs of calls that end in this one, for finding a short one that shows its fault."""
-        if turn.index is None or len(self) == 1:
+        if call.index is None or len(self) == 1:
             yield self
             return
-        for indices in dict.fromkeys([(*range(min(turn.index, n)), turn.index) for n in (1, turn.index)]):
+        for indices in dict.fromkeys([(*range(min(call.index, n)), call.index) for n in (1, call.index)]):
             yield self.only(indices)
 
-    def made_up(self, carries_state: bool) -> list[Turn]:
+    def made_up(self, carries_state: bool) -> list[Call]:
         """The first sample again, and then changed. A built graph is pure, and so carries no state."""
         if len(self.samples or ()) > 1:
             return []
@@ -92,92 +135,92 @@ class Turns:
             self._made_up[carries_state] = list(self._make_up(carries_state))
         return self._made_up[carries_state]
 
-    def _make_up(self, carries_state: bool) -> Iterator[Turn]:
-        last, sample = self.first, self.call.sample
+    def _make_up(self, carries_state: bool) -> Iterator[Call]:
+        last, sample = self._own_first, self.target.sample
 
-        def following(sample: Sample) -> Subject | None:
-            with contextlib.suppress(NoReferenceError, TargetError, RuntimeError, IndexError):
-                if carries_state:
-                    return self._subject(self._after(last, sample), last, None)
-                call = replace(self.call, sample=sample)
-                if call.gradients or isinstance(call.model, SavedGraph):
-                    return self._subject(call, self.first, None)
-                eager = run_eagerly(call, self.request.seed)
-                return Subject(self.first.source.at(call, eager), memos=self.request.memos)
+        def following(sample: Sample) -> Reference | None:
+            with contextlib.suppress(TargetError):
+                found = self.following(last if carries_state else None, sample, CHANGED).reference
+                return found if isinstance(found, Reference) else None
             return None
 
-        if again := following(sample) if carries_state else self.first:
-            yield Turn(AGAIN, sample, last := again)
+        if again := following(sample) if carries_state else last:
+            yield Call(AGAIN, sample, last := again)
         for changed in () if self.request.keeps_inputs else changed_samples(sample, self.request.seed):
-            if (subject := following(changed)) and not _has_new_nans(subject, self.first):
-                yield Turn(CHANGED, changed, subject)
+            if (reference := following(changed)) and not _has_new_nans(reference, self._own_first):
+                yield Call(CHANGED, changed, reference)
                 break
 
-    def _after(self, last: Subject, sample: Sample) -> Call:
-        source, call = last.source, replace(self.call, sample=sample)
-        if isinstance(call.model, ExportedProgram | SavedGraph) or not source.eager:
-            return call
-        is_cast, precision = source.narrowed is not source.original, self.request.precision
-        carried = carried_by(source.call, source.eager, precision, source.seed) if is_cast else ()
-        return replace(call, model=source.eager.model, carried=carried)
+    def _after(self, last: Reference | None, sample: Sample, index: int | None) -> Target:
+        """The target on this sample, with the model as the last call left it."""
+        if self.samples and self.samples.targets:
+            return replace(self.samples.targets[-1 if index is None else index], sample=sample)
+        target = replace(self.target, sample=sample)
+        if last is None or isinstance(target.model, ExportedProgram) or not (source := last.source).eager:
+            return target
+        is_cast = source.narrowed is not source.original and not source.is_saved_graph
+        carried = (
+            carried_by(source.target, source.eager, self.request.precision, source.seed) if is_cast else ()
+        )
+        return replace(target, model=source.eager.model, carried=carried)
 
-    def _subject(self, call: Call, last: Subject | None, index: int | None) -> Subject:
+    def _reference(self, target: Target, last: Reference | None, index: int | None) -> Reference:
         """Use the last programs, or the family's, if they hold for this call. Else capture it by itself."""
         request = self.request
-        if isinstance(call.model, SavedGraph):
-            return last.following(call) if last else Subject.open(call, request)
-        if last is None and len(self.samples or ()) < 2:
-            return Subject.open(call, request)
-        try:
-            eager = run_eagerly(call, request.seed)
-        except TargetError as error:
-            raise TargetError(f"sample {index}: {error}") from error
-        for source, previous, serves in self._reusable(call, eager, last, index):
+        if index == 0 and (len(self.samples or ()) < 2 or isinstance(target.model, SavedGraph)):
+            return Reference.open(target, request)
+        if index != 0 and self._own_first.source.is_saved_graph:
+            return (last or self._own_first).following(target)
+        eager = run_eagerly(target, request.seed)
+        for source, previous, serves in self._reusable(target, eager, last, index):
             with contextlib.suppress(NoReferenceError):
-                return Subject(source.at(call, eager), quietly, request.memos, previous, serves)
-        return Subject.open(call, request, eager)
+                return Reference(source.at(target, eager), quietly, request.memos, previous, serves)
+        return Reference.open(target, request, eager)
 
     def _reusable(
-        self, call: Call, eager: EagerRun, last: Subject | None, index: int | None
-    ) -> Iterator[tuple[Source, Subject | None, Sequence[Sample]]]:
+        self, target: Target, eager: EagerRun, last: Reference | None, index: int | None
+    ) -> Iterator[tuple[Source, Reference | None, Sequence[Sample]]]:
         """Sources that may hold for the call, each with the call that it last served and its range."""
-        if call.gradients or (last and last.source.rejection):  # A traced graph holds for one path.
+        if target.gradients:
             return
         if index is None or self.samples is None:
-            yield from [(last.source, last, ())] if last else []
+            known = last or self._own_first
+            is_alike = known.serves or known.sample.shapes == target.sample.shapes
+            if is_alike and not (last and last.source.rejection):  # A traced graph holds for one path.
+                yield known.source, last, known.serves
+            return
+        if last and last.source.rejection:
             return
         family = self.samples.families[index]
         is_next = last is not None and family is self.samples.families[index - 1]
-        if last and is_next and (last.serves or last.sample.shapes == call.sample.shapes):
+        if last and is_next and (last.serves or last.sample.shapes == target.sample.shapes):
             yield last.source, last, last.serves
         if family not in self._open:
             span = self.samples.spanning(family)
-            self._open[family] = self._with_open_sizes(replace(call, sample=span[0]), eager, span), span
+            largest = self._after(None, span[0], family.largest)
+            largest = largest if self.samples.targets else replace(target, sample=span[0])
+            self._open[family] = self._with_open_sizes(largest, eager, span), span
             self._open = dict(list(self._open.items())[-_FAMILIES:])
         source, serves = self._open[family]
         if source and not (last and is_next and last.serves):
             yield source, None, serves
 
-    def _with_open_sizes(self, call: Call, eager: EagerRun, serves: Sequence[Sample]) -> Source | None:
-        if not any(varying_dims(serves)):
+    def _with_open_sizes(self, target: Target, eager: EagerRun, serves: Sequence[Sample]) -> Source | None:
+        if not any(varying := varying_dims(serves)):
             return None
         self.request.progress("capturing the graph with open sizes")
         try:
-            return Source(
-                replace(call, varying=varying_dims(serves)),
-                self.request.precision,
-                self.request.seed,
-                eager,
-            )
+            return Source(replace(target, varying=varying), self.request.precision, self.request.seed, eager)
         except CaptureError as error:
             LOG.debug("each shape is captured by itself: %s", error)
+            self.fixed_sizes = str(error)
             return None
 
 
-def _has_new_nans(changed: Subject, first: Subject) -> bool:
+def _has_new_nans(changed: Reference, first: Reference) -> bool:
     """Whether the change has left the model's domain."""
 
-    def count(subject: Subject) -> int:
-        return sum(int((~each.value.isfinite()).sum()) for each in subject.truth.outputs.values())
+    def count(reference: Reference) -> int:
+        return sum(int((~expected.value.isfinite()).sum()) for expected in reference.truth.outputs.values())
 
     return count(changed) > count(first)

@@ -8,31 +8,31 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from numerics._support.formats.floats import HALVES, is_wider
-from numerics.comparison.reference import Subject
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
-from numerics.comparison.tally import Judged
 from numerics.model.program.nodes import float_dtypes, info, op_of, site_of
 from numerics.model.program.program import Program
 from numerics.model.source import Source
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import family, op_class
 
 
-def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple[str, ...]:
-    policy, backends, found = request.policy, [each.backend.name for each in request.executors], []
-    found += [*call.caveats, *_about_the_backward(call)]
-    if call.is_made_up:
+def warnings_for(target: Target, request: Request, reference: Reference | None) -> tuple[str, ...]:
+    policy, backends, found = request.policy, [each.backend.name for each in request.runners], []
+    found += [*target.caveats, *_about_the_backward(target)]
+    if target.is_made_up:
         found.append("the inputs are made up, and real ones may go otherwise. Give compare some --samples.")
-    if subject is None:
+    if reference is None:
         return tuple(found)
-    if rejection := subject.source.rejection:
+    if rejection := reference.source.rejection:
         found.append(
             f"torch.export rejects the model ({rejection}), so one eager run was traced. "
             "The result holds for the path that these inputs take."
         )
-    original, dtype = subject.source.original, subject.source.precision_on(None).dtype
-    if isinstance(call.model, ExportedProgram) and dtype not in (None, original.dtype):
+    original, dtype = reference.source.original, reference.source.precision_on(None).dtype
+    if isinstance(target.model, ExportedProgram) and dtype not in (None, original.dtype):
         found.append(
             f"the program was exported in {original.dtype}, and every use of that dtype was "
             f"made {dtype}, deliberate upcasts too. Use a factory to cast before the export."
@@ -45,45 +45,49 @@ def warnings_for(call: Call, request: Request, subject: Subject | None) -> tuple
     found += [
         *_narrow_truth(original),
         *_own_backwards(original),
-        *_unchecked_regions(subject.source, backends),
+        *_unchecked_regions(reference.source, backends),
     ]
-    found += [] if all(each.startswith("hf:") for each in backends) else _cast_against_advice(subject.source)
-    found += _left_on_the_cpu(subject.source, request)
-    found += _upcasts(subject.programs(), policy)
-    if ops := subject.truth.unlifted:
+    found += (
+        [] if all(each.startswith("hf:") for each in backends) else _cast_against_advice(reference.source)
+    )
+    found += _left_on_the_cpu(reference.source, request)
+    found += _upcasts(reference.programs(), policy)
+    if ops := reference.truth.unlifted:
         found.append(f"{', '.join(ops)} cannot run in float64, so the truth has it in its own precision.")
     return tuple(found)
 
 
 def _left_on_the_cpu(source: Source, request: Request) -> Iterator[str]:
-    backends = (each.backend for each in request.executors)
+    backends = (each.backend for each in request.runners)
     left = [each.label for each in backends if (each.can_move or request.is_default) and not each.is_on_cuda]
     if not left or request.device:
         return
-    call, met_cuda = source.call, source.eager and source.eager.met_cuda
-    if met_cuda or call.has_cuda_inputs() or call.has_cuda_weights():
+    target, met_cuda = source.target, source.eager and source.eager.met_cuda
+    if met_cuda or target.has_cuda_inputs() or target.has_cuda_weights():
         names = ", ".join(left)
         yield f"the model is meant for CUDA, and {names} ran on the CPU. Add --device cuda to judge it there."
 
 
-def other_dtypes(judged: Iterable[Judged], request: Request) -> Iterator[str]:
+def other_dtypes(judged: Iterable[RunnerResult], request: Request) -> Iterator[str]:
     asked = request.precision.dtype
-    files = {each.result.candidate: each.result.dtype for each in judged if each.executor.candidate}
+    files = {each.result.candidate: each.result.dtype for each in judged if each.runner.candidate}
     for name, own in files.items():
         if asked not in (None, own):
             yield f"{name} declares {own}, and was judged so. For {asked}, give it as the target."
 
 
-def _about_the_backward(call: Call) -> list[str]:
+def _about_the_backward(target: Target) -> list[str]:
     unchecked = "and the backward was not checked. Add --gradients to check it"
-    if call.gradients:
-        fixed = ", ".join(sorted(call.gradients.fixed_inputs))
+    if target.gradients:
+        fixed = ", ".join(sorted(target.gradients.fixed_inputs))
         return [f"PyTorch has no derivative for the input {fixed}, so that was not checked."] * bool(fixed)
-    if call.in_training():
+    if target.in_training():
         return [
             f"the model is in training mode, {unchecked}, or call model.eval() if that is what you deploy."
         ]
-    return [f"an input requires grad, {unchecked}."] * any(each.requires_grad for each in call.sample.tensors)
+    return [f"an input requires grad, {unchecked}."] * any(
+        each.requires_grad for each in target.sample.tensors
+    )
 
 
 def _own_backwards(original: Program) -> Iterator[str]:
@@ -147,7 +151,7 @@ def _unchecked_regions(source: Source, backends: Iterable[str]) -> Iterator[str]
 
 def _cast_against_advice(source: Source) -> Iterator[str]:
     """A Hugging Face model may name modules that `from_pretrained` keeps in float32."""
-    model, dtype = source.call.model, source.precision_on(None).dtype
+    model, dtype = source.target.model, source.precision_on(None).dtype
     lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == "float16")]
     names = sorted({name for each in lists for name in getattr(model, each, None) or ()})
     if names and dtype in HALVES:

@@ -1,26 +1,30 @@
 """`compare`: a model on several backends, each against the float64 truth."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor
 
-from numerics.comparison.calls import HELD_CALLS, Turns
+from numerics.comparison.calls import MAX_CACHED_CALLS, Calls
 from numerics.comparison.caveats import other_dtypes, unclassified, warnings_for
-from numerics.comparison.one_call import blank_result
-from numerics.comparison.reference import NoReferenceError
-from numerics.comparison.request import Request
+from numerics.comparison.check import blank_result
+from numerics.comparison.checker import Checker, RunnerResult
+from numerics.comparison.reference import NoReferenceError, Reference
+from numerics.comparison.request import Options, Request
 from numerics.comparison.samples import Samples, given_samples
-from numerics.comparison.tally import Judged, check_turns
-from numerics.comparison.targets import given_call
+from numerics.comparison.targets import given_target
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call, case_name
-from numerics.policy.load import PolicyLike
-from numerics.reference.judge.records import INCONCLUSIVE, Comparison, worst_verdict
+from numerics.model.target import Target, case_name
+from numerics.reference.judge.gradients import vanishing
+from numerics.reference.judge.judge import stopped
+from numerics.reference.judge.measure import measure
+from numerics.reference.judge.records import INCONCLUSIVE, Comparison, Pair, worst_verdict
 from numerics.reference.wide_weights import keeping_wide_weights
 from numerics.runners.backends.registry import BackendLike
+from numerics.runners.runner import Runner
 
 
 def compare(
@@ -29,100 +33,95 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backends: BackendLike | Iterable[BackendLike] | None = None,
-    dtype: object = None,
-    policy: PolicyLike = None,
-    per_op: bool = False,
     case: str | None = None,
-    seed: int | None = None,
-    timeout: float | None = None,
-    candidate: Any = None,
-    build: Callable[..., Any] | str | None = None,
-    samples: Any = None,
-    metrics: Iterable[str] | str | None = None,
-    autocast: object = None,
-    device: object = None,
-    gradients: bool = False,
+    **options: Unpack[Options],
 ) -> Comparison:
-    """Run `model(*args, **kwargs)` on each backend, and judge it against the float64 truth.
+    """Run `model(*args, **kwargs)` on each backend or candidate, and judge it against the float64 truth.
 
-    `model` is a module, a function, an exported program or the path of an ONNX file. `dtype` casts a copy
-    of it and of its floating inputs.
-    `per_op` also judges every op on the backend's own inputs to it. `timeout` is
-    in seconds, for each stage of a backend. What is left out comes from `[tool.numerics]`.
-
-    `autocast` calls the model under `torch.autocast` at that dtype, as does an autocast that is active here.
-    `device="cuda"` runs `torch.compile`, your own backend and a builder on the GPU.
-    `gradients` also judges the gradient of each parameter and floating input, for seeded cotangents.
-
-    `candidate` is something built that is held against the model: a callable, a file, or a list of them.
-    `build(model, args)` makes one from a copy of the model. `samples` are calls in order, in place of
-    `args`, each a tuple of arguments or a dict of keywords. `metrics` are such as `top1>=0.99`.
+    `model` is a module, a function, an exported program or any target that the command takes. The options
+    are `dtype`, `autocast`, `device`, `gradients`, `policy`, `per_op`, `candidate`, `build`, `samples`,
+    `metrics`, `waive`, `seed` and `timeout`. What is left out comes from `[tool.numerics]`.
 
     Bad input raises `NumericsError`. A backend that fails to run gives an inconclusive result.
     """
-    request = Request.of(
-        backends,
-        dtype,
-        policy,
-        seed,
-        timeout,
-        candidate=candidate,
-        build=build,
-        metrics=metrics,
-        autocast=autocast,
-        device=device,
-        gradients=gradients,
-    )
-    return run_comparison(
-        given_call(model, args, kwargs), request, case or case_name(model), per_op, samples=samples
-    )
+    request = Request.of(backends, **options)
+    return run_comparison(given_target(model, args, kwargs, request.seed), request, case or case_name(model))
 
 
 def run_comparison(
-    call: Call,
+    target: Target,
     request: Request,
     case: str,
-    per_op: bool = False,
-    visit: Callable[[Turns, Sequence[Judged]], None] | None = None,
-    samples: Any = None,
-    make_file: Callable[[Turns], SavedGraph] | None = None,
+    visit: Callable[[Calls, Sequence[RunnerResult]], None] | None = None,
+    make_file: Callable[[Calls], SavedGraph] | None = None,
 ) -> Comparison:
     """`visit` may put the calls and each backend's runs to further use. `make_file` gives the candidate."""
     comparison = Comparison(case, request.policy.name, request.seed, INCONCLUSIVE, ())
     with request.working(), contextlib.ExitStack() as stack:
-        spooled = (
-            None
-            if samples is None
-            else stack.enter_context(Samples(given_samples(samples, call, case, request.seed)))
-        )
-        if spooled and len(spooled) > 1:
+        samples = None
+        if request.samples is not None:
+            samples = stack.enter_context(Samples(given_samples(request.samples, target, case, request.seed)))
+        if samples and len(samples) > 1:
             stack.enter_context(keeping_wide_weights())
-        call = request.made(replace(call, sample=spooled[0]) if spooled else call)
-        request = request.with_own_compile() if call.wrapping and not make_file else request
-        request = request.following(call)
+        target = request.made(replace(target, sample=samples[0]) if samples else target)
+        request = request.with_own_compile() if target.wrapping and not make_file else request
+        request = request.following(target)
         try:
-            turns = Turns(call, spooled, request)
+            calls = Calls(target, samples, request)
         except NoReferenceError as error:
-            dtype = call.autocast or request.precision.dtype or call.dtype()
-            results = tuple(error.result(blank_result(case, each, dtype)) for each in request.executors)
-            return replace(comparison, results=results, warnings=warnings_for(call, request, None))
-        eager = turns.first.source.eager
+            dtype = target.autocast or request.precision.dtype or target.dtype()
+            results = tuple(
+                stopped(blank_result(case, runner, dtype), error.stopped) for runner in request.runners
+            )
+            return replace(comparison, results=results, warnings=warnings_for(target, request, None))
+        eager = calls.first.source.eager
         if make_file:
-            request = request.with_file(make_file(turns))
+            request = request.with_runners(candidate=make_file(calls))
         if eager and eager.has_compiled_parts:
-            request = request.with_own_compile().following(call)
-        is_quantised = any(each.candidate and each.candidate.is_quantised for each in request.executors)
-        if visit and is_quantised and len(turns) <= HELD_CALLS:  # Its diagnosis makes them all again.
-            turns = turns.only(range(len(turns)))
-        judged, pairs = check_turns(turns, request.executors, case, per_op, request.metrics)
+            request = request.with_own_compile().following(target)
+        is_quantised = any(runner.candidate and runner.candidate.is_quantised for runner in request.runners)
+        if visit and is_quantised and len(calls) <= MAX_CACHED_CALLS:  # Its diagnosis makes them all again.
+            calls = calls.only(range(len(calls)))
+        outcomes, pairs = _check_all(calls, request.runners, case)
         comparison = replace(
             comparison,
-            verdict=worst_verdict(each.result.verdict for each in judged),
-            results=tuple(each.result for each in judged),
+            verdict=worst_verdict(outcome.result.verdict for outcome in outcomes),
+            results=tuple(outcome.result for outcome in outcomes),
             pairs=pairs,
-            unclassified=unclassified(turns.first.source.original, request.policy),
-            warnings=(*warnings_for(call, request, turns.first), *other_dtypes(judged, request)),
+            unclassified=unclassified(calls.first.source.original, request.policy),
+            warnings=(*warnings_for(target, request, calls.first), *other_dtypes(outcomes, request)),
         )
         if visit:
-            visit(turns, judged)
+            visit(calls, outcomes)
         return comparison
+
+
+def _check_all(
+    calls: Calls, runners: Sequence[Runner], case: str
+) -> tuple[list[RunnerResult], tuple[Pair, ...]]:
+    """Each runner's result, and the runners against each other. A sample's truth serves them all."""
+    pairs: dict[tuple[str, str], Pair] = {}
+    with contextlib.ExitStack() as stack:
+        checkers = [stack.enter_context(Checker(runner, calls, case)) for runner in runners]
+        for number, call in enumerate(calls.own(), start=1):
+            is_last = number == len(calls)
+            outputs = {checker.runner.label: checker.add(call, is_last).outputs() for checker in checkers}
+            # Two backends' noise in a gradient that is zero says nothing of either.
+            noise = vanishing(call.reference.truth) if isinstance(call.reference, Reference) else set()
+            for pair in _pairs(outputs, noise):
+                held = pairs.setdefault((pair.first, pair.second), pair)
+                pairs[pair.first, pair.second] = max(held, pair, key=lambda found: found.relative_l2)
+        return [checker.outcome() for checker in checkers], tuple(pairs.values())
+
+
+def _pairs(outputs: Mapping[str, Mapping[str, Any]], left_out: Collection[str]) -> Iterator[Pair]:
+    for (first, ours), (second, theirs) in itertools.combinations(outputs.items(), 2):
+        found = {
+            name: measure(other, value)
+            for name, value in ours.items()
+            if isinstance(value, Tensor) and isinstance(other := theirs.get(name), Tensor)
+            if other.shape == value.shape and name not in left_out
+        }
+        if found:
+            name, worst = max(found.items(), key=lambda item: item[1].relative_l2)
+            yield Pair(first, second, name, worst.cosine, worst.relative_l2, worst.max_abs_error)

@@ -1,34 +1,34 @@
 """A model on one sample: its programs, its truth, and what is expected of each backend."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from numerics._support.errors import is_out_of_memory, summarize
+from numerics._support.errors import OpError, is_out_of_memory, summarize
 from numerics._support.logs import Progress, quietly
+from numerics.comparison.reads import misreads_in_float64
 from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.eager import EagerRun
 from numerics.model.program.interpreter import Interpreter
-from numerics.model.program.program import GRADIENT, Program, is_gradient, is_state, with_state
-from numerics.model.program.randomness import random_ops
+from numerics.model.program.outputs import is_gradient, is_returned, is_state, is_write
+from numerics.model.program.program import Program, random_ops, with_state
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import seeded
+from numerics.model.runs import Stopped
 from numerics.model.source import Rewritten, Source, open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.measure import measure
-from numerics.reference.judge.reads import misreads_in_float64
-from numerics.reference.judge.records import Result
 from numerics.reference.lifted import lifted_outputs
 from numerics.reference.memo import Memo, Memos
 from numerics.reference.truth import Expected, Truth
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _FAITHFUL = 1e-5
 """A truth this close to eager's outputs is that of the same function: float32 errs by 1e-7 in each op."""
@@ -40,20 +40,18 @@ _Key = tuple[int, str | None]
 class NoReferenceError(Exception):
     """There is nothing to hold a backend against."""
 
-    def __init__(self, stage: str, reason: str) -> None:
+    def __init__(self, stage: str, reason: str, is_unfaithful: bool = False) -> None:
         super().__init__(reason)
-        self.stage = stage
-
-    def result(self, blank: Result) -> Result:
-        return replace(blank, stage=self.stage, reason=str(self))
+        self.stage, self.stopped = stage, Stopped(stage, reason, is_unfaithful=is_unfaithful)
 
 
-class UnfaithfulError(NoReferenceError):
-    """The graph is not that of the model."""
+class WrongCaptureError(NoReferenceError):
+    """The captured graph is not that of the model."""
 
-
-class BrokenFileError(NoReferenceError):
-    """A candidate's graph cannot make a call that its model makes, which is a failure."""
+    def __init__(self, output: str) -> None:
+        self.difference = f"the exported graph does not give the model's own {output}"
+        remedy = "Look for code that behaves differently while it is traced, or for outside state"
+        super().__init__("capture", f"{self.difference}. {remedy}")
 
 
 def refuse_random(program: Program) -> None:
@@ -63,13 +61,23 @@ def refuse_random(program: Program) -> None:
         raise NoReferenceError("capture", reason)
 
 
-class Subject:
+@dataclass(frozen=True)
+class Prepared:
+    """What one backend runs under one policy, and what is expected of it."""
+
+    rewritten: Rewritten
+    expectation: Expectation
+
+
+class Reference:
+    """A target on one sample: its float64 truth, and the expectation for each of its programs."""
+
     def __init__(
         self,
         source: Source,
         progress: Progress = quietly,
         memos: Memos | None = None,
-        previous: "Subject | None" = None,
+        previous: "Reference | None" = None,
         serves: Sequence[Sample] = (),
     ) -> None:
         """Compute the truth. Raises `NoReferenceError` where there is none.
@@ -78,43 +86,54 @@ class Subject:
         sizes that they leave open.
         """
         self.source, self.serves, self._memos = source, serves, memos
-        self.sample = source.original.feed(source.call.sample)
+        self.sample = source.original.feed(source.target.sample)
         """As the uncast program takes it."""
-        self._prepared: dict[_Key, tuple[Rewritten, Expectation]] = {}
+        self._prepared: dict[_Key, Prepared] = {}
         self._states = previous._sound_states() if previous else {}
-        written = {name: each.value for name, each in previous.truth.outputs.items()} if previous else {}
-        if not previous:
-            refuse_random(source.original)
         progress("computing the float64 truth")
+        self.truth: Truth = self._find_truth(previous)
+
+    def _find_truth(self, previous: "Reference | None") -> Truth:
+        original = self.source.original
+        written = (
+            {name: expected.value for name, expected in previous.truth.outputs.items()} if previous else {}
+        )
+        if not previous:
+            refuse_random(original)
         try:
-            program = with_state(source.original, written, cast=False)
-            self.truth: Truth = self._memo(program, self.sample).kept(
+            program = with_state(original, written, cast=False)
+            truth: Truth = self._memo(program, self.sample).kept(
                 "truth", lambda: Truth.of(program, self.sample)
             )
             self._check_capture(
-                with_state(source.original, written, cast=True), strictly=bool(previous or serves)
+                truth, with_state(original, written, cast=True), bool(previous or self.serves)
             )
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, ArithmeticError) as error:
+        except OpError as error:
             raise NoReferenceError("reference", f"the float64 truth failed: {summarize(error)}") from error
-        if misreads_in_float64(source.original, self.sample):
-            self.truth = self._truth_of_the_code()
+        return self._truth_of_the_code(truth) if misreads_in_float64(original, self.sample) else truth
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the call writes to the model's weights."""
+        return any(map(is_state, self.truth.outputs))
 
     def _sound_states(self) -> dict[_Key, Mapping[str, Tensor]]:
         """What sound arithmetic left in each program's weights, so that its drift is allowed for."""
-        keeps_state = any(map(is_state, self.truth.outputs))
-        return {key: each.baseline() for key, (_, each) in self._prepared.items()} if keeps_state else {}
+        if not self.has_state:
+            return {}
+        return {key: prepared.expectation.baseline() for key, prepared in self._prepared.items()}
 
     @classmethod
-    def open(cls, call: Call, request: Request, eager: EagerRun | None = None) -> "Subject":
+    def open(cls, target: Target, request: Request, eager: EagerRun | None = None) -> "Reference":
         try:
-            source = open_source(call, request.precision, request.seed, request.progress, eager=eager)
+            source = open_source(target, request.precision, request.seed, request.progress, eager=eager)
             try:
                 return cls(source, request.progress, request.memos)
-            except UnfaithfulError as error:
-                if isinstance(call.model, ExportedProgram) or not request.ships:
+            except WrongCaptureError as error:
+                if isinstance(target.model, ExportedProgram) or not request.ships:
                     raise
-                # The export is nobody's input here, and one real run gives a truth as well.
-                reason, literal = str(error).partition(".")[0], replace(call, keeps_memory=True)
+                # No backend needs the export, so trace one eager run instead.
+                reason, literal = error.difference, replace(target, keeps_memory=True)
                 traced = Source(literal, request.precision, request.seed, source.eager, reason)
                 return cls(traced, request.progress, request.memos)
         except CaptureError as error:
@@ -122,14 +141,14 @@ class Subject:
                 raise
             raise NoReferenceError("capture", str(error)) from error
 
-    def following(self, call: Call) -> "Subject":
+    def following(self, target: Target) -> "Reference":
         """Another call of the same ONNX file."""
         try:
-            return Subject(self.source.at(call, self.source.eager), memos=self._memos)
+            return Reference(self.source.at(target, self.source.eager), memos=self._memos)
         except CaptureError as error:
             raise NoReferenceError("capture", str(error)) from error
 
-    def prepared(self, policy: Policy, backend: str) -> tuple[Rewritten, Expectation]:
+    def prepared(self, policy: Policy, backend: str) -> Prepared:
         """What a backend of this name runs under the policy, and what is expected of it."""
         selective = any("backend" in rule.selectors and rule.role != "model" for rule in policy.rules)
         key = id(policy), backend if selective or self.source.has_autocast else None
@@ -139,32 +158,32 @@ class Subject:
             except CaptureError as error:
                 raise NoReferenceError("capture", str(error)) from error
             program = with_state(rewritten.program, self._states.get(key, {}), cast=True)
-            self._prepared[key] = rewritten, self.expectation(program, policy, key[1])
+            self._prepared[key] = Prepared(rewritten, self.expectation(program, policy, key[1]))
         return self._prepared[key]
 
-    def prepared_for(self, executor: Executor) -> tuple[Rewritten, Expectation]:
-        if self.source.rejection and executor.backend.facts.exports:
+    def prepared_for(self, runner: Runner) -> Prepared:
+        if self.source.rejection and runner.backend.facts.exports:
             reason = f"it needs an export, and torch.export failed: {self.source.rejection}"
             raise NoReferenceError("capture", reason)
-        return self.prepared(executor.policy, executor.backend.name)
+        return self.prepared(runner.policy, runner.backend.name)
 
     def expectation(self, program: Program, policy: Policy, backend: str | None) -> Expectation:
         """For any of the source's programs."""
-        if set(program.output_names) != set(self.truth.outputs):
+        if set(program.output_names) != set(self.source.original.output_names):
             reason = f"the model has other outputs in {self.source.dtype} than before the cast"
             raise NoReferenceError("capture", reason)
-        sample, seed = program.feed(self.source.call.sample), self.source.seed
+        sample, seed = program.feed(self.source.target.sample), self.source.seed
         memo = self._memo(program, sample, policy, backend, seed)
         return Expectation(program, sample, self.truth, policy, seed, backend, memo)
 
     def programs(self) -> list[Program]:
         """Those that backends have been given."""
-        return [rewritten.program for rewritten, _ in self._prepared.values()]
+        return [prepared.rewritten.program for prepared in self._prepared.values()]
 
     def _memo(self, program: Program, sample: Sample, *context: Any) -> Memo:
         return self._memos.of(program, sample, *context) if self._memos else Memo()
 
-    def _check_capture(self, original: Program, strictly: bool) -> None:
+    def _check_capture(self, truth: Truth, original: Program, strictly: bool) -> None:
         """Raise unless the graph gives the model's own outputs, since the truth is that of the graph."""
         run = self.source.eager
         written = run.effects.written if run else {}
@@ -175,8 +194,8 @@ class Subject:
         )
         # One that is zero in truth is all rounding, which follows the layout.
         eager = {name: each for name, each in eager.items() if not is_gradient(name)}
-        if isinstance(self.source.call.model, ExportedProgram):  # Its inputs go by other names.
-            eager = {name: each for name, each in eager.items() if name.startswith("output")}
+        if isinstance(self.source.target.model, ExportedProgram):  # Its inputs go by other names.
+            eager = {name: each for name, each in eager.items() if is_returned(name)}
 
         def differing(values: dict[str, Tensor], limit: float) -> list[str]:
             return [
@@ -187,7 +206,7 @@ class Subject:
                 or not measure(values[name], value).relative_l2 <= limit
             ]
 
-        truths = {name: each.value for name, each in self.truth.outputs.items()}
+        truths = {name: each.value for name, each in truth.outputs.items()}
         if differing(truths, _SAME if strictly else _FAITHFUL):
             # Eager may take a fused path that the graph spells out, so they need not be equal.
             limit = max(100 * _FAITHFUL, 8 * torch.finfo(getattr(torch, original.dtype)).eps)
@@ -195,24 +214,18 @@ class Subject:
                 zip(original.output_names, Interpreter().run(original, self.sample.tensors), strict=True)
             )
             if names := differing(values, _SAME if strictly else limit):
-                raise UnfaithfulError(
-                    "capture",
-                    f"the exported graph does not give the model's own {names[0]}. "
-                    "Look for code that behaves differently while it is traced, or for outside state",
-                )
+                raise WrongCaptureError(names[0])
 
-    def _truth_of_the_code(self) -> Truth:
+    def _truth_of_the_code(self, truth: Truth) -> Truth:
         """The truth with the outputs of the model's own code in float64."""
         try:
             with seeded(self.source.seed):
-                values = lifted_outputs(self.source.call)
+                values = lifted_outputs(self.source.target)
         except Exception as error:
             raise NoReferenceError(
                 "reference", f"the model does not run in float64: {summarize(error)}"
             ) from error
-        if set(values) != {
-            name for name in self.truth.outputs if name.startswith(("output", "assigned", GRADIENT))
-        }:
+        if set(values) != {name for name in truth.outputs if not is_write(name)}:
             raise NoReferenceError("reference", "the model has other outputs in float64")
         lifted = {name: Expected(value) for name, value in values.items()}
-        return replace(self.truth, outputs={**self.truth.outputs, **lifted})
+        return replace(truth, outputs={**truth.outputs, **lifted})

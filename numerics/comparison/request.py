@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
-from numerics._support.errors import NumericsError
+from numerics._support.errors import NumericsError, unknown
 from numerics._support.formats.precision import Precision
 from numerics._support.logs import Progress, quietly
 from numerics._support.memory import explaining_memory
@@ -16,157 +16,194 @@ from numerics.model.capture.autocast import active_autocast
 from numerics.model.capture.training import with_gradients
 from numerics.model.program.state import contained
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
 from numerics.reference.judge.metrics import Metric, parse_metrics
 from numerics.reference.memo import Memos
 from numerics.reference.wide_on_gpu import wide_on_gpu
-from numerics.runners.backends.base import Shipping
+from numerics.runners.backends.base import CallableBackend
 from numerics.runners.backends.cpu import Cpu
 from numerics.runners.backends.cuda import Cuda
 from numerics.runners.backends.registry import BackendLike, find_backends
 from numerics.runners.candidates.base import Candidate
-from numerics.runners.candidates.builder import Builder, Built
-from numerics.runners.candidates.compiled import OwnCompile
+from numerics.runners.candidates.builder import Builder, GivenCallable, OwnCompile
 from numerics.runners.candidates.registry import find_candidate
 from numerics.runners.recording.folder import Sink
-from numerics.runners.recording.recorder import case_executor
-from numerics.runners.runner import Executor
+from numerics.runners.recording.recorder import case_runner
+from numerics.runners.runner import Runner
 
 _FILE_RUNTIME = "onnxruntime"
 
 
-@dataclass(frozen=True)
-class Request:
-    """A caller's choices, checked, with the project's defaults filled in."""
+class Options(TypedDict, total=False):
+    """The options that the API, the command and the fixture share. None stands for the default."""
 
-    executors: tuple[Executor, ...]
+    dtype: object
+    """Casts a copy of the model and of its floating inputs, or declares a candidate's format."""
+    autocast: object
+    """Calls the model under `torch.autocast` at this dtype, as does an autocast that is active."""
+    device: object
+    """With "cuda", `torch.compile`, your own backend and a builder run on the GPU."""
+    gradients: bool
+    """Also judges the gradient of each parameter and floating input, for seeded cotangents."""
+    policy: PolicyLike
+    per_op: bool
+    """Also judges every op on the backend's own inputs to it."""
+    candidate: Any
+    """Something built that is held against the model: a callable, a file, or a list of them."""
+    build: Callable[..., Any] | str | None
+    """`build(model, args)` makes a candidate from a copy of the model."""
+    samples: Any
+    """Calls in order, in place of the model's own inputs."""
+    metrics: Iterable[str] | str | None
+    waive: Iterable[str] | str | None
+    """Unchecked claims to accept, such as `output:pooler_output`."""
+    seed: int | None
+    timeout: float | None
+    """In seconds, for each stage."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A caller's options, checked, with the project's defaults filled in."""
+
+    runners: tuple[Runner, ...]
     precision: Precision
     policy: Policy
     seed: int
     progress: Progress
-    memos: Memos | None = None
-    """The float64 work that earlier requests did."""
+    samples: Any = None
     metrics: tuple[Metric, ...] = ()
+    per_op: bool = False
+    gradients: bool = False
+    device: str | None = None
+    """Where the backends and candidates that can move are to run, if that was said."""
     is_default: bool = False
     """Whether nobody named a backend, so that `cpu` stands in."""
     keeps_inputs: bool = False
     """Whether the inputs are crafted, so that no call with other ones is made up."""
-    device: str | None = None
-    """Where the backends and candidates that can move are to run, if that was said."""
-    gradients: bool = False
+    memos: Memos | None = None
+    """The float64 work that earlier requests did."""
 
     @classmethod
     def of(
         cls,
         backends: BackendLike | Iterable[BackendLike] | None,
-        dtype: object = None,
-        policy: PolicyLike = None,
-        seed: int | None = None,
-        timeout: float | None = None,
         progress: Progress = quietly,
-        *,
-        candidate: Any = None,
-        build: Callable[..., Any] | str | None = None,
-        metrics: Iterable[str] | str | None = None,
-        autocast: object = None,
-        device: object = None,
-        gradients: bool = False,
+        **options: Unpack[Options],
     ) -> "Request":
+        for name in options.keys() - Options.__annotations__.keys():
+            raise NumericsError(unknown("option", name, Options.__annotations__))
+        dtype, autocast, waive = options.get("dtype"), options.get("autocast"), options.get("waive")
         if dtype is not None and autocast is not None:
             raise NumericsError(
                 "dtype casts the whole model, and autocast only some ops. Give one of the two."
             )
-        settings = load_settings().given(seed, timeout)
+        settings = load_settings().given(options.get("seed"), options.get("timeout"))
         dtype = settings.dtype if dtype is None and autocast is None else dtype
         precision = Precision.of(dtype, active_autocast() if autocast is None else autocast)
-        seed, timeout, loaded = settings.seed, settings.timeout, load_policy(policy)
-        given = list(candidate) if isinstance(candidate, list | tuple) else [candidate]
-        files = [read_onnx(each) for each in given if is_onnx(each)]
-        candidates = _candidates([each for each in given if each is not None and not is_onnx(each)], build)
+        policy, device = load_policy(options.get("policy")), _kind_of(options.get("device"))
+        candidate = options.get("candidate")
+        given: list[Any] = list(candidate) if isinstance(candidate, list | tuple) else [candidate]
+        files = [read_onnx(path) for path in given if is_onnx(path)]
+        built = [value for value in given if value is not None and not is_onnx(value)]
+        candidates = _candidates(built, options.get("build"))
         backends = (backends or _FILE_RUNTIME) if files else backends
         named = (() if candidates else settings.backends) if backends is None else backends
         is_default = backends is None and not (named or candidates)
         has_none = is_default or (bool(candidates) and named in ((), []))
-        chosen, kind = [*([] if has_none else find_backends(named)), *candidates], _kind_of(device)
-        if kind == "cuda":
-            chosen = list({each.label: each for each in (one.for_cuda() for one in chosen)}.values())
-        chosen = chosen or [Cuda() if kind == "cuda" else Cpu()]
-        if precision.quantised and not (files or all(each in candidates for each in chosen)):
+        chosen = [*([] if has_none else find_backends(named)), *candidates]
+        if device == "cuda":
+            chosen = list({moved.label: moved for moved in (one.for_cuda() for one in chosen)}.values())
+        chosen = chosen or [Cuda() if device == "cuda" else Cpu()]
+        if precision.quantised and not (files or all(backend in candidates for backend in chosen)):
             raise NumericsError(
                 f"{precision.quantised} is no dtype to cast a model to, as float16 and bfloat16 are. "
                 "Quantise it with your own tool, and give the result as a candidate, with no backend "
                 "unless it is an ONNX file."
             )
-        executors = tuple(
-            Executor(backend, loaded.as_built() if file else loaded, seed, timeout, progress, candidate=file)
+        waivers = tuple([waive] if isinstance(waive, str) else waive or ())
+        runners = tuple(
+            Runner(
+                backend,
+                policy.as_built() if file else policy,
+                settings.seed,
+                settings.timeout,
+                progress,
+                candidate=file,
+                waivers=waivers,
+            )
             for backend in chosen
-            for file in (files if files and not isinstance(backend, Candidate) else [None])
+            for file in (files if files and backend not in candidates else [None])
         )
         return cls(
-            executors,
-            precision,
-            loaded,
-            seed,
-            progress,
-            None,
-            parse_metrics(metrics),
-            is_default,
-            device=kind,
-            gradients=gradients,
+            runners=runners,
+            precision=precision,
+            policy=policy,
+            seed=settings.seed,
+            progress=progress,
+            samples=options.get("samples"),
+            metrics=parse_metrics(options.get("metrics")),
+            per_op=bool(options.get("per_op")),
+            gradients=bool(options.get("gradients")),
+            device=device,
+            is_default=is_default,
         )
 
-    def made(self, call: Call) -> Call:
+    def with_runners(self, **changes: Any) -> "Request":
+        """The request with these fields of every runner replaced."""
+        return replace(self, runners=tuple(replace(runner, **changes) for runner in self.runners))
+
+    def made(self, target: Target) -> Target:
         """The call as this request makes it."""
-        if self.precision.autocast and isinstance(call.model, SavedGraph):
-            raise NumericsError(f"autocast is torch's, and {call.model.name} is an ONNX file. Give a dtype.")
-        call = replace(call.completed(self.seed), autocast=self.precision.autocast)
-        return with_gradients(call, self.seed) if self.gradients else call
+        if self.precision.autocast and isinstance(target.model, SavedGraph):
+            raise NumericsError(
+                f"autocast is torch's, and {target.model.name} is an ONNX file. Give a dtype."
+            )
+        target = replace(target.completed(self.seed), autocast=self.precision.autocast)
+        return with_gradients(target, self.seed) if self.gradients else target
 
     @property
     def ships(self) -> bool:
         """Whether every backend is called as the model is."""
-        return all(isinstance(each.backend, Shipping) and not each.captured for each in self.executors)
+        return all(isinstance(each.backend, CallableBackend) and not each.captured for each in self.runners)
 
     def with_own_compile(self) -> "Request":
         """The request for a model that is compiled already, which is then what is judged."""
-        if any(each.candidate or isinstance(each.backend, Candidate) for each in self.executors):
+        if any(runner.candidate_name for runner in self.runners):
             return self
-        own = Executor(OwnCompile(), self.policy, self.seed, self.executors[0].timeout, self.progress)
-        return replace(self, executors=(own,) if self.is_default else (*self.executors, own))
+        own = replace(self.runners[0].plain(), backend=OwnCompile(), cache=None, captured=False)
+        return replace(self, runners=(own,) if self.is_default else (*self.runners, own))
 
-    def with_file(self, file: SavedGraph) -> "Request":
-        return replace(self, executors=tuple(replace(each, candidate=file) for each in self.executors))
-
-    def following(self, call: Call) -> "Request":
+    def following(self, target: Target) -> "Request":
         """The request with each candidate on CUDA if what it is made from, or called on, is there."""
-        has_inputs = self.device == "cuda" or call.has_cuda_inputs()
+        has_inputs = self.device == "cuda" or target.has_cuda_inputs()
 
-        def placed(executor: Executor) -> Executor:
-            if not isinstance(backend := executor.backend, Candidate) or self.device == "cpu":
-                return executor
-            follows = has_inputs or (backend.wraps and call.has_cuda_weights())
-            return replace(executor, backend=backend.for_cuda()) if follows else executor
+        def placed(runner: Runner) -> Runner:
+            if not isinstance(backend := runner.backend, Candidate) or self.device == "cpu":
+                return runner
+            follows = has_inputs or (backend.wraps and target.has_cuda_weights())
+            return replace(runner, backend=backend.for_cuda()) if follows else runner
 
-        return replace(self, executors=tuple(map(placed, self.executors)))
+        return replace(self, runners=tuple(map(placed, self.runners)))
 
-    def single(self, command: str) -> Executor:
-        if len(self.executors) > 1:
-            names = ", ".join(each.label for each in self.executors)
+    def single(self, command: str) -> Runner:
+        if len(self.runners) > 1:
+            names = ", ".join(each.label for each in self.runners)
             raise NumericsError(f"{command} takes one backend, and has {names}. Name one.")
-        return self.executors[0]
+        return self.runners[0]
 
     def start(self, target: str | None = None) -> None:
         """Start the workers, so that they import torch while `target` loads."""
-        for executor in self.executors:
-            executor.warm()
+        for runner in self.runners:
+            runner.warm()
         if target:
             self.progress(f"loading {target}")
 
     def for_case(self, case: str, sink: Sink | None) -> "Request":
-        """The request with executors that know the case if they replay, and else record into `sink`."""
-        return replace(self, executors=tuple(case_executor(each, case, sink) for each in self.executors))
+        """The request with runners that know the case if they replay, and else record into `sink`."""
+        return replace(self, runners=tuple(case_runner(each, case, sink) for each in self.runners))
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -176,8 +213,8 @@ class Request:
             with explaining_memory(), contained(self.seed), wide_on_gpu(self.device == "cuda"):
                 yield
         finally:
-            for executor in self.executors:
-                executor.release()
+            for runner in self.runners:
+                runner.release()
 
 
 def _kind_of(device: object) -> str | None:
@@ -195,7 +232,7 @@ def _candidates(given: Iterable[Any], build: Callable[..., Any] | str | None) ->
         if isinstance(each, str | os.PathLike):
             found.append(find_candidate(os.fspath(each)))
         elif callable(each):
-            found.append(Built(each))
+            found.append(GivenCallable(each))
         else:
             raise NumericsError(f"a candidate is a callable, a path or a name, not a {type(each).__name__}.")
     return found

@@ -20,7 +20,7 @@ from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics.model.capture.copier import Copier
 from numerics.model.inputs.sample_files import read_samples
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 _CONSTANTS = bool, int, float, str, type(None), type, torch.dtype, torch.device
 
@@ -36,7 +36,13 @@ class Family:
 
 
 class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
-    def __init__(self, samples: Iterable[Sample]) -> None:
+    """Calls in order, in families."""
+
+    def __init__(
+        self, samples: Iterable[Sample], targets: Sequence[Target] = (), by_shape: bool = False
+    ) -> None:
+        """`targets` has a model for each sample, if they differ. With `by_shape`, a family has one shape."""
+        self.targets = targets
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._rows: list[tuple[range, list[Any], Any]] = []
         self.shapes: list[tuple[tuple[int, ...], ...]] = []
@@ -54,7 +60,9 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
             self.can_travel &= can_travel(sample)
             kinds = [(each.dtype, each.dim(), each.is_contiguous()) for each in sample.tensors]
             constants = [each if isinstance(each, _CONSTANTS) else id(each) for each in others]
-            self.families.append(known.setdefault(repr((layout, constants, kinds)), Family(index)))
+            self.families.append(
+                known.setdefault(repr((layout, constants, kinds, by_shape and sample.shapes)), Family(index))
+            )
             self._widen(self.families[-1], index)
         if not self._rows:
             raise NumericsError("there are no samples. Give at least one.")
@@ -100,7 +108,7 @@ def can_travel(sample: Sample) -> bool:
     return not (overlap(sample.tensors) or any(callable(e) and not isinstance(e, type) for e in leaves))
 
 
-def given_samples(given: Any, call: Call, target: str, seed: int) -> Iterator[Sample]:
+def given_samples(given: Any, call: Target, target: str, seed: int) -> Iterator[Sample]:
     """The samples that a caller means: a path, `file.py:fn`, an iterable, or a function that gives one."""
     if isinstance(given, str | os.PathLike):
         yield from read_samples(os.fspath(given), call, target, seed)
@@ -112,6 +120,6 @@ def given_samples(given: Any, call: Call, target: str, seed: int) -> Iterator[Sa
         )
     for index, each in enumerate(given):
         try:
-            yield Call.checked(call.model, each).sample
+            yield Target.checked(call.model, each).sample
         except TargetError as error:
             raise TargetError(f"sample {index}: {error}") from None

@@ -17,27 +17,27 @@ from numerics.model.exported_files import read_exported
 from numerics.model.inputs.input_files import with_inputs
 from numerics.model.program.state import seeded
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 _FORMS = "file.py:factory, package.module:factory, model.pt2, model.onnx or hf:NAME"
 
 
-def load_target(spec: str, seed: int = 0, inputs: Path | None = None) -> Call:
+def load_target(spec: str, seed: int = 0, inputs: Path | None = None) -> Target:
     """Build the target under `seed`. The file `inputs` replaces its own inputs."""
     with _seeding(seed):
         if spec.startswith("hf:"):
             from numerics.model.huggingface import load_pretrained
 
-            call = load_pretrained(spec.removeprefix("hf:"))
+            target = load_pretrained(spec.removeprefix("hf:"))
         elif spec.lower().endswith(".pt2"):
-            call = _load_exported(Path(spec), has_inputs=inputs is not None)
+            target = _load_exported(Path(spec), has_inputs=inputs is not None)
         elif is_onnx(spec):
-            call = Call.checked(read_onnx(spec))
+            target = Target.checked(read_onnx(spec))
         elif ":" in spec:
-            call = _call_factory(spec, {})
+            target = _call_factory(spec, {})
         else:
             raise TargetError(f'"{spec}" is not a target. Write one of: {_FORMS}.')
-    return with_inputs(call, inputs, replace_all=spec.startswith("hf:")) if inputs else call
+    return with_inputs(target, inputs, replace_all=spec.startswith("hf:")) if inputs else target
 
 
 def is_onnx(spec: object) -> bool:
@@ -57,12 +57,17 @@ def read_onnx(path: str | os.PathLike[str]) -> SavedGraph:
     return OnnxTarget.read(Path(path), os.fspath(path))
 
 
-def given_call(model: Any, args: Any = (), kwargs: Any = None) -> Call:
-    """What a Python caller means. The model may be the path of an ONNX file."""
-    return Call.checked(read_onnx(model) if is_onnx(model) else model, args, kwargs)
+def given_target(model: Any, args: Any = (), kwargs: Any = None, seed: int = 0) -> Target:
+    """What a Python caller means. The model may be any target that the command takes."""
+    if not isinstance(model, str | os.PathLike):
+        return Target.checked(model, args, kwargs)
+    loaded = load_target(os.fspath(model), seed)
+    if isinstance(args, tuple | list) and not args and not kwargs:
+        return loaded
+    return replace(loaded, sample=Target.checked(loaded.model, args, kwargs).sample, others=())
 
 
-def load_varied(spec: str, keywords: Mapping[str, Any], seed: int = 0) -> Call:
+def load_varied(spec: str, keywords: Mapping[str, Any], seed: int = 0) -> Target:
     """Build a factory's target under `seed`, with `keywords` passed to the factory."""
     if spec.startswith("hf:") or spec.lower().endswith(".pt2") or ":" not in spec:
         raise TargetError(
@@ -93,7 +98,7 @@ def _check_keywords(spec: str, factory: Any, keywords: Mapping[str, Any]) -> Non
         raise TargetError(f"{spec}: {problem}")
 
 
-def _call_factory(spec: str, keywords: Mapping[str, Any]) -> Call:
+def _call_factory(spec: str, keywords: Mapping[str, Any]) -> Target:
     factory = load_attribute(spec)
     wanted = "It must be a function that returns (model, args) or (model, args, kwargs)."
     if isinstance(factory, torch.nn.Module) or not callable(factory):
@@ -109,13 +114,13 @@ def _call_factory(spec: str, keywords: Mapping[str, Any]) -> Call:
         raise TargetError(f"{spec} returned a {type(made).__name__}{size}. {wanted}")
     try:
         code = getattr(inspect.unwrap(factory), "__code__", None)
-        return replace(Call.checked(*made), origin=code and (code.co_filename, code.co_firstlineno))
+        return replace(Target.checked(*made), origin=code and (code.co_filename, code.co_firstlineno))
     except TargetError as error:
         raise TargetError(f"{spec}: {error}") from None
 
 
-def _load_exported(path: Path, has_inputs: bool) -> Call:
+def _load_exported(path: Path, has_inputs: bool) -> Target:
     exported = read_exported(path)
     if exported.example_inputs is None and not has_inputs:
         raise TargetError(f"{path} holds no example inputs. Give some with --inputs.")
-    return Call.checked(exported)
+    return Target.checked(exported)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from numerics._support.errors import summarize
+from numerics._support.errors import OpError, summarize
 from numerics._support.formats.floats import HALVES
-from numerics.comparison.check import Checked
-from numerics.comparison.one_call import check_backend
-from numerics.comparison.reference import Subject
-from numerics.comparison.tally import Judged
+from numerics.comparison.check import CheckedCall, check_reference
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.deploy.deploying import with_deployment
-from numerics.diagnosis.deploy.repro import NOT_WRITTEN, write_repro
+from numerics.diagnosis.deploy.repro import write_repro
 from numerics.diagnosis.locate import boundaries
 from numerics.diagnosis.locate.culprits import partly_confirmed, suspected
 from numerics.diagnosis.locate.node_names import with_node_names
@@ -20,19 +19,19 @@ from numerics.diagnosis.locate.scan import Scan, Scanner
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Limits
-from numerics.diagnosis.search.mending import Mended, fix_for_all, mended
+from numerics.diagnosis.search.mending import SearchResult, find_fix, fix_for_all
+from numerics.diagnosis.search.op_knobs import OpKnobs
 from numerics.diagnosis.search.other_samples import OtherSamples
 from numerics.diagnosis.search.plans import Plan
-from numerics.diagnosis.search.rehearsal import Rehearsed
 from numerics.diagnosis.search.search import Search
-from numerics.diagnosis.search.trials import Trials
+from numerics.diagnosis.search.warm_up import EarlierCalls
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.judge import gate_error
 from numerics.reference.judge.records import FAIL
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.observations import ObservationError
 
-Telling = Callable[[Diagnosis], None]
+Listener = Callable[[Diagnosis], None]
 """Hears of a diagnosis whenever more of it is known."""
 _LOST_WEIGHTS = (
     "the file may hold constants that were folded and then rounded, which the target cannot give back. "
@@ -42,18 +41,18 @@ _LOST_WEIGHTS = (
 
 def diagnose_graph(
     blank: Diagnosis,
-    subject: Subject,
-    named: Executor,
-    checked: Checked,
+    reference: Reference,
+    named: Runner,
+    checked: CheckedCall,
     verify: Verifier,
     limits: Limits,
     repro: Path | None,
-    tell: Telling = lambda _: None,
+    tell: Listener = lambda _: None,
 ) -> Diagnosis:
     # Of a device's choices, the one that fails is diagnosed. The fix must then pass under all of them.
-    result, executor = checked.result, checked.executor
-    unmended = subject.prepared_for(named)[1]
-    scan, notes = _scan(subject, unmended, executor, limits, result.relative_l2)
+    result, runner = checked.result, checked.runner
+    unmended = reference.prepared_for(named).expectation
+    scan, notes = _scan(reference, unmended, runner, limits, result.relative_l2)
     notes += boundaries.declared_narrowings(result.details)
     diagnosis = replace(blank, culprits=suspected(scan.suspects), steps=tuple(scan.steps))
     program = unmended.program
@@ -62,13 +61,13 @@ def diagnose_graph(
         tell(with_node_names(so_far, program))
 
     show(diagnosis)
-    search = _search(scan, Trials(subject, named, limits.allowance(program)), limits, Plan(), executor)
+    search = _search(scan, OpKnobs(reference, named, limits.budget(program)), limits, Plan(), runner)
 
-    def join(other: Subject, last: Search, plan: Plan) -> Search | None:
-        plain = Executor(**named.settings())
-        scan = _scan(other, other.prepared_for(plain)[1], executor, limits, 0.0)[0]
-        trials = functools.partial(Trials, other, plain, last.trials.allowance, last.trials)
-        wider = _search(scan, trials(), limits, plan, executor)
+    def join(other: Reference, last: Search, plan: Plan) -> Search | None:
+        plain = named.plain()
+        scan = _scan(other, other.prepared_for(plain).expectation, runner, limits, 0.0)[0]
+        trials = functools.partial(OpKnobs, other, plain, last.trials.budget, last.trials)
+        wider = _search(scan, trials(), limits, plan, runner)
         if wider.trials(plan).passed:  # A short cut hides it.
             wider = replace(wider, trials=trials())
         return None if wider.trials(plan).passed else wider
@@ -76,14 +75,14 @@ def diagnose_graph(
     def confirmed(culprits: Sequence[Culprit]) -> None:
         show(replace(diagnosis, culprits=tuple(culprits)))
 
-    def checked_once(so_far: Mended, fix: Fix) -> None:
+    def checked_once(so_far: SearchResult, fix: Fix) -> None:
         show(replace(diagnosis, culprits=so_far.culprits, fix=fix))
 
     others = OtherSamples(verify)
-    found, fix, fixed, plan = mended(search, others, confirmed), None, None, Plan()
-    if found is None and search.trials.sketches:
-        search = Search(program, scan, Trials(subject, named, search.trials.allowance))
-        found = mended(search, others, confirmed)
+    found, fix, fixed, plan = find_fix(search, others, confirmed), None, None, Plan()
+    if found is None and search.trials.edits_traced_graph:
+        search = Search(program, scan, OpKnobs(reference, named, search.trials.budget))
+        found = find_fix(search, others, confirmed)
     if found is None:
         culprits = partly_confirmed(search, result.relative_l2)
         notes.append(f"no fix was found: it still fails with every op in {search.wide}, or in eager PyTorch.")
@@ -91,10 +90,10 @@ def diagnose_graph(
     else:
         settled = fix_for_all(found, search, verify, others, join, checked_once)
         culprits, fix, plan = list(settled.found.culprits), settled.fix, settled.found.plan
-        notes, fixed = [*notes, *settled.notes], settled.executor if fix.verified else None
+        notes, fixed = [*notes, *settled.notes], settled.runner if fix.verified else None
     diagnosis = replace(diagnosis, culprits=tuple(culprits), fix=fix, notes=tuple(notes))
     show(diagnosis)
-    diagnosis = with_deployment(diagnosis, plan, subject, executor, fixed, limits.memory)
+    diagnosis = with_deployment(diagnosis, plan, reference, runner, fixed, limits.memory)
     notes = list(diagnosis.notes)
     if repro and program.file:
         from numerics.diagnosis.onnx.repro import write_graph
@@ -103,49 +102,53 @@ def diagnose_graph(
         diagnosis = replace(diagnosis, repro=str(repro))
     elif repro:
         problem = write_repro(repro, culprits, search)
-        notes += [f"{NOT_WRITTEN}{problem}."] if problem else []
-        diagnosis = replace(diagnosis, repro=None if problem else str(repro))
+        diagnosis = replace(diagnosis, repro=None if problem else str(repro), no_repro=problem)
     return with_node_names(replace(diagnosis, notes=tuple(notes)), program)
 
 
-def diagnose_rehearsed(
-    blank: Diagnosis, judged: Judged, subject: Subject, verify: Verifier, limits: Limits, tell: Telling
+def diagnose_after_earlier_calls(
+    blank: Diagnosis,
+    judged: RunnerResult,
+    reference: Reference,
+    verify: Verifier,
+    limits: Limits,
+    tell: Listener,
 ) -> Diagnosis:
     """The call passes when the graph is built for it alone."""
-    turns, turn = verify.turns, judged.turn
-    program = subject.prepared_for(judged.executor)[0].program
-    before = [turns.call.sample] if turn.index != 0 else []
-    before += [turns.samples[turn.index - 1]] if turns.samples and turn.index and turn.index > 1 else []
-    before = [each for each in before if subject.serves or each.shapes == turn.sample.shapes]
-    for earlier in ([], before) if subject.serves else (before,):
-        executor = Rehearsed.of(judged.executor, program, subject.serves, earlier)
-        if (checked := check_backend(subject, executor, blank.case)).result.verdict == FAIL:
-            found = diagnose_graph(blank, subject, executor, checked, verify, limits, None, tell)
+    calls, call = verify.calls, judged.call
+    program = reference.prepared_for(judged.runner).rewritten.program
+    before = [calls.target.sample] if call.index != 0 else []
+    before += [calls.samples[call.index - 1]] if calls.samples and call.index and call.index > 1 else []
+    before = [each for each in before if reference.serves or each.shapes == call.sample.shapes]
+    for earlier in ([], before) if reference.serves else (before,):
+        runner = replace(judged.runner, warm_up=EarlierCalls(program, reference.serves, earlier))
+        if (checked := check_reference(reference, runner, blank.case)).result.verdict == FAIL:
+            found = diagnose_graph(blank, reference, runner, checked, verify, limits, None, tell)
             when = "after earlier calls" if earlier else "with dynamic shapes, in a build for all the sizes"
             note = f"the fault shows only {when}. Built for this call alone, it passes."
             return replace(found, notes=(note, *found.notes))
     return replace(blank, notes=("the fault did not show again, so it comes and goes, or needs a long run.",))
 
 
-def _search(scan: Scan, trials: Trials, limits: Limits, start: Plan, failing: Executor) -> Search:
-    trials.hasten(limits.memory, any(each.wrong for each in scan.suspects), failing.backend)
+def _search(scan: Scan, trials: OpKnobs, limits: Limits, start: Plan, failing: Runner) -> Search:
+    trials.enable_shortcuts(limits.memory, any(each.wrong for each in scan.suspects), failing.backend)
     return Search(trials.unmended.program, scan, trials, start)
 
 
 def _scan(
-    subject: Subject, expectation: Expectation, executor: Executor, limits: Limits, seen: float
+    reference: Reference, expectation: Expectation, runner: Runner, limits: Limits, seen: float
 ) -> tuple[Scan, list[str]]:
     def scanner() -> Scanner:
-        return Scanner(expectation.program, subject, executor.policy)
+        return Scanner(expectation.program, reference, runner.policy)
 
     first = scanner()
     try:
-        scan = first.on(executor, expectation.sample, limits.memory)
+        scan = first.on(runner, expectation.sample, limits.memory)
     except ObservationError as error:
         scan = scanner().without_backend()
         scan.suspects += [each for each in first.scan.suspects if each.wrong]
         return scan, [f"{error}."]
-    except (RuntimeError, IndexError) as error:
+    except OpError as error:
         return first.scan, [f"the graph could not be followed to its end: {summarize(error, 160)}."]
     if scan.outputs is not None and gate_error(expectation, scan.outputs)[0] < seen / 10:
         return scan, ["the fault vanished when intermediate values were exposed, so the graph was bisected."]

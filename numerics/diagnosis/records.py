@@ -1,12 +1,14 @@
 """The frozen records of a diagnosis."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numerics.reference.judge.records import Result
 
 
 @dataclass(frozen=True)
 class Culprit:
+    """An op at which error enters, and why."""
+
     op: str
     module: str
     file: str | None
@@ -27,6 +29,8 @@ class Culprit:
 
 @dataclass(frozen=True)
 class FixedOp:
+    """An op that a fix changes."""
+
     op: str
     module: str
     file: str | None
@@ -80,6 +84,8 @@ class AsPatched:
 
 @dataclass(frozen=True)
 class Fix:
+    """The smallest change that was found, and how the model does with it."""
+
     ops: tuple[FixedOp, ...]
     modules: tuple[str, ...]
     """Modules whose own code is captured in the wider dtype, because it branches on the dtype."""
@@ -105,6 +111,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class TokenChange:
+    """The first token that differs from the truth's."""
+
     step: int
     row: int
     actual: int | None
@@ -123,6 +131,8 @@ class Drift:
 
 @dataclass(frozen=True)
 class Progression:
+    """The error at each step, before and after the fix."""
+
     of: str
     """What a step is."""
     before: Drift
@@ -163,14 +173,21 @@ class Diagnosis:
     steps: tuple[Step, ...] = ()
     repro: str | None = None
     """The script that was written, and seen to show the fault."""
+    no_repro: str | None = field(default=None, kw_only=True)
+    """Why none was, though one was asked for."""
     stage: str | None = None
     """Where only `torch.compile` of the user's own code is wrong, the stage that brings the fault in."""
     avoided_by: str | None = None
     """The same runtime with settings under which every call passes, written as `--backend` takes it."""
     written: tuple[str, ...] = ()
     """The files of the fix."""
+    no_fix_file: str | None = field(default=None, kw_only=True)
+    """Why the fix that was asked for as a file could not be written."""
     loss_scale: float | None = field(default=None, kw_only=True)
     """Where gradients underflow, a factor for the loss under which they were seen to pass."""
     progression: Progression | None = None
     interrupted: bool = False
     """Whether it was stopped, and holds only what had been found."""
+
+    def noting(self, *notes: str) -> "Diagnosis":
+        return replace(self, notes=(*self.notes, *notes))

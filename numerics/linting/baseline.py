@@ -38,14 +38,14 @@ class Fingerprints:
         self._names: dict[str, str] = {}
         linecache.checkcache()
 
-    def next(self, finding: Finding, subject: str, from_source: bool) -> str:
+    def next(self, finding: Finding, reference: str, from_source: bool) -> str:
         """The text of the line counts only `from_source`: a saved graph may outlive its source."""
         if finding.target not in self._names:
             self._names[finding.target] = stable_name(finding.target)
         has_line = from_source and finding.file and finding.line
         line = linecache.getline(str(finding.file), finding.line or 0) if has_line else ""
         where = self._names[finding.target], None if finding.introduced_by == MODEL else finding.backend
-        what = finding.rule, finding.source_op or finding.op, finding.dtype, finding.module, subject
+        what = finding.rule, finding.source_op or finding.op, finding.dtype, finding.module, reference
         facts = json.dumps([*where, *what, "".join(line.partition("#")[0].split())])
         self._seen[facts] += 1
         return hashlib.sha256(f"{facts}{self._seen[facts]}".encode()).hexdigest()[:20]
@@ -53,6 +53,8 @@ class Fingerprints:
 
 @dataclass(frozen=True)
 class AcceptedFindings:
+    """The contents of a lint baseline."""
+
     entries: dict[str, tuple[str, str]]
     """The target and the severity of each fingerprint."""
 

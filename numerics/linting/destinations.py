@@ -14,6 +14,8 @@ _NOWHERE = Facts(compiles=False)
 
 @dataclass(frozen=True)
 class Destination:
+    """A backend, as the lint rules see it."""
+
     backend: str | None = None
     facts: Facts = _NOWHERE
     device: Policy | None = None

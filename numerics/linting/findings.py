@@ -18,7 +18,7 @@ class Found:
     """A finding, with what it takes to tell it from others."""
 
     finding: Finding
-    subject: str
+    reference: str
     """The weight that it is about, if any."""
     nodes: frozenset[str]
     """The nodes of the model that it involves."""
@@ -73,7 +73,7 @@ def brought_in(lowering: list[Found], model: list[Found]) -> list[Found]:
     known = {
         (each.finding.rule, mark, severity)
         for each in model
-        for mark in (*each.nodes, each.subject or None)
+        for mark in (*each.nodes, each.reference or None)
         if mark
         for severity in {each.finding.severity, WARNING}
     }
@@ -81,7 +81,7 @@ def brought_in(lowering: list[Found], model: list[Found]) -> list[Found]:
     new = []
     for each in lowering:
         finding = each.finding
-        if not any((finding.rule, mark, finding.severity) in known for mark in (*each.nodes, each.subject)):
+        if not any((finding.rule, mark, finding.severity) in known for mark in (*each.nodes, each.reference)):
             # Where the lowering lost the node's origin, it may well be the model's finding again.
             is_unclear = finding.source_op is None and finding.module is None and counts[finding.rule]
             new.append(replace(each, finding=replace(finding, introduced_by=None)) if is_unclear else each)

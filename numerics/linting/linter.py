@@ -30,7 +30,7 @@ from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.suppressions import Suppression
 
 if TYPE_CHECKING:
-    from numerics.model.target import Call
+    from numerics.model.target import Target
 
 
 def lint(
@@ -106,7 +106,7 @@ class Linter:
             else:
                 self.add_model(self.load(target, inputs), target)
 
-    def load(self, target: str, inputs: Path | None) -> "Call":
+    def load(self, target: str, inputs: Path | None) -> "Target":
         self._progress("importing torch")
         from numerics.comparison.targets import load_target
 
@@ -137,7 +137,7 @@ class Linter:
                 )
         self._keep(target, found, from_source=False)
 
-    def add_model(self, call: "Call", target: str) -> None:
+    def add_model(self, call: "Target", target: str) -> None:
         from numerics.linting.lowering import lowered
         from numerics.linting.model_graphs import ModelGraphs
         from numerics.model.capture.capture import CaptureError
@@ -167,7 +167,7 @@ class Linter:
                     continue
                 self._progress(f"lowering {target} for {backend}")
                 if (program, form) not in lowerings:
-                    sample = program.feed(model.source.call.sample)
+                    sample = program.feed(model.source.target.sample)
                     lowerings[program, form] = lowered(program, sample, form, self.seed, self._timeout)
                 if isinstance(graph := lowerings[program, form], str):
                     self._unchecked.append(Unchecked(target, backend, None, f"the lowering failed: {graph}"))
@@ -195,9 +195,9 @@ class Linter:
             shared = finding.introduced_by in (MODEL, None)
             key = (finding.rule, finding.node, finding.message, each.ordinal) if shared else id(each)
             if key not in kept or _weight(finding) > _weight(kept[key][0]):
-                kept[key] = finding, each.subject
-        for finding, subject in kept.values():
-            fingerprint = self._fingerprints.next(finding, subject, from_source)
+                kept[key] = finding, each.reference
+        for finding, reference in kept.values():
+            fingerprint = self._fingerprints.next(finding, reference, from_source)
             self._findings.append(replace(finding, fingerprint=fingerprint))
 
     def report(self, accept_all: bool = False) -> LintReport:

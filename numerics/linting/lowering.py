@@ -12,9 +12,10 @@ from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
 from numerics.model.runs import Stopped
-from numerics.runners.backends.base import Job, Options, is_importable
+from numerics.runners.backends.base import Job, is_importable
 from numerics.runners.backends.mlir_lowering import lower
 from numerics.runners.backends.onnx_export import export_onnx
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.sessions.isolated import Remote, warm
 from numerics.runners.sessions.stages import answer
 
@@ -46,7 +47,7 @@ def lowered(program: Program, sample: Sample, form: str, seed: int, timeout: flo
         extra = "onnx" if form == "onnx" else "cpu-backends"
         return f'{", ".join(missing)} not installed; pip install "torch-numerics[{extra}]"'
     places: list[Place] = []
-    job = Job(_tagged(program, places), sample, Options(seed=seed))
+    job = Job(_tagged(program, places), sample, RuntimeFlags(seed=seed))
     with Remote(_WORKER, job, timeout) as remote:
         graph: Graph | Stopped = remote.call(answer, job, functools.partial(_lower, form), None)
         remote.worker.forget()

@@ -14,22 +14,22 @@ from numerics.linting.view import Graph
 from numerics.model.capture.capture import CaptureError
 from numerics.model.program.program import Program
 from numerics.model.source import Source, open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 
 
-def call_of(model: Any, args: Any, kwargs: Any) -> Call:
+def call_of(model: Any, args: Any, kwargs: Any) -> Target:
     """A TorchScript graph cannot be called, and the linter does not need to."""
     if isinstance(model, torch.Graph):
-        return replace(Call.checked(torch.nn.Identity(), args, kwargs), model=model)
-    return Call.checked(model, args, kwargs)
+        return replace(Target.checked(torch.nn.Identity(), args, kwargs), model=model)
+    return Target.checked(model, args, kwargs)
 
 
 class ModelGraphs:
     """Captures the model once, and again only where a backend has `apply` rules of its own."""
 
-    def __init__(self, call: Call, dtype: str | None, policy: Policy, seed: int) -> None:
-        self._call, self._dtype, self._policy, self._seed = call, dtype, policy, seed
+    def __init__(self, target: Target, dtype: str | None, policy: Policy, seed: int) -> None:
+        self._call, self._dtype, self._policy, self._seed = target, dtype, policy, seed
         self._graphs: dict[Program | None, Graph] = {}
         self._programs: dict[str | None, Program] = {}
         self.rejection: str | None = None
@@ -50,15 +50,17 @@ class ModelGraphs:
         return self._programs[backend]
 
     def graph(self, backend: str | None) -> Graph:
-        call, model = self._call, self._call.model
+        target, model = self._call, self._call.model
         # An exported program is read as it is where it can be, which keeps the bounds of its dynamic sizes.
         as_it_is = isinstance(model, ExportedProgram) and not (self._dtype or self._policy.has("apply"))
         key = None if as_it_is or is_script(model) else self.program(backend)
         if key not in self._graphs:
             if key is not None:
-                self._graphs[key] = read_program(key, key.feed(self.source.call.sample), self.source.original)
+                self._graphs[key] = read_program(
+                    key, key.feed(self.source.target.sample), self.source.original
+                )
             elif as_it_is:
-                self._graphs[key] = read_exported(model, (call.sample.args, call.sample.kwargs))
+                self._graphs[key] = read_exported(model, (target.sample.args, target.sample.kwargs))
             else:
-                self._graphs[key] = read_script(model, call.sample.args, call.sample.kwargs, self._dtype)
+                self._graphs[key] = read_script(model, target.sample.args, target.sample.kwargs, self._dtype)
         return self._graphs[key]

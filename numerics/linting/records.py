@@ -59,6 +59,8 @@ class Linted:
 
 @dataclass(frozen=True)
 class UnusedSuppression:
+    """A suppression that matched no finding."""
+
     rule: str
     message: str
     file: str | None = None
@@ -67,6 +69,8 @@ class UnusedSuppression:
 
 @dataclass(frozen=True)
 class LintReport:
+    """What `lint` found."""
+
     verdict: str
     """`fail` with an error among `findings`, else `inconclusive` if a graph or op was not understood."""
     policy: str

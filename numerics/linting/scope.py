@@ -53,6 +53,8 @@ def each_op_once(hits: Iterable[Hit]) -> Iterator[Hit]:
 
 
 class Scope:
+    """One graph under one policy, with the questions that rules ask of it."""
+
     def __init__(
         self, graph: Graph, policy: Policy, destination: Destination, model: "Scope | None" = None
     ) -> None:

@@ -50,6 +50,8 @@ NOWHERE = Place()
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """One op, input or constant of a linted graph."""
+
     name: str
     op: str
     """As the graph spells it."""
@@ -104,6 +106,8 @@ _fields_of = operator.attrgetter(*(each.name for each in fields(Node)))
 
 @dataclass(frozen=True)
 class Graph:
+    """The nodes that one reader made of a model."""
+
     reader: str
     nodes: list[Node]
     """Each after its inputs. Branches, loop bodies and functions are inlined."""

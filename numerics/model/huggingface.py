@@ -20,7 +20,7 @@ from numerics._support.memory import available_bytes
 from numerics._support.tensors import map_tensors
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import RandomState
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 _TEXT = (
     "The committee met on Tuesday to review the budget, and agreed to repair the old bridge before winter.",
@@ -45,13 +45,13 @@ _ROOM, _BASE = 1.2, 2**30
 """A comparison needs this many times the model's bytes, and this many more."""
 
 
-def load_pretrained(name: str) -> Call:
+def load_pretrained(name: str) -> Target:
     with _loading(name) as transformers:
         model, caveats = _widest_that_fits(name)
         inputs = _inputs(transformers, name, model)
         samples = Sample((), inputs), *_others(transformers, name, model, inputs)
         first, *others = (Sample((), _as_taken_by(model, each.kwargs)) for each in samples)
-        return Call(model, first, others=tuple(others), caveats=caveats)
+        return Target(model, first, others=tuple(others), caveats=caveats)
 
 
 def _widest_that_fits(name: str) -> tuple[Any, tuple[str, ...]]:
@@ -83,23 +83,23 @@ def pretrained_model(name: str, dtype: torch.dtype | str) -> Any:
         return kind.from_pretrained(name, dtype=dtype).eval()
 
 
-def text_sample(name: str, call: Call, text: str) -> Sample:
+def text_sample(name: str, target: Target, text: str) -> Sample:
     """The call on one text, which is cut off at the longest that the model takes."""
-    if "input_ids" not in call.sample.kwargs:
+    if "input_ids" not in target.sample.kwargs:
         raise TargetError(f"hf:{name} takes no text. Give its samples as pictures or as input files.")
-    tokenizer, config = _preprocessor(name, "AutoTokenizer"), call.model.config.get_text_config()
+    tokenizer, config = _preprocessor(name, "AutoTokenizer"), target.model.config.get_text_config()
     limits = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
     longest = min((each for each in limits if each and 0 < each < 2**31), default=None)
     tokens = tokenizer(text, truncation=longest is not None, max_length=longest, return_tensors="pt")
-    kwargs = _replaced(call, tokens)
+    kwargs = _replaced(target, tokens)
     if "decoder_input_ids" in kwargs:
         kwargs["decoder_input_ids"] = kwargs["decoder_input_ids"][:1]
     return Sample((), kwargs)
 
 
-def picture_sample(name: str, call: Call, path: Path) -> Sample:
+def picture_sample(name: str, target: Target, path: Path) -> Sample:
     """The call on one picture, upright and prepared by the model's own preprocessor."""
-    if "pixel_values" not in call.sample.kwargs:
+    if "pixel_values" not in target.sample.kwargs:
         raise TargetError(f"hf:{name} takes no pictures. Give its samples as text or as input files.")
     processor = _preprocessor(name, "AutoImageProcessor")
     from PIL import Image, ImageOps
@@ -109,17 +109,17 @@ def picture_sample(name: str, call: Call, path: Path) -> Sample:
             picture = ImageOps.exif_transpose(stored)
             if picture.mode.startswith("I;16"):  # Converting would clip it at 255.
                 picture = picture.point(lambda level: level / 257)
-            picture = picture.convert("L" if call.sample.kwargs["pixel_values"].shape[1] == 1 else "RGB")
-        return Sample((), _replaced(call, processor(images=picture, return_tensors="pt")))
+            picture = picture.convert("L" if target.sample.kwargs["pixel_values"].shape[1] == 1 else "RGB")
+        return Sample((), _replaced(target, processor(images=picture, return_tensors="pt")))
     except Exception as error:
         raise TargetError(
             f"{path} cannot be read as a picture: {summarize(error, 160)}. Save it again, or remove it."
         ) from error
 
 
-def _replaced(call: Call, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _replaced(target: Target, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return _as_taken_by(
-        call.model, {key: inputs.get(key, value) for key, value in call.sample.kwargs.items()}
+        target.model, {key: inputs.get(key, value) for key, value in target.sample.kwargs.items()}
     )
 
 

@@ -9,7 +9,7 @@ from numerics.model.quantised.records import Audit
 
 
 @dataclass(frozen=True)
-class Ran:
+class Run:
     """What one call gave."""
 
     outputs: tuple[Any, ...]
@@ -48,6 +48,7 @@ class Ran:
         """The details, with the facts that reports and recordings list among them."""
         facts: dict[str, Any] = {"changed_inputs": self.changed_inputs, "unmodelled": self.unmodelled}
         facts["side_effects"] = self.side_effects
+        facts["kernel_faults"] = [fault.op.node for fault in self.audit.kernel_faults] if self.audit else ()
         return {**self.details, **{key: list(value) for key, value in facts.items() if value}}
 
 
@@ -63,4 +64,7 @@ class Stopped:
     """Whether the backend would have left the whole program to PyTorch."""
     spoils_device: bool = False
     """Whether the GPU's context is lost to its process."""
+    lacks_backward: bool = False
+    is_unfaithful: bool = False
+    """Whether the candidate's own graph cannot make a call that its model makes."""
     compiles: int = 0

@@ -29,7 +29,7 @@ from numerics.model.casts.kept_ops import is_cast, keep_ops
 from numerics.model.program.nodes import NodeInfo, float_dtypes, is_op, site_of
 from numerics.model.program.program import Program
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.policy.rules import Origin, Rule, Site
 
@@ -51,6 +51,8 @@ class Applied:
 
 @dataclass(frozen=True)
 class Rewritten:
+    """A program after a policy's `apply` rules."""
+
     program: Program
     applied: tuple[Applied, ...] = ()
     changed: Mapping[fx.Node, str] = field(default_factory=dict)
@@ -62,19 +64,26 @@ class Rewritten:
 class Source:
     """The programs of one model, each captured once. `open_source` makes it."""
 
+    is_saved_graph = False
+    """Whether the model is a graph already. It then has no code to run and no state, and takes any call."""
+
     def __init__(
         self,
-        call: Call,
+        target: Target,
         precision: Precision,
         seed: int,
         eager: EagerRun | None,
         rejection: str | None = None,
     ) -> None:
-        self.call, self._precision, self.seed, self.eager = call.ordered(), precision, seed, eager
-        self._captured, self.rejection = self.call, rejection
+        self.target, self._precision, self.seed, self.eager = target.ordered(), precision, seed, eager
+        self._captured, self.rejection = self.target, rejection
         """Why torch.export refused the model, whose programs are then traced from one run."""
         self.regions: list[OwnRegion] = []
         """The autocast regions in the model's own code."""
+        self._rewritten: dict[tuple[int, str | None], tuple[Policy, Rewritten]] = {}
+        self._open(precision)
+
+    def _open(self, precision: Precision) -> None:
         self.original = self._capture(AS_IS)
         """The model before any cast, and with autocast lifted."""
         self._cast = None if _is_all(self.original, precision.dtype) else precision.dtype
@@ -82,7 +91,10 @@ class Source:
         self.narrowed = self._keeping({}, None)
         """The model at the precision that was asked for."""
         self.dtype = self.narrowed.dtype
-        self._rewritten: dict[tuple[int, str | None], tuple[Policy, Rewritten]] = {}
+
+    def is_quantised_as_given(self, program: Program) -> bool:
+        """Whether the program is a quantised graph that runs unchanged, and so can be audited."""
+        return False
 
     def _capture(self, precision: Precision, prepare: Preparation | None = None) -> Program:
         share = self.eager is None or self.eager.only_reads
@@ -127,12 +139,12 @@ class Source:
 
     def with_open_sizes(self, varying: tuple[tuple[int, ...], ...]) -> "Source":
         """The model exported again, with these dimensions of its inputs left open."""
-        return Source(replace(self.call, varying=varying), self._precision, self.seed, self.eager)
+        return Source(replace(self.target, varying=varying), self._precision, self.seed, self.eager)
 
-    def at(self, call: Call, eager: EagerRun | None) -> "Source":
+    def at(self, target: Target, eager: EagerRun | None) -> "Source":
         """The same programs for another call, for which they may or may not hold."""
         other = copy.copy(self)
-        other.call, other.eager = call.ordered(), eager
+        other.target, other.eager = target.ordered(), eager
         return other
 
     def modules(self) -> set[str]:
@@ -185,7 +197,7 @@ class Source:
 
 
 def open_source(
-    call: Call,
+    target: Target,
     precision: Precision,
     seed: int,
     progress: Progress = quietly,
@@ -199,27 +211,27 @@ def open_source(
     Without `run`, it is run only to tell wrong inputs from a refusal of the exporter's. `eager` is a run
     that has been made already.
     """
-    if isinstance(call.model, SavedGraph):
+    if isinstance(target.model, SavedGraph):
         progress("reading the graph")
-        return call.model.source(call, precision, seed)
-    require_memory(_bytes_to_copy(call, precision))
-    call = replace(call, autocast=precision.autocast) if precision.autocast else call
+        return target.model.source(target, precision, seed)
+    require_memory(_bytes_to_copy(target, precision))
+    target = replace(target, autocast=precision.autocast) if precision.autocast else target
     progress("running the model")
-    eager = eager or (run_eagerly(call, seed) if run else None)
+    eager = eager or (run_eagerly(target, seed) if run else None)
     progress("capturing the graph")
     try:
-        return Source(call, precision, seed, eager)
+        return Source(target, precision, seed, eager)
     except CaptureError as error:
-        eager = eager or run_eagerly(call, seed)
-        if not may_trace or is_out_of_memory(error) or isinstance(call.model, ExportedProgram):
+        eager = eager or run_eagerly(target, seed)
+        if not may_trace or is_out_of_memory(error) or isinstance(target.model, ExportedProgram):
             raise
         rejection = summarize(error.__cause__ or error, 160)
-    return Source(call, precision, seed, eager, rejection)
+    return Source(target, precision, seed, eager, rejection)
 
 
-def _bytes_to_copy(call: Call, precision: Precision) -> int:
+def _bytes_to_copy(target: Target, precision: Precision) -> int:
     """The least that is needed: a copy of the inputs, and a cast of them to half the size."""
-    leaves = (leaf for _, leaf in named_leaves(call.sample))
+    leaves = (leaf for _, leaf in named_leaves(target.sample))
     inputs = sum(each.nbytes for each in leaves if isinstance(each, Tensor) and each.layout == torch.strided)
     return inputs + (inputs // 2 if precision.dtype else 0)
 

@@ -27,7 +27,9 @@ Carried = tuple[tuple[Tensor, Tensor], ...]
 
 
 @dataclass(frozen=True)
-class Call:
+class Target:
+    """The model as it should be, with one sample and how it is called."""
+
     model: Any
     sample: Sample
     origin: tuple[str, int] | None = None
@@ -54,7 +56,7 @@ class Call:
     """What a verdict on it must warn of, about how it was loaded."""
 
     @classmethod
-    def checked(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Call":
+    def checked(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Target":
         if isinstance(model, SavedGraph):
             return cls(model, _graph_sample(model, args, kwargs))
         if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
@@ -85,13 +87,13 @@ class Call:
             defaults_to_cuda=torch.get_default_device().type == "cuda",
         )
 
-    def completed(self, seed: int) -> "Call":
+    def completed(self, seed: int) -> "Target":
         """With made-up inputs, if it is that of a file for which none were given."""
         if isinstance(self.model, SavedGraph) and self.model.input_names and not self.sample.args:
             return replace(self, sample=self.model.made_up(seed), is_made_up=True)
         return self
 
-    def runnable(self, device: torch.device = CPU) -> "Call":
+    def runnable(self, device: torch.device = CPU) -> "Target":
         if not isinstance(model := self.model, ExportedProgram):
             return self
         model = (
@@ -143,7 +145,7 @@ class Call:
     def has_cuda_inputs(self) -> bool:
         return any(each.is_cuda for each in self._inputs())
 
-    def ordered(self) -> "Call":
+    def ordered(self) -> "Target":
         """The call with its keywords in the order in which an exported program takes them."""
         if not isinstance(self.model, ExportedProgram):
             return self

@@ -13,13 +13,13 @@ from numerics._support.formats.precision import Precision
 from numerics._support.formats.rounding import ulp
 from numerics.model.capture.capture import CaptureError
 from numerics.model.casts.kept_ops import uncast_weight
-from numerics.model.inputs.conversion import converted
+from numerics.model.inputs.tensor_files import converted
 from numerics.model.program.nodes import info
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
 from numerics.model.source import Source
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.onnx.convert import Converter
 from numerics.onnx.model import OnnxModel, torch_dtype_of
 from numerics.onnx.originals import adopt_names, find_weights
@@ -28,7 +28,7 @@ from numerics.onnx.tracing import Choice, Input, trace_model
 
 
 @dataclass
-class ShippedFile:
+class CandidateFile:
     """What all the calls of one file share."""
 
     model: OnnxModel
@@ -37,7 +37,7 @@ class ShippedFile:
     """What the file is converted to first, if anything."""
 
     def __post_init__(self) -> None:
-        original = self.target.call.model
+        original = self.target.target.model
         self._adopted = adopt_names(self.model, original) if isinstance(original, OnnxModel) else None
 
     @cached_property
@@ -49,20 +49,20 @@ class ShippedFile:
         return find_weights(self.model, (each for each in weights if isinstance(each, Tensor)))
 
 
-class ShippedSource(OnnxSource):
+class CandidateSource(OnnxSource):
     """Its programs take the target's tensors, and give the target's outputs by the target's names."""
 
     def __init__(
         self,
-        file: ShippedFile,
+        file: CandidateFile,
         sample: Sample,
         ports: Sequence[tuple[str, str | None]],
         choose: Choice,
-        like: "ShippedSource | None" = None,
+        like: "CandidateSource | None" = None,
     ) -> None:
         """`ports` has the target's name for each tensor of the sample, and the file's if it takes it."""
         self.file, self._ports, self._choose = file, ports, choose
-        super().__init__(Call(file.model, sample), file.precision, file.target.seed, like)
+        super().__init__(Target(file.model, sample), file.precision, file.target.seed, like)
         if self.narrowed is self.original:
             self.original = _with_weights(self.original, file.originals)
 
@@ -77,7 +77,7 @@ class ShippedSource(OnnxSource):
             whole = uncast_weight(name, program, self.original)
             if isinstance(own, Tensor) and own.is_floating_point():
                 weights[name] = _shaken(own, generator) if whole is None else whole
-        pairs = zip(self.call.sample.tensors, program.feed(self.call.sample).tensors, strict=True)
+        pairs = zip(self.target.sample.tensors, program.feed(self.target.sample).tensors, strict=True)
         inputs = tuple(
             given if given.is_floating_point() and fed.is_floating_point() else fed for given, fed in pairs
         )
@@ -90,7 +90,7 @@ class ShippedSource(OnnxSource):
         return Converter(self.model, self.original.dtype, self.dtype, self.file.originals)
 
     def _traced(self, model: OnnxModel) -> Program:
-        pairs = zip(self._ports, self.call.sample.tensors, strict=True)
+        pairs = zip(self._ports, self.target.sample.tensors, strict=True)
         inputs = [Input(label, self._fitted(tensor, label, port), port) for (label, port), tensor in pairs]
         return trace_model(model, inputs, self.seed, self._choose)
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from numerics.model.program.files import Filed, OnnxJob
+from numerics.model.program.files import CutError, OnnxFile, OnnxJob
 from numerics.model.program.nodes import info, origin_of
 from numerics.model.program.program import Program
 from numerics.onnx.model import OnnxModel
@@ -32,7 +32,7 @@ class Traced:
     drew: bool
     """Whether it also holds random numbers, which these inputs keep from the outputs."""
 
-    def is_same(self, other: Filed | None) -> bool:
+    def is_same(self, other: OnnxFile | None) -> bool:
         return isinstance(other, Traced) and (other.model, other.outputs) == (self.model, self.outputs)
 
     def job(self, graph: fx.Graph) -> OnnxJob:
@@ -46,7 +46,7 @@ class Traced:
         fed = [node for node in graph.find_nodes(op="placeholder") if node.users]
         given: list[fx.Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
         if inner := next((node for node in (*fed, *given) if origin_of(node).value is None), None):
-            raise RuntimeError(f"a runtime cannot show a step inside the node {origin_of(inner).outer}")
+            raise CutError(f"a runtime cannot show a step inside the node {origin_of(inner).outer}")
         inputs, outputs = (
             {str(origin_of(n).value): info(n).dtypes[0] for n in side} for side in (fed, given)
         )
@@ -100,7 +100,7 @@ def _between(
             new.type, new.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
             weights.append(new)
         else:
-            raise RuntimeError(f"the piece needs the input {name}, which it is not given")
+            raise CutError(f"the piece needs the input {name}, which it is not given")
         for node, place in value.uses():
             node.replace_input_with(place, new)
         value.name, values[name] = f"{name}_unused", new

@@ -12,7 +12,7 @@ from numerics._support.tensors import tensors_in
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import seeded
 from numerics.onnx.model import OnnxModel, torch_dtype_of
-from numerics.onnx.ops.evaluate import UnknownOp
+from numerics.onnx.ops.registry import UnknownOp
 
 _SIZES = ((2, 16), (1, 16), (1, 64), (1, 224), (1, 1024), (1, 3), (1, 1))
 """The batch size and the size of other open dimensions, in the order in which they are tried."""

@@ -17,8 +17,7 @@ from torch import Tensor
 from numerics._support.errors import TargetError, counted, unknown
 from numerics._support.files import replacing
 from numerics._support.formats.floats import FLOATS, FORMATS, name_of
-from numerics.model.inputs.conversion import converted
-from numerics.model.inputs.tensor_files import from_numpy
+from numerics.model.inputs.tensor_files import converted, from_numpy
 from numerics.model.program.nodes import NodeInfo, OnnxOrigin
 from numerics.model.program.sample import Sample
 from numerics.onnx.ops.dtypes import TORCH_DTYPES
@@ -32,6 +31,8 @@ _ONE_FILE = 2**31 - 2**27
 
 
 class OnnxModel:
+    """A parsed ONNX graph, which can be evaluated, and saved for a runtime."""
+
     def __init__(self, model: ir.Model, name: str, path: Path | None = None) -> None:
         """With no `path`, it is saved when a runtime first asks for its file."""
         self.ir, self.name, self._path = model, name, path

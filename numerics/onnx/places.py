@@ -13,6 +13,8 @@ _SOURCE_OP = re.compile(r"target=torch\.ops\.([\w.]+)")
 
 
 class ExportedFrom(NamedTuple):
+    """Where in the torch model a node came from."""
+
     module: str | None
     file: str | None
     line: int | None

@@ -12,7 +12,7 @@ from numerics.model.capture.trace import READ
 from numerics.model.program.nodes import origin_of, site_of
 from numerics.model.program.program import Program
 from numerics.model.source import Rewritten, Source, applied_rules
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.onnx.convert import Converter
 from numerics.onnx.cut import traced_of
 from numerics.onnx.model import OnnxModel
@@ -26,12 +26,23 @@ _HELD = 2
 
 
 class OnnxSource(Source):
-    def __init__(self, call: Call, precision: Precision, seed: int, like: "OnnxSource | None" = None) -> None:
+    """The programs of one ONNX model on one sample."""
+
+    is_saved_graph = True
+
+    def __init__(
+        self, target: Target, precision: Precision, seed: int, like: "OnnxSource | None" = None
+    ) -> None:
         """`like` is the source of another call, whose conversions serve this one too."""
-        self.call, self._precision, self.seed, self.rejection = call, precision, seed, None
-        self.model: OnnxModel = call.model
+        self.model: OnnxModel = target.model
         self._latest: tuple[OnnxModel, Program] | None = None
-        self.eager = EagerRun(Effects({}, {}, frozenset(), 0), self.model, True, False)
+        self._like = like
+        super().__init__(
+            target, precision, seed, EagerRun(Effects({}, {}, frozenset(), 0), self.model, True, False)
+        )
+
+    def _open(self, precision: Precision) -> None:
+        like, self._like = self._like, None
         self.original = self._first_trace()
         self.dtype = precision.dtype or self.original.dtype
         self._convert: Converter = like._convert if like else self._converter()
@@ -39,8 +50,10 @@ class OnnxSource(Source):
         if self.dtype == self.original.dtype:
             self._models[Kept()] = self.model
         self.narrowed = self.original if self.dtype == self.original.dtype else self._keeping_nodes(Kept())
-        self._rewritten, self._captured, self.regions = {}, call, []
         self._cast = None if self.narrowed is self.original else self.dtype
+
+    def is_quantised_as_given(self, program: Program) -> bool:
+        return self.model.is_quantised and program is self.narrowed and self.dtype == self.original.dtype
 
     def _first_trace(self) -> Program:
         try:
@@ -52,7 +65,7 @@ class OnnxSource(Source):
         return Converter(self.model, self.original.dtype, self.dtype)
 
     def _traced(self, model: OnnxModel) -> Program:
-        pairs = zip(model.input_names, self.call.sample.tensors, strict=True)
+        pairs = zip(model.input_names, self.target.sample.tensors, strict=True)
         return trace_model(model, [Input(name, tensor, name) for name, tensor in pairs], self.seed)
 
     def _keeping_nodes(self, kept: Kept) -> Program:
@@ -64,15 +77,15 @@ class OnnxSource(Source):
             self._latest = self._models[kept], replace(self._traced(self._models[kept]), dtype=self.dtype)
         return self._latest[1]
 
-    def at(self, call: Call, eager: EagerRun | None) -> Source:
-        if self.holds_for(call):
-            return super().at(call, self.eager)
-        return OnnxSource(call, self._precision, self.seed, self)
+    def at(self, target: Target, eager: EagerRun | None) -> Source:
+        if self.holds_for(target):
+            return super().at(target, self.eager)
+        return OnnxSource(target, self._precision, self.seed, self)
 
-    def holds_for(self, call: Call) -> bool:
+    def holds_for(self, target: Target) -> bool:
         """A trace holds for other values unless a shape or a branch depends on them."""
         programs = self.original, self.narrowed
-        return call.sample.shapes == self.call.sample.shapes and not any(map(_holds_values, programs))
+        return target.sample.shapes == self.target.sample.shapes and not any(map(_holds_values, programs))
 
     def with_open_sizes(self, varying: tuple[tuple[int, ...], ...]) -> Source:
         return self

@@ -21,7 +21,8 @@ from numerics.model.program.state import default_dtype, seeded
 from numerics.onnx.cut import Traced, edges_of
 from numerics.onnx.model import OnnxModel, narrowest
 from numerics.onnx.ops.dtypes import CARRIERS, ONNX_DTYPES
-from numerics.onnx.ops.evaluate import Evaluator, UnknownOp
+from numerics.onnx.ops.evaluate import Evaluator
+from numerics.onnx.ops.registry import UnknownOp
 
 Choice = Callable[[dict[str, Tensor]], Mapping[str, str]]
 """From the file's outputs to the file's name for each of the program's."""
@@ -45,6 +46,8 @@ class NodeError(CaptureError):
 
 @dataclass(frozen=True)
 class Input:
+    """One input of a traced graph, with the target's name for it and the file's."""
+
     label: str
     tensor: Tensor
     port: str | None

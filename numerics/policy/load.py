@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from numerics._support.errors import NumericsError, PolicyError, unknown
-from numerics._support.files import read_toml, shipped
+from numerics._support.files import package_data, read_toml
 from numerics._support.settings import load_settings
 from numerics.policy.lookup import Policy
 from numerics.policy.places import Places, describe
@@ -53,7 +53,7 @@ def load_policy(policy: PolicyLike = None) -> Policy:
     if not isinstance(name, str | os.PathLike):
         raise PolicyError(f"a policy is a name, a path or a loaded policy, not a {type(name).__name__}.")
     path = _locate(name, Path())
-    return _load_shipped(path) if path.parent == shipped("policies") else _load(path)
+    return _load_shipped(path) if path.parent == package_data("policies") else _load(path)
 
 
 def _load(path: Path) -> Policy:
@@ -77,7 +77,7 @@ def _load(path: Path) -> Policy:
             origin = file.origin(f"suppression {index + 1}", "lint", "suppress", index)
             suppressions.append(Suppression(entry.selectors(), entry.reason, origin))
     labels = tuple(file.label for file in files.values())
-    name = path.stem if path.parent == shipped("policies") else top.label
+    name = path.stem if path.parent == package_data("policies") else top.label
     return Policy(
         name, top.content.description, path.resolve(), labels, tuple(rules), tables, tuple(suppressions)
     )
@@ -124,7 +124,7 @@ def _gather(path: Path, chain: tuple[Path, ...], files: dict[Path, _File]) -> _F
 
 
 def _read(path: Path) -> _File:
-    label = f"policies/{path.name}" if path.parent == shipped("policies") else str(path)
+    label = f"policies/{path.name}" if path.parent == package_data("policies") else str(path)
     try:
         table, text = read_toml(path)
     except NumericsError as error:

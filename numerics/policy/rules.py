@@ -53,6 +53,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Rule:
+    """One `[[rule]]` of a policy, checked."""
+
     role: str
     selectors: Mapping[str, tuple[Any, ...]]
     settings: Mapping[str, Any]

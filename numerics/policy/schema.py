@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from numerics._support.errors import NumericsError, nearest, unknown
-from numerics._support.files import shipped
+from numerics._support.files import package_data
 from numerics._support.formats.floats import float_name
 from numerics._support.formats.quantised import gate_name
 from numerics.policy import arithmetic
@@ -44,7 +44,7 @@ SETTINGS = {
 
 
 def shipped_policies() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("policies").glob("*.toml"))}
+    return {path.stem: path for path in sorted(package_data("policies").glob("*.toml"))}
 
 
 def _spelled(read: Callable[[str], str]) -> BeforeValidator:
@@ -166,6 +166,8 @@ def fold_key(key: str) -> str:
 
 
 class RuleTable(Table):
+    """A `[[rule]]`."""
+
     name: str | None = None
     reason: str | None = None
     role: Annotated[str, _choice("role", *SETTINGS)] = "require"
@@ -245,16 +247,22 @@ class RuleTable(Table):
 
 
 class GateTable(Table):
+    """A `[gate.DTYPE]`."""
+
     relative_l2: Amount | None = None
     cosine: Annotated[float, Field(ge=-1, le=1, strict=True)] | None = None
 
 
 class ConformanceTable(Table):
+    """The `[conformance]` table."""
+
     factor: Annotated[Amount, Field(gt=0)] | None = None
     floor_ulp: Amount | None = None
 
 
 class DeviceTable(Table):
+    """The `[device]` table."""
+
     gpu: Annotated[str, _spelled(arithmetic.gpu_name)] | None = None
     given_onnx: Flag | None = None
     only_when_named: Annotated[tuple[Annotated[str, _spelled(_word)], ...], AnyNumber] = ()
@@ -265,16 +273,22 @@ def _flag_or_ops(value: Any, handler: Callable[[Any], Any], validation: Validati
 
 
 class CoverageTable(Table):
+    """The `[coverage]` table."""
+
     max_segments: Count | None = None
     forbid_fallback: Annotated[Any, WrapValidator(_flag_or_ops)] = None
     """True for every op, or the ops that must not fall back."""
 
 
 class ShapesTable(Table):
+    """The `[shapes]` table."""
+
     max_recompiles: Count | None = None
 
 
 class SuppressTable(Table):
+    """A `[[lint.suppress]]`."""
+
     rule: Annotated[tuple[LintRule, ...], Many] = ()
     op: Annotated[tuple[Annotated[str, _spelled(op_pattern)], ...], Many] = ()
     module: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], Many] = ()
@@ -295,6 +309,8 @@ class SuppressTable(Table):
 
 
 class LintTable(Table):
+    """The `[lint]` table."""
+
     severity: Annotated[
         dict[LintRule, Annotated[str, _choice("severity", *SEVERITIES)]], _once_each(lint_rule_name)
     ] = Field(default_factory=dict)
@@ -302,6 +318,8 @@ class LintTable(Table):
 
 
 class PolicyFile(Table):
+    """A whole policy file."""
+
     version: Count = Field(alias="schema")
     description: str = ""
     extends: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], AnyNumber] = ()

@@ -12,6 +12,8 @@ from numerics.policy.schema import SCHEMA, SETTINGS
 
 @dataclass(frozen=True)
 class Setting:
+    """One value that a policy gives an op, and where it comes from."""
+
     role: str
     key: str
     value: Any
@@ -22,6 +24,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Explanation:
+    """All that a policy says of one op in one dtype."""
+
     op: str
     op_class: str | None
     dtype: str

@@ -10,7 +10,7 @@ from numerics.pytest_plugin.gateways import Gateways
 from numerics.pytest_plugin.summary import Summary
 
 if TYPE_CHECKING:
-    from numerics.pytest_plugin.checker import Checker
+    from numerics.pytest_plugin.checker import CheckNumerics
 
 _MARKERS = (
     "numerics_known_failure(reason, backend=None, dtype=None, stage='compare'): "
@@ -64,13 +64,13 @@ def numerics_backend(request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture
-def check_numerics(request: pytest.FixtureRequest, numerics_backend: str) -> Iterator["Checker"]:
+def check_numerics(request: pytest.FixtureRequest, numerics_backend: str) -> Iterator["CheckNumerics"]:
     """`check_numerics(model, args)` fails the test unless the backend passes. It runs once per backend."""
-    from numerics.pytest_plugin.checker import Checker
+    from numerics.pytest_plugin.checker import CheckNumerics
     from numerics.pytest_plugin.machine_share import own_share
 
     with own_share(request.config):
-        yield Checker(request.node, numerics_backend)
+        yield CheckNumerics(request.node, numerics_backend)
 
 
 @pytest.hookimpl(wrapper=True)

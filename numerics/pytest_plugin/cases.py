@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import shipped
+from numerics._support.files import package_data
 from numerics._support.formats.floats import float_name
 
 
@@ -38,14 +38,14 @@ def backend_of(item: pytest.Item) -> str | None:
     return None if name is None else str(name)
 
 
-def is_shipped(item: pytest.Item) -> bool:
-    return item.path.parent.resolve() == shipped("suites").resolve()
+def is_callable(item: pytest.Item) -> bool:
+    return item.path.parent.resolve() == package_data("suites").resolve()
 
 
 def case_of(item: pytest.Item, backend: str) -> str:
     """The test's id without its backend. That of a shipped case does not depend on where pytest runs."""
     nodeid = item.nodeid
-    if is_shipped(item):
+    if is_callable(item):
         nodeid = f"suites/{item.path.name}::{nodeid.partition('::')[2]}"
     return split_id(nodeid, (backend,))[0]
 

@@ -3,28 +3,27 @@
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pytest
 from torch import Tensor
 
 from numerics._support.errors import NumericsError
-from numerics.comparison.calls import Turns
+from numerics.comparison.calls import Calls
+from numerics.comparison.checker import RunnerResult
 from numerics.comparison.compare import run_comparison
-from numerics.comparison.request import Request
-from numerics.comparison.tally import Judged, badness
-from numerics.comparison.targets import given_call
-from numerics.model.target import Call
-from numerics.policy.load import PolicyLike
+from numerics.comparison.request import Options, Request
+from numerics.comparison.targets import given_target
+from numerics.model.target import Target
 from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
 from numerics.pytest_plugin.cases import case_of, suite_case
 from numerics.pytest_plugin.portability.plugin import CASE_FINDINGS
 from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment
 from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
-from numerics.reference.judge.gradients import NO_BACKWARD
+from numerics.reference.judge.claims import GRADIENTS_CLAIM
 from numerics.reference.judge.records import FAIL, PASS, Result
 from numerics.reference.memo import Memos
 from numerics.reporting.comparison import result_lines
@@ -40,7 +39,7 @@ _MEMO_BYTES = 1 << 29
 """Room for the truths of a function's cases, since pytest runs them all on one backend before the next."""
 
 
-class Checker:
+class CheckNumerics:
     """Checks models on one backend, for one test."""
 
     def __init__(self, item: pytest.Item, backend: str) -> None:
@@ -74,17 +73,7 @@ class Checker:
         model: Any,
         args: Sequence[Any] | Tensor = (),
         kwargs: Mapping[str, Any] | None = None,
-        *,
-        dtype: object = None,
-        policy: PolicyLike = None,
-        per_op: bool = False,
-        candidate: Any = None,
-        build: Callable[..., Any] | str | None = None,
-        samples: Any = None,
-        metrics: Iterable[str] | str | None = None,
-        autocast: object = None,
-        device: object = None,
-        gradients: bool = False,
+        **given: Unpack[Options],
     ) -> Result:
         """Like `numerics.compare`, but anything short of a pass fails the test."""
         __tracebackhide__ = True
@@ -92,32 +81,21 @@ class Checker:
         case = self._case + (f"#{self._calls}" if self._calls > 1 else "")
         chosen = self._choices
         try:
-            call, is_built = given_call(model, args, kwargs), candidate is not None or build is not None
+            given["dtype"] = given.get("dtype") or (None if given.get("autocast") else chosen.dtype)
+            given["policy"] = given.get("policy") or options.anchored(chosen.policy, self._item.config)
+            given.setdefault("seed", chosen.seed)
+            given.setdefault("timeout", chosen.timeout)
+            is_built = given.get("candidate") is not None or given.get("build") is not None
             request = Request.of(
-                None if is_built else options.anchored(self.backend, self._item.config),
-                dtype or (None if autocast else chosen.dtype),
-                policy or options.anchored(chosen.policy, self._item.config),
-                chosen.seed,
-                chosen.timeout,
-                candidate=candidate,
-                build=build,
-                metrics=metrics,
-                autocast=autocast,
-                device=device,
-                gradients=gradients,
+                None if is_built else options.anchored(self.backend, self._item.config), **given
             )
+            target = given_target(model, args, kwargs, request.seed)
             if self._suite:  # A case is about its ops, on inputs that were crafted for them.
-                executors = tuple(replace(each, captured=True) for each in request.executors)
-                request = replace(request, executors=executors, keeps_inputs=True)
-            if cache := options.cache_folder(self._item.config):
-                request = replace(
-                    request, executors=tuple(replace(e, cache=cache) for e in request.executors)
-                )
+                request = replace(request.with_runners(captured=True), keeps_inputs=True)
+            request = request.with_runners(cache=options.cache_folder(self._item.config))
             request = recording.for_case(self._item, request, case)
             memos = self._item.config.stash.setdefault(_MEMOS, Memos(_MEMO_BYTES))
-            result, answers, diagnosis = self._compare(
-                call, replace(request, memos=memos), case, per_op, samples
-            )
+            result, answers, diagnosis = self._compare(target, replace(request, memos=memos), case)
             memos.trim()
             names = [case, self._case, *([self._suite.name] if self._suite else [])]
             listed = known.known_for(
@@ -125,9 +103,15 @@ class Checker:
             )
         except NumericsError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        if self._suite and result.verdict != FAIL and (result.reason or "").startswith(NO_BACKWARD):
+        if (
+            self._suite
+            and result.verdict != FAIL
+            and any(claim.item == GRADIENTS_CLAIM for claim in result.unchecked)
+        ):
             pytest.skip(f"{self.backend} has no backward")
-        command = commands.diagnose(self._item, self.backend, self._suite, bool(autocast), gradients)
+        command = commands.diagnose(
+            self._item, self.backend, self._suite, bool(given.get("autocast")), request.gradients
+        )
         notes = replace(self._noted(result, answers, listed), diagnose=command)
         transport.post(self._item, "results", row_of(result, notes))
         if notes.mismatch == UNEXPECTED_PASS:
@@ -149,7 +133,7 @@ class Checker:
         raise AssertionError(as_plain(lines))
 
     def _compare(
-        self, call: Call, request: Request, case: str, per_op: bool, samples: Any
+        self, target: Target, request: Request, case: str
     ) -> tuple[Result, flags.Answers, Callable[[], list[Any]]]:
         """The result, the answers about the case itself, and a way to go on to a diagnosis."""
         config, suite = self._item.config, self._suite is not None
@@ -159,20 +143,20 @@ class Checker:
 
         diagnoses: list[Callable[[], list[Any]]] = []
 
-        def visit(turns: Turns, judged: Sequence[Judged]) -> None:
-            worst = max(judged, key=lambda each: badness(each.result))
+        def visit(calls: Calls, judged: Sequence[RunnerResult]) -> None:
+            worst = max(judged, key=lambda each: each.result.severity)
             diagnoses.append(functools.cache(functools.partial(_diagnosis, request, worst)))
-            if turns.samples and worst.result.verdict == FAIL and config.getoption("numerics_diagnose"):
+            if calls.samples and worst.result.verdict == FAIL and config.getoption("numerics_diagnose"):
                 diagnoses[0]()  # The samples are gone once the comparison ends.
             if questions and case not in answered:
-                answered[case] = flags.answer(config, turns.first, request, case, questions, eager=suite)
+                answered[case] = flags.answer(config, calls.first, request, case, questions, eager=suite)
 
-        comparison = run_comparison(call, request, case, per_op, visit, samples)
+        comparison = run_comparison(target, request, case, visit)
         if suite and len(answered) == 1:
             gc.freeze()  # All of torch is imported by now, and scanning it again costs a tenth of a run.
         for warning in comparison.warnings:
             warnings.warn(warning, stacklevel=3)
-        result = max(comparison.results, key=badness)
+        result = max(comparison.results, key=lambda found: found.severity)
         result = result if result.candidate else replace(result, backend=self.backend)
         unknown = dict.fromkeys(questions, Assessment(UNKNOWN, reason=result.reason))
         answers = answered.get(case, flags.Answers(unknown))
@@ -201,12 +185,12 @@ class Checker:
         return replace(notes, excused=bool(notes.flag) and answers.excuses(result, self._names))
 
 
-def _diagnosis(request: Request, judged: Judged) -> list[Any]:
-    from numerics.diagnosis.diagnose import diagnose_judged
+def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
     from numerics.diagnosis.search.fixes import Verifier
     from numerics.diagnosis.search.limits import Limits
+    from numerics.diagnosis.strategies import Failure, diagnose_result
     from numerics.reporting.diagnosis import diagnosis_lines
 
     with request.working():
-        verify = Verifier(judged.turns, judged.result.case, request.metrics)
-        return diagnosis_lines(diagnose_judged(judged, request, verify, Limits()), [])
+        verify = Verifier(judged.calls, judged.result.case)
+        return diagnosis_lines(diagnose_result(Failure(judged, verify, Limits())), [])

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 import pytest
 
-from numerics._support.files import shipped
+from numerics._support.files import package_data
 from numerics.pytest_plugin import options
-from numerics.pytest_plugin.cases import SuiteCase, is_shipped
+from numerics.pytest_plugin.cases import SuiteCase, is_callable
 
 
 def replay(item: pytest.Item, backend: str, *more: str) -> str:
@@ -28,9 +28,9 @@ def diagnose(
     item: pytest.Item, backend: str, case: SuiteCase | None, autocast: bool = False, gradients: bool = False
 ) -> str:
     """A shipped case is a target of the command line. Any other is built by its test."""
-    if case is None or not is_shipped(item):
+    if case is None or not is_callable(item):
         return replay(item, backend, "--numerics-diagnose")
-    package = "numerics.suites" if (shipped("suites").parent / "__init__.py").exists() else "suites"
+    package = "numerics.suites" if (package_data("suites").parent / "__init__.py").exists() else "suites"
     target = f"{package}.targets:" + quote(f"{case.name}-{case.dtype}", safe="/+").replace(".", "%2E")
     policy = options.choices(item.config).policy
     words = ["--backend", backend, "--autocast" if autocast else "--dtype", case.dtype]

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from numerics.comparison.one_call import check_backend
-from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.comparison.check import check_reference
+from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Request
 from numerics.pytest_plugin import recording
 from numerics.pytest_plugin.portability.cases import CapturedCase
@@ -24,6 +24,8 @@ from numerics.runners.backends.cpu import Cpu
 
 @dataclass(frozen=True)
 class Answers:
+    """The portability and sensitivity of one case."""
+
     findings: dict[str, Assessment]
     eager_fails: bool = False
 
@@ -41,16 +43,21 @@ class Answers:
 
 
 def answer(
-    config: pytest.Config, subject: Subject, request: Request, case: str, questions: list[str], eager: bool
+    config: pytest.Config,
+    reference: Reference,
+    request: Request,
+    case: str,
+    questions: list[str],
+    eager: bool,
 ) -> Answers:
     """A captured case answers for itself, and on a real GPU where there is one."""
-    executor = request.executors[0]
+    runner = request.runners[0]
     try:
-        expectation = subject.prepared(request.policy, "cuda")[1]
+        expectation = reference.prepared(request.policy, "cuda").expectation
     except NoReferenceError as error:
         return Answers(dict.fromkeys(questions, Assessment(UNKNOWN, reason=str(error))))
     recorded = recording.recorded_cuda(config, case)
-    captured = CapturedCase(expectation, executor, cuda_device(config), recorded)
+    captured = CapturedCase(expectation, runner, cuda_device(config), recorded)
     findings = {question: captured.finding(question) for question in questions}
     passes = "portability" in findings and findings["portability"].verdict in (
         PORTABLE,
@@ -60,6 +67,6 @@ def answer(
     fails = (
         eager
         and not passes
-        and check_backend(subject, replace(executor, backend=Cpu()), case).result.verdict == FAIL
+        and check_reference(reference, replace(runner, backend=Cpu()), case).result.verdict == FAIL
     )
     return Answers(findings, fails)

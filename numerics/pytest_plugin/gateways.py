@@ -23,6 +23,8 @@ def _machine(spec: Any) -> str:
 
 
 class Gateways:
+    """The hooks that set up xdist's workers and hear of their loss."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._specs: Sequence[Any] = ()

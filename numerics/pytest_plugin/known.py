@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import ValidationError
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import shipped
+from numerics._support.files import package_data
 from numerics.pytest_plugin import options
 from numerics.pytest_plugin.known_files import KnownFailure, KnownFile, files_at, problem_in, read_known
 from numerics.runners.backends.base import installed_version
@@ -26,7 +26,7 @@ class ListedFile:
 
     name: str
     file: KnownFile
-    shipped: bool = False
+    package_data: bool = False
 
     def is_for(self, backend: set[str]) -> bool:
         """`backend` has every name that the backend goes by."""
@@ -49,6 +49,8 @@ class ListedFile:
 
 @dataclass(frozen=True)
 class Known:
+    """One known failure, with the mark or the file that lists it."""
+
     entry: KnownFailure
     origin: str | None
     """The file that lists it, or None for a mark."""
@@ -57,9 +59,10 @@ class Known:
 
 @functools.cache
 def _shipped() -> list[ListedFile]:
-    paths = files_at(shipped("suites") / "known_failures")
+    paths = files_at(package_data("suites") / "known_failures")
     return [
-        ListedFile(f"suites/known_failures/{path.name}", read_known(path), shipped=True) for path in paths
+        ListedFile(f"suites/known_failures/{path.name}", read_known(path), package_data=True)
+        for path in paths
     ]
 
 

@@ -56,6 +56,8 @@ class KnownFailure(BaseModel):
 
 
 class KnownFile(BaseModel):
+    """The contents of one such file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     version: int = Field(alias="schema")

@@ -17,6 +17,8 @@ _UNLESS_NAMED = ("cpu", "cuda")
 
 @dataclass(frozen=True)
 class Choices:
+    """The backends, policy, dtype, seed and timeout of a test run."""
+
     backends: tuple[str, ...]
     named: bool
     """Whether the user chose the backends, so that a missing one is an error and not a skip."""

@@ -9,6 +9,8 @@ from numerics.reporting.documents import plain
 
 @dataclass(frozen=True)
 class Notes:
+    """The keys of a row beside those of its result."""
+
     op: str
     """Its row in the grid."""
     name: str | None = None

@@ -26,6 +26,8 @@ _CHECK = "check_numerics"
 
 @dataclass
 class FirstRun:
+    """How a test went when pytest ran it, and what a rerun must start from."""
+
     reports: list[pytest.TestReport] = field(default_factory=list)
     subtests: list[pytest.TestReport] = field(default_factory=list)
     touched: Touched = field(default_factory=Touched)
@@ -100,7 +102,7 @@ class Runs:
         finally:
             self._run, self._is_first, self._modes = FirstRun(), False, []
         unseen = frozenset(self.trail.unseen)
-        run.touched = Touched(self.trail.effects(tracks.ran), unseen)
+        run.touched = Touched(self.trail.effects(tracks.run), unseen)
         run.read = Touched(self.trail.effects(tracks.read), unseen)
         return run
 
@@ -205,7 +207,7 @@ class Runs:
         for fixture in run.fixtures:
             tracks = self._by_fixture[fixture]
             self.trail.tracks.add(tracks)
-            if tracks.ran or any(each.argname in fixture.argnames for each in run.to_rebuild):
+            if tracks.run or any(each.argname in fixture.argnames for each in run.to_rebuild):
                 run.to_rebuild.append(fixture)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -15,6 +15,8 @@ _DIED = "the pytest worker died"
 
 
 class Summary:
+    """The hooks that gather the rows, print them and write the reports."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._rows: dict[str, list[Row]] = defaultdict(list)

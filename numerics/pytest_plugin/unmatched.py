@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import shipped
+from numerics._support.files import package_data
 from numerics.pytest_plugin import transport
 from numerics.pytest_plugin.cases import backend_of, case_of, suite_case
 
@@ -39,7 +39,11 @@ class Unmatched:
                 self._reported.add(source.name)
                 missing = [] if source.other_version else list(self._missing(source))
                 row: dict[str, Any] = {"file": source.name, "backend": source.file.backend}
-                row |= {"shipped": source.shipped, "not_used": source.other_version, "unmatched": missing}
+                row |= {
+                    "shipped": source.package_data,
+                    "not_used": source.other_version,
+                    "unmatched": missing,
+                }
                 transport.post(item, "known_failure_files", row)
 
     def _missing(self, source: "ListedFile") -> Iterator[str]:
@@ -73,7 +77,7 @@ class Unmatched:
         """Whether this run would have seen such a test, if there were one."""
         file, *parts = nodeid.partition("[")[0].split("::")
         if file not in self._children:
-            roots = self._config.rootpath, shipped("suites").parent
+            roots = self._config.rootpath, package_data("suites").parent
             return "*" not in file and not any((root / file).exists() for root in roots)
         parent = file
         for part in parts[:-1]:
@@ -87,4 +91,4 @@ class Unmatched:
 def _suite_cases() -> list[Any]:
     from numerics._support.user_code import load_module
 
-    return list(load_module(str(shipped("suites") / "catalog.py")).all_cases())
+    return list(load_module(str(package_data("suites") / "catalog.py")).all_cases())

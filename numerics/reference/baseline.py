@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import call_op
 from numerics._support.formats.floats import format_of
 from numerics._support.formats.rounding import ulp
 from numerics._support.tensors import is_inexact
@@ -30,6 +31,8 @@ Weighed = dict[str, list[Tensor]]
 
 @dataclass(frozen=True)
 class SoundRun:
+    """The outputs of the baseline or of one draw."""
+
     outputs: dict[str, Tensor]
     weighed: Weighed = field(default_factory=dict)
     flips: int = 0
@@ -65,7 +68,7 @@ class Baseline(Interpreter):
         exact_op = ExactOp(node, args, kwargs, tolerance)
         key, call = self._keys.get(node), DecidingCall(op, args, kwargs)
         if key and self._overrules(key, call, exact_op):
-            return as_declared(node, call.result(self._outcomes[key]))
+            return as_declared(node, call_op(call.result, [self._outcomes[key]], {}))
         return as_declared(node, self.result(exact_op))
 
     def _overrules(self, key: str, call: DecidingCall, exact_op: ExactOp) -> bool:

@@ -34,6 +34,8 @@ _FACTORS = {
 
 @dataclass(frozen=True)
 class Cut:
+    """Which factor of a product is cut, and along which dimension."""
+
     factor: Tensor
     along: int
     """The factor's dimension that is cut."""

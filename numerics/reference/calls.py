@@ -10,6 +10,8 @@ from numerics.policy.ops import family
 
 @dataclass(frozen=True)
 class NamedCall:
+    """An op with its arguments."""
+
     op: OpOverload
     args: Args
     kwargs: Kwargs

@@ -68,6 +68,8 @@ def decision_keys(program: Program, apart_from: Collection[fx.Node]) -> dict[fx.
 
 @dataclass(frozen=True)
 class DecidingCall:
+    """One call of an op that makes a discrete decision."""
+
     op: OpOverload
     args: Args
     kwargs: Kwargs

@@ -29,6 +29,8 @@ _TYPICAL_ROUNDING = 0.3
 
 @dataclass(frozen=True)
 class ExactOp:
+    """An op's float64 results, with the error that its class allows."""
+
     node: fx.Node
     args: Args
     kwargs: Kwargs

@@ -1,34 +1,55 @@
 """Everything that a backend's outputs are held against, computed once and only when asked for."""
 
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from torch import Tensor
 
+from numerics._support.errors import OpError
 from numerics._support.formats.rounding import roundoff
-from numerics.model.program.program import Program, is_gradient
+from numerics.model.program.outputs import is_gradient
+from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.policy.lookup import Policy
 from numerics.reference.baseline import Baseline, Draw, SoundRun
-from numerics.reference.flips import HeldRun, Reach, clear_move, flip_moves
+from numerics.reference.flips import FixedDecisionRun, Reach, clear_move, flip_moves
 from numerics.reference.lineage import Lineage, lineages
 from numerics.reference.memo import Memo
+from numerics.reference.quantised_runs import QuantisedRun
 from numerics.reference.truth import Truth
 
 Outputs = dict[str, Tensor]
 
 
+_CLIPPED = 0.6
+"""The share of its values' range that a calibrated quantiser is taken to cover at the least."""
+
+
 @dataclass(frozen=True)
-class FileTruth:
-    """What else is known where the program is that of a shipped file, and the truth is its model's."""
+class Unquantised:
+    """The outputs of a quantised graph with every op in float."""
+
+    outputs: Mapping[str, Tensor]
+    is_exact: bool
+    """Whether every weight is the float model's again."""
+
+
+@dataclass(frozen=True)
+class CandidateGraph:
+    """A candidate's own graph, which is then the program. The truth is its model's."""
 
     own: Callable[[], Truth]
     """The file's own graph in float64."""
-    unrounded: Callable[[int], Truth] | None
-    """The same with one of several guesses at its weights before rounding. None for a quantised file."""
+    unrounded: Callable[[int], Truth]
+    """The same with one of several guesses at its weights before rounding."""
     step: str
     """What made the file: `export` or `conversion`."""
+    model: Callable[[], "Expectation"]
+    """The expectation of the model's own program."""
+    unquantised: Callable[[], Unquantised | None]
+    """What a quantised graph gives with its quantisers left out. None where they cannot be."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +66,9 @@ class Expectation:
     """The backend whose rules hold."""
     memo: Memo = field(default_factory=Memo)
     """The sound runs so far."""
-    file: FileTruth | None = None
+    graph: CandidateGraph | None = None
+    quantised: str | None = None
+    """The format that the run is quantised to, which picks the gate and the noise."""
 
     @cached_property
     def lineage(self) -> dict[str, Lineage]:
@@ -64,8 +87,10 @@ class Expectation:
         baseline = self._baseline(hold=bool(self._baseline(hold=False).flips))
         return [baseline, *self._draws(draws, 1, hold=True)]
 
-    def held_run(self) -> HeldRun:
-        return self.memo.kept("held", lambda: HeldRun.of(self.program, self.sample, self.truth.outcomes))
+    def run_with_fixed_decisions(self) -> FixedDecisionRun:
+        return self.memo.kept(
+            "held", lambda: FixedDecisionRun.of(self.program, self.sample, self.truth.outcomes)
+        )
 
     def reach(self, name: str, draws: int) -> Reach | None:
         """How far an output moves if decisions err as in a sound run, or by the factor more either way."""
@@ -86,21 +111,34 @@ class Expectation:
         for index, steady in enumerate(self.steady_runs(draws)):
             if steady.weighed:
                 yield [
-                    self.memo.kept(("flips", index, gain), partial(self._flip_moves, steady, gain)).get(name)
+                    self.memo.kept(
+                        ("flips", index, gain, self.quantised), partial(self._flip_moves, steady, gain)
+                    ).get(name)
                     for gain in (1, factor, -factor)
                 ]
 
     def _flip_moves(self, run: SoundRun, gain: float) -> Outputs:
-        moves = flip_moves(self.program, self.sample, self.held_run(), run, gain)
+        moves = flip_moves(self.program, self.sample, self.run_with_fixed_decisions(), run, gain)
         # Those of gradients are as large as the model, and only their sizes are read.
         return {name: each.float() if is_gradient(name) else each for name, each in moves.items()}
 
+    def clipped(self) -> Outputs:
+        """The outputs where each quantiser has too short a range, and does not round."""
+        run = self._quantising(_CLIPPED, clips=True)
+        assert run is not None
+        return self.memo.kept("clipped", lambda: run.beside(self.program, self.sample, {}, False).outputs)
+
+    def _quantising(self, stretch: float, clips: bool = False) -> Baseline | None:
+        if self.quantised is None:
+            return None
+        return QuantisedRun(self.program, self.policy, self.backend, self.quantised, stretch, clips)
+
     def _baseline(self, hold: bool) -> SoundRun:
         def run() -> SoundRun:
-            baseline = Baseline(self.program, self.policy, self.backend)
+            baseline = self._quantising(1) or Baseline(self.program, self.policy, self.backend)
             return baseline.beside(self.program, self.sample, self.truth.outcomes, hold)
 
-        return self.memo.kept(("baseline", hold), run)
+        return self.memo.kept(("baseline", hold, self.quantised), run)
 
     def _draws(self, count: int, gain: float, hold: bool) -> list[SoundRun]:
         return [run for index in range(count) if (run := self._draw(index, gain, hold))]
@@ -111,10 +149,11 @@ class Expectation:
         def run() -> SoundRun | None:
             # Far from the user's seed, so that the noise is not a copy of inputs made from it.
             seed = (self.seed + 0x9E3779B9 * (index + 1)) % 2**63
-            draw = Draw(self.program, self.policy, self.backend, seed, gain)
+            stretch = gain * (1 + random.Random(seed).random() / 4)
+            draw = self._quantising(stretch) or Draw(self.program, self.policy, self.backend, seed, gain)
             try:
                 return draw.beside(self.program, self.sample, outcomes, hold)
-            except (RuntimeError, IndexError):
+            except OpError:
                 return None
 
-        return self.memo.kept((index, gain, bool(outcomes)), run)
+        return self.memo.kept((index, gain, bool(outcomes), self.quantised), run)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import OpError
 from numerics._support.tensors import identical, map_tensors
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
@@ -22,7 +23,7 @@ from numerics.reference.wide import widen
 
 
 @dataclass(frozen=True)
-class HeldRun:
+class FixedDecisionRun:
     """A program in float64 with the truth's decisions, and no rounding but that of its weights and inputs."""
 
     outputs: dict[str, Tensor]
@@ -30,7 +31,7 @@ class HeldRun:
     outcomes: Mapping[str, Tensor]
 
     @classmethod
-    def of(cls, program: Program, sample: Sample, outcomes: Mapping[str, Tensor]) -> "HeldRun":
+    def of(cls, program: Program, sample: Sample, outcomes: Mapping[str, Tensor]) -> "FixedDecisionRun":
         holding = _Holding(program, outcomes)
         return cls(_outputs(holding, program, sample), holding.calls, outcomes)
 
@@ -52,7 +53,7 @@ class _Holding(WideInterpreter):
 class _Flipping(WideInterpreter):
     """Takes each decision with `gain` times the error that `sound` has there."""
 
-    def __init__(self, program: Program, held: HeldRun, sound: Weighed, gain: float) -> None:
+    def __init__(self, program: Program, held: FixedDecisionRun, sound: Weighed, gain: float) -> None:
         super().__init__(program)
         self._held, self._sound, self._gain = held, sound, gain
         self._open = {node: key for node, key in self.keys.items() if key in held.calls and key in sound}
@@ -87,13 +88,13 @@ def _outputs(interpreter: WideInterpreter, program: Program, sample: Sample) -> 
 
 
 def flip_moves(
-    program: Program, sample: Sample, held: HeldRun, sound: SoundRun, gain: float
+    program: Program, sample: Sample, held: FixedDecisionRun, sound: SoundRun, gain: float
 ) -> dict[str, Tensor]:
     """What flips do to each output that they change, where decisions err `gain` times as in `sound`."""
     flipping = _Flipping(program, held, sound.weighed, gain)
     try:
         flipped = _outputs(flipping, program, sample) if flipping.flips_any() else {}
-    except (RuntimeError, IndexError):  # The graph holds a size that the flips changed.
+    except OpError:  # The graph holds a size that the flips changed.
         return {}
     moves = {
         name: value - held.outputs[name]

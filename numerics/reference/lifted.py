@@ -11,7 +11,7 @@ from numerics._support.torch_internals import Args, DispatchMode, Kwargs
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.flat import Flat
 from numerics.model.program.state import default_dtype
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.reference.wide import depends_on_format, wide_call, widen
 
 
@@ -30,9 +30,9 @@ class _Lifting(DispatchMode):
         return op(*args, **kwargs)
 
 
-def lifted_outputs(call: Call) -> dict[str, Tensor]:
+def lifted_outputs(target: Target) -> dict[str, Tensor]:
     """As in the graph's truth, only a cast to a dtype narrower than the model's own still rounds."""
-    flat, lifting = Flat(call, Copier(Precision("float64"))), _Lifting(call.dtype())
+    flat, lifting = Flat(target, Copier(Precision("float64"))), _Lifting(target.dtype())
     with default_dtype(torch.float64), lifting:
         outputs = flat.named_outputs()
     return widen(outputs)

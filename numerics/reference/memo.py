@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Memo(dict[Hashable, Any]):
+    """Results by key, for one program on one sample."""
+
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self:
             self[key] = make()

@@ -79,7 +79,7 @@ class WideInterpreter(Interpreter):
         return op_class(str(op)) == "cast" or asked is not None
 
 
-class _Witness(WideInterpreter):
+class _TruthInterpreter(WideInterpreter):
     """Also keeps each decision's outcome, and the scores behind the indices that are returned."""
 
     def __init__(self, program: Program) -> None:
@@ -151,7 +151,7 @@ class Truth:
 
     @classmethod
     def of(cls, program: Program, sample: Sample) -> "Truth":
-        wide = _Witness(program)
+        wide = _TruthInterpreter(program)
         values = widen(wide.run(program, sample.tensors))
         outputs = {
             name: Expected(value, wide.selections.get(source_of(node)) if _way_of_indices(node) else None)

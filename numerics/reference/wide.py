@@ -106,11 +106,11 @@ def _pinned(op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> d
     if name not in _THRESHOLDS:
         return {"half_to_float": False}
     # `x == 0.1` holds for the x that 0.1 rounds to.
-    subject, scalar = given.get("self"), given.get("other", given.get("threshold"))
-    if isinstance(scalar, float) and isinstance(subject, Tensor) and subject.is_floating_point():
+    reference, scalar = given.get("self"), given.get("other", given.get("threshold"))
+    if isinstance(scalar, float) and isinstance(reference, Tensor) and reference.is_floating_point():
         rounded = torch.tensor(scalar, dtype=torch.float64).to(dtype).item()
         if rounded != scalar and abs(rounded) != torch.inf and rounded != 0:
-            return {"self": torch.where(subject == rounded, scalar, subject)}
+            return {"self": torch.where(reference == rounded, scalar, reference)}
     return {}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import call_op
 from numerics._support.formats.floats import format_of
 from numerics._support.formats.rounding import narrow
 from numerics._support.tensors import map_tensors, results_of, tensors_in
@@ -30,7 +31,7 @@ def run_as_written(node: fx.Node, args: Args, kwargs: Kwargs) -> Any:
     if len(declared) == len(tensors_in((args, kwargs))):
         dtypes = iter(declared)
         args, kwargs = map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+    return call_op(node.target, args, kwargs)  # type: ignore[arg-type]
 
 
 def run_node_wide(node: fx.Node, args: Args, kwargs: Kwargs, unlifted: set[str] | None = None) -> Any:

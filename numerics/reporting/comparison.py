@@ -7,9 +7,9 @@ from typing import Any
 from rich.text import Text
 
 from numerics._support.errors import counted
-from numerics.reference.judge.records import FAIL, PASS, Comparison, OpResult, OutputResult, Result
-from numerics.reporting.calls import call_lines
-from numerics.reporting.resolution import resolution_lines
+from numerics._support.formats.floats import FLOATS
+from numerics.reference.judge.records import FAIL, PASS, RUNTIME, Comparison, OpResult, OutputResult, Result
+from numerics.reporting.calls import call_lines, resolution_lines
 from numerics.reporting.text import field, number, percent, safe, source, table, verdict
 
 _SHOWN = 5
@@ -80,9 +80,9 @@ def result_lines(result: Result) -> list[Text]:
 def meaning_lines(result: Result) -> list[Text]:
     """Whose fault a failure is, in plain words. That of a file has its own."""
     failed = [each for each in result.outputs if each.verdict == FAIL and each.measurement]
-    if result.blame or not failed:
+    if not failed or result.label != result.backend or result.dtype not in FLOATS:
         return []
-    if any(each.conformant is False for each in failed):
+    if result.blame == RUNTIME:
         text = f"{result.label} is further off than {result.dtype}'s rounding explains: it computes something"
         return [field("in short", f"{text} wrongly, or in fewer bits")]
     if any(_overflows_anyway(each) for each in failed):

@@ -11,7 +11,7 @@ from rich.text import Text
 from numerics._support.errors import counted
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix, FixedOp, Progression
 from numerics.reference.judge.records import FAIL, PASS, Result
-from numerics.reporting.calls import call_lines
+from numerics.reporting.calls import call_lines, resolution_lines
 from numerics.reporting.comparison import result_lines, simulation_lines, warning_lines
 from numerics.reporting.findings import (
     INTERRUPTED,
@@ -21,7 +21,6 @@ from numerics.reporting.findings import (
     kept_by_module,
     token_text,
 )
-from numerics.reporting.resolution import resolution_lines
 from numerics.reporting.text import field, number, safe, source, table, verdict
 
 _IN_FULL, _IN_BRIEF, _FIX_ROWS, _SUSPECTS, _STEPS = 3, 5, 3, 3, 12

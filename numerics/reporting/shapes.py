@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from numerics.comparison.shapes.records import ShapeResult, Sweep, label_of
+from numerics.comparison.shapes.records import ShapeResult, Sweep, values_label
 from numerics.reference.judge.records import FAIL, PASS
 from numerics.reporting.comparison import result_lines, warning_lines
 from numerics.reporting.text import number, percent, safe, table, verdict
@@ -34,7 +34,7 @@ def sweep_lines(sweep: Sweep) -> list[Text]:
 
 
 def _label(result: ShapeResult) -> str:
-    return label_of(result.values)
+    return values_label(result.values)
 
 
 def _row(result: ShapeResult) -> list[object]:

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from numerics._support.halving import holdouts
+from numerics._support.halving import failing_items
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -14,7 +14,7 @@ def test_it_finds_just_the_items_that_matter_in_few_trials(seed):
         tried.append(group)
         return not set(group) & set(guilty)
 
-    assert list(holdouts(range(256), clears)) == guilty
+    assert list(failing_items(range(256), clears)) == guilty
     assert len(tried) <= 1 + 16 * len(guilty)
 
 
@@ -26,4 +26,4 @@ def test_of_two_items_that_stand_in_for_each_other_one_is_kept():
             kept.difference_update(group)
         return works
 
-    assert list(holdouts(range(8), drops)) == [*kept] == [6]
+    assert list(failing_items(range(8), drops)) == [*kept] == [6]

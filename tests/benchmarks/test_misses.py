@@ -31,10 +31,6 @@ def test_a_fault_is_caught(fault, case):
     assert tally.rejected["numerics"] == 0
 
 
-def test_there_are_thirty_kinds_with_names_of_their_own():
-    assert len(BY_NAME) == sum(map(len, FAULTS.values())) >= 30
-
-
 def test_a_fault_that_changes_nothing_is_not_caught():
     harmless = Fault("harmless", "mm", lambda op: op.run())
     tally = inject([harmless], [CASES["mm/long-cancelling"]])

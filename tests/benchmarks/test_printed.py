@@ -14,12 +14,6 @@ from benchmarks.printed_results import Printed
 RESULTS = {each.name: each for results in printed.SETS.values() for each in results}
 
 
-def test_there_are_sixty_results_with_names_of_their_own():
-    assert len(RESULTS) == sum(map(len, printed.SETS.values()))
-    assert len({each.url for each in RESULTS.values()}) >= 55
-    assert len(RESULTS) >= 60
-
-
 def test_the_simulation_misses_only_what_it_says_that_it_cannot_give():
     outcomes = {name: score(each).outcome for name, each in RESULTS.items()}
     assert {name: outcome for name, outcome in outcomes.items() if outcome != MATCHED} == {

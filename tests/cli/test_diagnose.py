@@ -92,7 +92,7 @@ def test_one_fault_at_one_line_is_shown_once(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("how", "during", "confirmed"),
-    [(signal.SIGINT, "mended", False), (signal.SIGTERM, "with_deployment", True)],
+    [(signal.SIGINT, "find_fix", False), (signal.SIGTERM, "with_deployment", True)],
 )
 def test_an_interrupted_search_leaves_what_it_found(
     how, during, confirmed, cli, tmp_path, monkeypatch, capfd

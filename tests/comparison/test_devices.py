@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from numerics import NumericsError, compare, load_policy
+from numerics import NumericsError, compare
 from numerics.comparison.request import Request
 from numerics.policy.rules import backend_matches
 from tests.comparison import cuda_models as models
@@ -51,8 +51,8 @@ def test_with_no_gpu_nothing_runs_on_the_cpu_in_its_name(cli, options):
 
 def test_what_the_device_makes_of_each_backend():
     named = "inductor,inductor@cuda,dynamo:eager,cuda,tensorrt,sim:tensorrt,onnxruntime:level=basic"
-    request = Request.of(named, None, load_policy("default"), 0, None, device="CUDA:0")
-    labels = [each.label for each in request.executors]
+    request = Request.of(named, policy="default", seed=0, device="CUDA:0")
+    labels = [each.label for each in request.runners]
     assert labels == [
         "inductor@cuda",
         "dynamo:eager@cuda",

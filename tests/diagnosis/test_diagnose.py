@@ -9,7 +9,7 @@ from torch import nn
 from examples.models import encoder, large_mean, outlier
 from numerics import apply_policy, compare, diagnose, measure
 from tests import faults
-from tests.doubles import miscompiling, require
+from tests.doubles import miscompiling, require, require_download
 
 
 def blamed(diagnosis):
@@ -254,9 +254,8 @@ def test_a_small_memory_budget_makes_windows_and_the_same_answer():
 
 @pytest.mark.pretrained
 def test_t5_in_float16(cli):
+    require_download("google/flan-t5-small")
     run = cli("diagnose", "hf:google/flan-t5-small", "--backend", "cpu", "--dtype", "float16")
-    if run.status == 2:
-        pytest.skip(run.err)
     found = {
         (each["op"], each["module"].rpartition(".")[2] == "wo", each["cause"])
         for each in run.json["culprits"]

@@ -7,7 +7,7 @@ import torch
 
 from numerics import NumericsError, lint
 from tests import faults
-from tests.doubles import ROOT
+from tests.doubles import ROOT, require_download
 
 SOURCE = """
 import torch
@@ -196,7 +196,6 @@ def test_a_sound_model_is_quiet(cli, dtype):
 )
 def test_pretrained_models_are_quiet(cli, name):
     pytest.importorskip("transformers")
+    require_download(name)
     run = cli("lint", f"hf:{name}")
-    if "cannot be loaded" in run.err:
-        pytest.skip(run.err)
     assert (run.status, run.json["findings"]) == (0, [])

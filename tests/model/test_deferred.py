@@ -12,7 +12,7 @@ from numerics._support.torch_internals.deferred import DeferredCast
 from numerics.model.capture import copier
 from numerics.model.program.digests import graph_digest, weights_digest
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
 class Tied(nn.Module):
@@ -36,7 +36,7 @@ def as_large(monkeypatch):
 
 
 def narrowed(model, *args):
-    return open_source(Call.checked(model, args), Precision("float16"), 0).narrowed
+    return open_source(Target.checked(model, args), Precision("float16"), 0).narrowed
 
 
 def test_a_deferred_cast_holds_no_memory_and_is_the_same_cast(as_large):
@@ -79,7 +79,7 @@ def test_a_weight_inside_a_larger_storage_is_shared_and_never_written_to(as_larg
     model, file = nn.Linear(16, 16, bias=False), torch.randn(1000)
     model.weight = nn.Parameter(file[64:320].view(16, 16))
     (weight,) = open_source(
-        Call.checked(model, torch.randn(2, 16)), Precision(), 0
+        Target.checked(model, torch.randn(2, 16)), Precision(), 0
     ).original.weights.tensors()
     assert (weight.data_ptr(), weight.untyped_storage().nbytes()) == (model.weight.data_ptr(), 1024)
 

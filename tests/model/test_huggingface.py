@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from numerics import compare
+from tests.doubles import require_download
 
 transformers = pytest.importorskip("transformers")
 
@@ -22,9 +23,8 @@ MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
     ],
 )
 def test_pretrained_models(cli, target, options, status):
+    require_download(target)
     run = cli("compare", target, *options.split())
-    if "cannot be loaded" in run.err:
-        pytest.skip(run.err)
     assert run.status == status, run.out
 
 

@@ -7,9 +7,9 @@ import torch
 
 from numerics import lint, load_policy
 from numerics.comparison.check import check
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.diff import diff
 from tests.doubles import miscompiling
 from tests.policy.test_diff import rule
@@ -77,10 +77,10 @@ def test_a_change_that_is_no_loosening_lets_no_fault_through(policy_file):
     refused = [set() for _ in policies]
     accepted = [set() for _ in policies]
     for name, (model, args, op, change) in faulty_runs().items():
-        subject = Subject.open(Call.checked(model, args), Request.of("cpu"))
+        reference = Reference.open(Target.checked(model, args), Request.of("cpu"))
         for index, policy in enumerate(policies):
-            executor = Request.of(miscompiling(op, change), policy=policy).executors[0]
-            verdict = check(subject.prepared_for(executor)[1], executor).result.verdict
+            runner = Request.of(miscompiling(op, change), policy=policy).runners[0]
+            verdict = check(reference.prepared_for(runner).expectation, runner).result.verdict
             {"fail": refused, "pass": accepted}[verdict][index].add(name)
     for name, graph in GRAPHS.items():
         program = exported(*graph)

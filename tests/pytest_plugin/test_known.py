@@ -12,7 +12,7 @@ import sys
 import pytest
 from _pytest.pytester import SysModulesSnapshot
 
-from numerics._support.files import shipped
+from numerics._support.files import package_data
 from numerics.pytest_plugin.known_files import files_at, read_known
 from numerics.runners.backends.function import Imported
 from tests.doubles import ROOT, in_this_process
@@ -182,7 +182,7 @@ def test_the_shipped_files_name_only_real_cases():
     from suites.catalog import all_cases
 
     dtypes = {case.id: case.dtypes for case in all_cases()}
-    for path in files_at(shipped("suites") / "known_failures"):
+    for path in files_at(package_data("suites") / "known_failures"):
         file = read_known(path)
         assert path.name.startswith(file.backend)
         assert file.versions

@@ -9,7 +9,7 @@ from numerics.model.capture.capture import capture
 from numerics.model.program.nodes import is_op, site_of
 from numerics.model.program.observations import Observation
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.load import load_policy
 from numerics.reference import blocks
 from numerics.reference.exact_op import ExactOp
@@ -48,7 +48,7 @@ class LargestWide(DispatchMode):
 def test_a_product_in_blocks_has_the_value_and_the_bounds_of_the_whole(name, monkeypatch):
     function, *shapes = PRODUCTS[name]
     tensors = tuple(torch.randn(shape).bfloat16() for shape in shapes)
-    program = capture(Call.checked(lambda *each: function(*each), tensors), traced=True)
+    program = capture(Target.checked(lambda *each: function(*each), tensors), traced=True)
     (node,) = filter(is_op, program.nodes)
     given = torch.fx.node.map_arg((node.args, node.kwargs), program.leaves(Sample(tensors)).get)
 
@@ -69,7 +69,7 @@ def test_a_product_in_blocks_has_the_value_and_the_bounds_of_the_whole(name, mon
 def test_a_weight_that_is_cast_and_turned_is_never_wide_whole_and_is_still_judged(is_broken, monkeypatch):
     monkeypatch.setattr(blocks, "LARGE", 1000)
     x, weight = torch.randn(3, 16).bfloat16(), torch.randn(101, 16).bfloat16()
-    program = capture(Call.checked(lambda x: x.float() @ weight.float().T, (x,)), traced=True)
+    program = capture(Target.checked(lambda x: x.float() @ weight.float().T, (x,)), traced=True)
     with LargestWide() as largest:
         (truth,) = Truth.of(program, Sample((x,))).outputs.values()
     assert largest.elements < 1000

@@ -15,9 +15,9 @@ from scipy.spatial import distance
 from torch import special as ts
 
 from numerics._support.formats.precision import Precision
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 CLOSE = 2.0**-24 / 1000
 """The truth may take a thousandth of one float32 rounding."""
@@ -25,8 +25,8 @@ CLOSE = 2.0**-24 / 1000
 
 def truths(functions, *args, dtype=None):
     """What `compare` holds each function's result against."""
-    call = Call.checked(lambda *inputs: {name: each(*inputs) for name, each in functions.items()}, args)
-    outputs = Subject(open_source(call, Precision(dtype), 0)).truth.outputs
+    target = Target.checked(lambda *inputs: {name: each(*inputs) for name, each in functions.items()}, args)
+    outputs = Reference(open_source(target, Precision(dtype), 0)).truth.outputs
     return {name: outputs[f"output[{name!r}]"].value.numpy() for name in functions}
 
 

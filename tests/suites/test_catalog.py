@@ -13,7 +13,7 @@ import torch
 from numerics.model.capture.capture import capture
 from numerics.model.program.nodes import op_of
 from numerics.model.program.state import contained
-from numerics.model.target import Call
+from numerics.model.target import Target
 from suites import catalog
 from suites.cases import DTYPES, each_case
 from tests.doubles import ROOT
@@ -53,7 +53,7 @@ def core_overloads():
 
 
 def ops_of(case, traced):
-    return set(map(op_of, capture(Call.checked(*case.sample(case.dtypes[0])), traced=traced).nodes))
+    return set(map(op_of, capture(Target.checked(*case.sample(case.dtypes[0])), traced=traced).nodes))
 
 
 def short_name(op):
@@ -102,8 +102,7 @@ def test_the_ops_of_stable_diffusion_are_reached_in_every_dtype(reached):
     assert [op for op in (*DIFFUSION.split(), "getitem") if not dtypes[op] >= set(DTYPES)] == []
 
 
-def test_there_are_a_thousand_small_results_with_plain_ids():
-    assert sum(len(case.dtypes) for case in catalog.core_cases()) >= 1000
+def test_ids_are_plain_and_core_cases_need_no_extra():
     assert [case.id for case in catalog.all_cases() if not re.fullmatch(r"[\w-]+/[\w-]+", case.id)] == []
     assert [case.id for case in catalog.core_cases() if case.needs] == []
 

@@ -72,7 +72,7 @@ def _as_it_is(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Restraint:
+class CompileExclusions:
     """What is taken away from every `torch.compile`, to find which part is at fault or to mend it."""
 
     lines: frozenset[tuple[str, int]] = frozenset()
@@ -83,13 +83,13 @@ class Restraint:
     """A backend to use in place of the one that was asked for. `off` compiles nothing."""
 
 
-def restrain(modules: Mapping[str, nn.Module], restraint: Restraint) -> None:
+def restrain(modules: Mapping[str, nn.Module], exclusions: CompileExclusions) -> None:
     """Leave the restraint's modules to eager PyTorch, and keep the others compiled.
 
     A break in a loop, as in `nn.Sequential`, ends that frame's compile, and torch's own code starts none.
     """
-    for name, module in modules.items() if restraint.lines or restraint.modules else ():
-        if name in restraint.modules:
+    for name, module in modules.items() if exclusions.lines or exclusions.modules else ():
+        if name in exclusions.modules:
             module.forward = torch.compiler.disable(module.forward)
         elif type(module).__module__.startswith("torch.nn.") and not wrapping_of(module.forward):
             module.forward = _in_a_frame(module.forward)
@@ -133,7 +133,7 @@ def forget_compiles() -> None:
 
 
 @contextlib.contextmanager
-def compiling(restraint: Restraint) -> Iterator[None]:
+def compiling(exclusions: CompileExclusions) -> Iterator[None]:
     """Compile under the restraint, and never fall back to eager PyTorch for having compiled too often."""
     import torch._dynamo
 
@@ -141,13 +141,13 @@ def compiling(restraint: Restraint) -> Iterator[None]:
         stack.enter_context(
             torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
         )
-        if restraint.backend == "off":
+        if exclusions.backend == "off":
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        elif restraint.backend:
-            stack.enter_context(torch.compiler.set_stance("default", force_backend=restraint.backend))
-        if restraint.lines:
-            stack.enter_context(_breaking_at(restraint.lines))
-            stack.enter_context(_resuming_after_operators(restraint.lines))
+        elif exclusions.backend:
+            stack.enter_context(torch.compiler.set_stance("default", force_backend=exclusions.backend))
+        if exclusions.lines:
+            stack.enter_context(_breaking_at(exclusions.lines))
+            stack.enter_context(_resuming_after_operators(exclusions.lines))
         yield
 
 

@@ -14,7 +14,7 @@ from numerics.model.capture.capture import capture
 from numerics.model.program.nodes import op_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.ops import family
 from numerics.runners.backends.survey import Blank, BlankCall, Survey, SurveyedOp
 
@@ -29,9 +29,9 @@ def decomposition_of(
             return None
         examples.setdefault(_kind(step.call), (step.op, step.call))
     parts: dict[str, None] = {}
-    for op, call in examples.values():
+    for op, target in examples.values():
         try:
-            found = _decompose(op, call, survey)
+            found = _decompose(op, target, survey)
         except Exception as error:  # Decompositions have limits of their own, and raise anything at them.
             LOG.debug("decomposing %s failed: %r", op, error)
             return None
@@ -41,25 +41,25 @@ def decomposition_of(
     return tuple(parts)
 
 
-def _kind(call: BlankCall) -> str:
+def _kind(target: BlankCall) -> str:
     """Calls that differ only in their sizes are taken to decompose alike."""
 
     def coarse(value: Any) -> Any:
         return (len(value.shape), value.dtype) if isinstance(value, Blank) else type(value) is int or value
 
-    return repr(fx.node.map_aggregate((call.args, call.kwargs), coarse))
+    return repr(fx.node.map_aggregate((target.args, target.kwargs), coarse))
 
 
-def _decompose(op: str, call: BlankCall, survey: Callable[[Program, Sample], Survey]) -> list[str] | None:
+def _decompose(op: str, target: BlankCall, survey: Callable[[Program, Sample], Survey]) -> list[str] | None:
     """Decompose the op, and in turn each of its parts that is refused, until none is or one cannot be."""
     blanks: list[Any] = []
-    fx.node.map_aggregate((call.args, call.kwargs), blanks.append)
+    fx.node.map_aggregate((target.args, target.kwargs), blanks.append)
     inputs = tuple(_filled(each) for each in blanks if isinstance(each, Blank))
 
     def run(*tensors: Tensor) -> list[Tensor]:
         feed = iter(tensors)
         args, kwargs = fx.node.map_aggregate(
-            (call.args, call.kwargs),
+            (target.args, target.kwargs),
             lambda each: next(feed) if isinstance(each, Blank) else each,
         )
         return [each for each in results_of(find_op(op)(*args, **kwargs)) if isinstance(each, Tensor)]
@@ -72,7 +72,7 @@ def _decompose(op: str, call: BlankCall, survey: Callable[[Program, Sample], Sur
         # `prims.lgamma` is no decomposition of `aten.lgamma`, nor `native_layer_norm` of `layer_norm`.
         refused = {each for each in parts if family(each.replace("prims.", "aten.")) in names}
         if not refused and parts:
-            steps = survey(capture(Call(module, Sample(inputs))), Sample(inputs)).steps
+            steps = survey(capture(Target(module, Sample(inputs))), Sample(inputs)).steps
             refused = {step.op for step in steps if step.refusal}
         if not refused:
             return parts

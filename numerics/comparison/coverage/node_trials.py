@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from numerics._support.halving import holdouts
+from numerics._support.halving import failing_items
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, is_tensor, origin_of
 from numerics.model.program.program import Program
@@ -35,7 +35,7 @@ def try_nodes(
             reasons[names[0]] = failure(*program.piece(nodes, outputs, values)) if outputs else None
             return reasons[names[0]] is None
 
-        for first in holdouts(list(kinds), work_together):
+        for first in failing_items(list(kinds), work_together):
             refusals |= dict.fromkeys(kinds[first], str(reasons[first]))
         if not refusals:
             raise NoSurveyError(f"it fails on this file for a reason that no single node explains: {reason}")

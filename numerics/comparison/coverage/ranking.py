@@ -2,14 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import fx
 
-from numerics._support.errors import NumericsError
+from numerics._support.errors import NumericsError, counted
 from numerics.comparison.coverage.decompositions import decomposition_of
-from numerics.comparison.coverage.limits import violations
 from numerics.comparison.coverage.records import Coverage, Gap, Usage
 from numerics.comparison.coverage.segments import count_segments
 from numerics.comparison.coverage.trials import survey_of
@@ -19,48 +18,50 @@ from numerics.model.program.nodes import info, op_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
+from numerics.policy.lookup import Policy
+from numerics.policy.ops import lineage
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS
 from numerics.runners.backends.survey import NoSurveyError, Survey, SurveyedOp
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _BY_POLICY = "the policy runs it in eager PyTorch"
 
 
-def run_coverage(call: Call, request: Request, case: str) -> Coverage:
-    executor = request.single("coverage")
-    backend = executor.backend
+def run_coverage(target: Target, request: Request, case: str) -> Coverage:
+    runner = request.single("coverage")
+    backend = runner.backend
     if backend.facts.basis != "measured":
         raise NumericsError(
             f"{backend.name} is {backend.facts.basis} and compiles nothing, so it has no op coverage. "
             "Name the backend itself: tensorrt and torch-tensorrt need no GPU for this."
         )
-    dtype = request.precision.dtype or call.dtype()
+    dtype = request.precision.dtype or target.dtype()
     blank = Coverage(case, backend.name, dtype, request.policy.name, request.seed, INCONCLUSIVE)
     blank = replace(blank, backend_versions=backend.versions())
     with request.working():
         try:
-            call = call.completed(request.seed)
+            target = target.completed(request.seed)
             source = open_source(
-                call, request.precision, request.seed, request.progress, run=False, may_trace=False
+                target, request.precision, request.seed, request.progress, run=False, may_trace=False
             )
             program = source.rewritten(request.policy, backend.name).program
             request.progress(f"asking {backend.name}")
-            return _assess(blank, program, program.feed(source.call.sample), executor)
+            return _assess(blank, program, program.feed(source.target.sample), runner)
         except (CaptureError, NoSurveyError) as error:
             return replace(blank, reason=str(error))
 
 
-def _assess(blank: Coverage, program: Program, sample: Sample, executor: Executor) -> Coverage:
-    ask = functools.partial(survey_of, executor)
+def _assess(blank: Coverage, program: Program, sample: Sample, runner: Runner) -> Coverage:
+    ask = functools.partial(survey_of, runner)
     nodes = {node.name: node for node in program.nodes[:-1]}
     eager = {name for name, node in nodes.items() if info(node).eager}
     survey = ask(program.with_eager(()), sample)
     steps = _with_policy(survey.steps, list(nodes), eager) if eager else survey.steps
     segments = count_segments(steps) if eager or survey.segments is None else survey.segments
-    executor.progress("trying decompositions")
+    runner.progress("trying decompositions")
     gaps = _ranked(steps, nodes, ask)
-    broken = tuple(violations(executor.policy, segments, gaps))
+    broken = tuple(violations(runner.policy, segments, gaps))
     decomposable = {gap.op for gap in gaps if gap.decomposition is not None}
     return replace(
         blank,
@@ -135,3 +136,25 @@ def _lowered(steps: Sequence[SurveyedOp], nodes: Mapping[str, fx.Node]) -> dict[
         for op, made in sorted(parts.items())
         if not any(step.op == op or step.refusal for step in made)
     }
+
+
+def violations(policy: Policy, segments: int, gaps: Sequence[Gap]) -> Iterator[str]:
+    cap, forbidden = (policy.tables.get(f"coverage.{key}") for key in ("max_segments", "forbid_fallback"))
+    if cap and segments > cap.value:
+        yield f"{counted(segments, 'segment')}, and {cap.origin} allows {cap.value}"
+    elif cap and gaps and not segments:
+        yield f"nothing is compiled, which does not meet max_segments in {cap.origin}"
+    if forbidden and forbidden.value:
+        for gap in gaps:
+            if forbidden.value is True:
+                count = gap.count
+            else:
+                count = sum(s.count for s in gap.sources if _is_listed(forbidden.value, gap.op, s.written_as))
+            if count:
+                places = counted(count, "place")
+                yield f"{gap.op} is not compiled in {places}, which {forbidden.origin} forbids"
+
+
+def _is_listed(listed: Sequence[str], *ops: str | None) -> bool:
+    """A policy may name an op as the model has it, or as it is lowered."""
+    return any(name in listed for op in ops if op for name in lineage(op))

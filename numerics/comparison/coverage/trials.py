@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from numerics._support.errors import summarize
-from numerics._support.halving import halves, holdouts
+from numerics._support.errors import OpError, summarize
+from numerics._support.halving import failing_items, halves
 from numerics._support.logs import quietly
 from numerics.comparison.coverage.node_trials import try_nodes
 from numerics.model.capture.capture import capture
@@ -20,7 +20,7 @@ from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
 from numerics.model.runs import Stopped
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.runners.backends.base import Job
 from numerics.runners.backends.survey import (
     MEASURED,
@@ -30,22 +30,22 @@ from numerics.runners.backends.survey import (
     UnavailableError,
     steps_of,
 )
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 T = TypeVar("T")
 _MOST_IN_CONTEXT = 4
 """How many ops are searched for that fail only beside others. Each costs several large compiles."""
 
 
-def survey_of(executor: Executor, program: Program, sample: Sample) -> Survey:
+def survey_of(runner: Runner, program: Program, sample: Sample) -> Survey:
     """Ask the backend about each op: by its own survey or by trials, and by an estimate if it is missing."""
-    backend, job = executor.backend, Job(program, sample, executor.options(program))
+    backend, job = runner.backend, Job(program, sample, runner.options(program))
     try:
         if program.file and backend.facts.reads_onnx:
-            return try_nodes(program, sample, _Search(program, sample, executor).failure, backend.trial)
+            return try_nodes(program, sample, _Search(program, sample, runner).failure, backend.trial)
         if backend.survey is None:
-            return _try_ops(executor, program, sample)
-        if isinstance(found := _answered(executor.ask(backend.survey, job)), Stopped):
+            return _try_ops(runner, program, sample)
+        if isinstance(found := _answered(runner.ask(backend.survey, job)), Stopped):
             raise NoSurveyError(f"its dry run failed: {found.reason}")
         return found
     except UnavailableError:
@@ -61,13 +61,13 @@ def _answered(outcome: T) -> T:
     return outcome
 
 
-def _try_ops(executor: Executor, program: Program, sample: Sample) -> Survey:
+def _try_ops(runner: Runner, program: Program, sample: Sample) -> Survey:
     """Try the whole graph, and if that fails, search for the ops without which it works."""
-    search = _Search(program, sample, executor)
+    search = _Search(program, sample, runner)
     if reason := search.failure(program, sample):
         search.explain(reason)
     steps = steps_of(program.nodes, search.refusals.get, search.calls.get, lambda node: node.name)
-    return Survey(steps, MEASURED, executor.backend.trial, falls_back=False)
+    return Survey(steps, MEASURED, runner.backend.trial, falls_back=False)
 
 
 class _Census:
@@ -86,33 +86,33 @@ class _Census:
                     self.values[node] = values[node]
                 if is_op(node) and any(info(node).dtypes):
                     self._sort(node, values)
-        except (RuntimeError, IndexError) as error:
+        except OpError as error:
             raise NoSurveyError(f"the graph does not run in eager PyTorch: {summarize(error)}") from error
 
     def _sort(self, node: fx.Node, values: dict[fx.Node, Any]) -> None:
-        self.calls[node] = call = BlankCall.of(node, values.__getitem__)
+        self.calls[node] = target = BlankCall.of(node, values.__getitem__)
         fixed = [each in self.constants for each in node.all_input_nodes]
         used = [user.args[1] for user in node.users] if info(node).several else []
-        kind = self.kinds.setdefault(repr((op_of(node), call or node.name, fixed, used)), [])
+        kind = self.kinds.setdefault(repr((op_of(node), target or node.name, fixed, used)), [])
         if not kind:
             self.values |= {each: values[each] for each in node.all_input_nodes}
         kind.append(node)
 
 
 class _Search:
-    def __init__(self, program: Program, sample: Sample, executor: Executor) -> None:
-        self._program, self._sample, self._executor, self._tried = program, sample, executor, 0
+    def __init__(self, program: Program, sample: Sample, runner: Runner) -> None:
+        self._program, self._sample, self._runner, self._tried = program, sample, runner, 0
         self.refusals: dict[fx.Node, str] = {}
         self.calls: dict[fx.Node, BlankCall | None] = {}
 
     def failure(self, program: Program, sample: Sample) -> str | None:
         """Why the backend does not take `program`, or None if it does."""
         self._tried += 1
-        self._executor.progress(f"{self._executor.backend.name}: trial {self._tried}")
-        executor, check = replace(self._executor, progress=quietly), self._executor.backend.check
-        if isinstance(job := executor.job(program, sample), Stopped):
+        self._runner.progress(f"{self._runner.backend.name}: trial {self._tried}")
+        runner, check = replace(self._runner, progress=quietly), self._runner.backend.check
+        if isinstance(job := runner.job(program, sample), Stopped):
             raise NoSurveyError(job.reason)
-        outcome = _answered(executor.ask(check, job) if check else executor.run(program, sample))
+        outcome = _answered(runner.ask(check, job) if check else runner.run(program, sample))
         return outcome.reason if isinstance(outcome, Stopped) else None
 
     def explain(self, reason: str) -> None:
@@ -152,7 +152,7 @@ class _Search:
                 (named, [op for op in ops if op not in named]) if 0 < len(named) < len(ops) else halves(ops)
             )
 
-        for op in holdouts(list(by_op), compile_together, named_first):
+        for op in failing_items(list(by_op), compile_together, named_first):
             for kind in by_op[op]:
                 if own := reason if len(by_op[op]) == 1 else self._failure_of(kind[:1], census):
                     self.refusals |= dict.fromkeys(kind, own)
@@ -193,7 +193,7 @@ class _Search:
         """A backend that takes nothing at all is broken, and its failures say nothing about ops."""
         ones = Sample((torch.ones(2),))
         if all(node in self.refusals for node in self.calls) and (
-            reason := self.failure(capture(Call(lambda x: x + x, ones)), ones)
+            reason := self.failure(capture(Target(lambda x: x + x, ones)), ones)
         ):
             raise NoSurveyError(f"it does not even compile an addition: {reason}")
 

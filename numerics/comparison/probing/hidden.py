@@ -27,6 +27,8 @@ _RUN = 8
 
 @dataclass(frozen=True)
 class HiddenSum:
+    """An op whose sum is read through the arithmetic that follows it."""
+
     function: Callable[[Tensor], Tensor]
     power: float
     """The first result of a row goes as the sum to this power."""

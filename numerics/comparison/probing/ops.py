@@ -17,6 +17,8 @@ _EPS = 1e-30
 
 @dataclass(frozen=True)
 class PlainSum:
+    """An op that gives its sum, or its mean, as it is."""
+
     function: Callable[..., Tensor]
     """Gives each row's sum in the first column. It gets `operand` too, which a compiler cannot fold."""
     operand: Callable[[int, torch.dtype], Tensor] | None = None

@@ -15,12 +15,12 @@ from numerics.model.capture.capture import capture
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import contained
 from numerics.model.runs import Stopped
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import family, op_class
 from numerics.policy.views import to_toml
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, worst_verdict
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 R = TypeVar("R", bound=Reading)
 _TERMS = 2048
@@ -33,11 +33,11 @@ class _NoReadingError(Exception):
     pass
 
 
-def probe(executor: Executor, ops: Sequence[str], dtypes: Sequence[str], policy: Policy | None) -> Probing:
+def probe(runner: Runner, ops: Sequence[str], dtypes: Sequence[str], policy: Policy | None) -> Probing:
     """With no policy nothing can fail, and the result is inconclusive only if nothing could be probed."""
-    backend = executor.backend
-    with contained(executor.seed):
-        probes = [_probe(executor, name, dtype) for name in ops for dtype in dtypes]
+    backend = runner.backend
+    with contained(runner.seed):
+        probes = [_probe(runner, name, dtype) for name in ops for dtype in dtypes]
     if policy is None:
         verdict = PASS if any(each.accumulate != UNKNOWN for each in probes) else INCONCLUSIVE
     else:
@@ -51,8 +51,8 @@ def probe(executor: Executor, ops: Sequence[str], dtypes: Sequence[str], policy:
 class _Bench:
     """Runs one op in one dtype on tables of rows."""
 
-    def __init__(self, executor: Executor, dtype: str) -> None:
-        self._executor, self.dtype = executor, dtype
+    def __init__(self, runner: Runner, dtype: str) -> None:
+        self._runner, self.dtype = runner, dtype
         self.ran_dtype: str | None = None
 
     def runner(self, function: Callable[..., Tensor], *operands: Tensor) -> linear.Run:
@@ -64,7 +64,7 @@ class _Bench:
 
     def _run(self, function: Callable[..., Tensor], feeds: list[tuple[Tensor, ...]]) -> list[Tensor]:
         samples = list(map(Sample, feeds))
-        with self._executor.open(capture(Call(function, samples[0])), samples[0]) as session:
+        with self._runner.open(capture(Target(function, samples[0])), samples[0]) as session:
             runs = session.run_all(samples)
         if isinstance(runs, Stopped):
             raise _NoReadingError(f"{runs.stage} failed: {runs.reason}")
@@ -77,10 +77,10 @@ class _Bench:
         return [ran.outputs[0].double() for ran in runs]
 
 
-def _probe(executor: Executor, name: str, dtype: str) -> Probe:
-    executor.progress(f"probing {name} in {dtype}")
+def _probe(runner: Runner, name: str, dtype: str) -> Probe:
+    runner.progress(f"probing {name} in {dtype}")
     op, form = PROBES[name]
-    bench, terms = _Bench(executor, dtype), hidden.TERMS
+    bench, terms = _Bench(runner, dtype), hidden.TERMS
     try:
         if isinstance(form, PlainSum):
             terms = _TERMS_OF_HALF_MEAN if form.averages and dtype == "float16" else _TERMS

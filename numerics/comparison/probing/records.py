@@ -7,6 +7,8 @@ UNKNOWN = "unknown"
 
 @dataclass(frozen=True)
 class Reading:
+    """The format and the order in which a sum was found to be kept."""
+
     accumulate: str = UNKNOWN
     order: str = UNKNOWN
     indistinguishable: tuple[str, ...] = ()
@@ -20,6 +22,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Probe(Reading):
+    """The reading of one op in one dtype, beside what the policy requires."""
+
     op: str = ""
     dtype: str = ""
     terms: int = 0
@@ -31,6 +35,8 @@ class Probe(Reading):
 
 @dataclass(frozen=True)
 class Probing:
+    """What `probe` found on one backend."""
+
     backend: str
     basis: str
     policy: str | None

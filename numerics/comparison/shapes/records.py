@@ -7,7 +7,7 @@ from typing import Any
 from numerics.reference.judge.records import Result
 
 
-def label_of(values: Mapping[str, Any]) -> str:
+def values_label(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{keyword}={value}" for keyword, value in values.items())
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from numerics._support.errors import NumericsError, TargetError
-from numerics.comparison.shapes.records import label_of
+from numerics.comparison.shapes.records import values_label
 from numerics.comparison.targets import is_onnx, load_varied, read_onnx
 from numerics.model.capture.copier import Copier
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 MAX_SHAPES = 1000
 
@@ -24,11 +24,11 @@ class Variant:
     """What the factory made of one value for each keyword."""
 
     values: Mapping[str, Any]
-    call: Call
+    target: Target
 
     @property
     def label(self) -> str:
-        return label_of(self.values)
+        return values_label(self.values)
 
 
 def combinations(options: Sequence[str]) -> list[dict[str, Any]]:
@@ -78,7 +78,7 @@ def _sized(model: SavedGraph, choices: Sequence[Mapping[str, Any]], seed: int) -
     for keyword, value in (item for values in choices for item in values.items()):
         if type(value) is not int or value < 0:
             raise TargetError(f"{keyword}={value!r} is no size for {model.name}. Give whole numbers.")
-    return [Variant(each, Call(model, model.made_up(seed, each), is_made_up=True)) for each in choices]
+    return [Variant(each, Target(model, model.made_up(seed, each), is_made_up=True)) for each in choices]
 
 
 class _Finder(Copier):
@@ -96,9 +96,9 @@ class _Finder(Copier):
 
 def _take_weights(variant: Variant, first: Variant) -> None:
     """A mask or a table that is sized to the input is no weight, and stays the variant's own."""
-    if variant.call.model is first.call.model:
+    if variant.target.model is first.target.model:
         return
-    ours, theirs = _Finder(variant.call.model).found, _Finder(first.call.model).found
+    ours, theirs = _Finder(variant.target.model).found, _Finder(first.target.model).found
 
     def kinds(tensors: list[Tensor], parameters: bool) -> list[Tensor]:
         return [each for each in tensors if isinstance(each, nn.Parameter) == parameters]

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from numerics._support.torch_internals import DispatchMode, decomposed
 from numerics.diagnosis.records import FixCost
-from numerics.diagnosis.search.plans import EAGER, Mend, Plan
+from numerics.diagnosis.search.plans import EAGER, FixRule, Plan
 from numerics.model.program.nodes import info
 from numerics.model.program.program import Program
 
@@ -68,7 +68,7 @@ def cost_of(plan: Plan, before: Program, after: Program, products: Mapping[fx.No
     kept = sum(
         count
         for node, count in products.items()
-        if wide & {Mend.of(node, ""), Mend.of_module(info(node).module, "")}
+        if wide & {FixRule.of(node, ""), FixRule.of_module(info(node).module, "")}
     )
     old, new = _weights(before), _weights(after)
     widened = sum(each.numel() for name, each in old.items() if new.get(name, each).itemsize > each.itemsize)

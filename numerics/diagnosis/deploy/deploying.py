@@ -5,44 +5,44 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from numerics._support.errors import NumericsError
-from numerics.comparison.reference import Subject
+from numerics._support.errors import NumericsError, OpError
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.deploy.editing.change import source_change
 from numerics.diagnosis.deploy.generation import generated, generates, token_drift
 from numerics.diagnosis.deploy.in_eager import patched_run, wide_share
 from numerics.diagnosis.deploy.loops import loop_progression
 from numerics.diagnosis.records import Diagnosis, Drift, Progression
 from numerics.diagnosis.search.plans import EAGER, Plan
-from numerics.model.runs import Ran
+from numerics.model.runs import Run
 from numerics.runners.backends.cpu import Cpu
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.observations import ObservationError
 
 
 def with_deployment(
     diagnosis: Diagnosis,
     plan: Plan,
-    subject: Subject,
-    executor: Executor,
-    fixed: Executor | None,
+    reference: Reference,
+    runner: Runner,
+    fixed: Runner | None,
     memory: int,
 ) -> Diagnosis:
-    """`executor` shows the fault, and `fixed` has the policy of a verified fix.
+    """`runner` shows the fault, and `fixed` has the policy of a verified fix.
 
     What needs another copy of the weights is left out where they take more than `memory`.
     """
-    source, fix, patched = subject.source, diagnosis.fix, None
-    if source.call.gradients:
+    source, fix, patched = reference.source, diagnosis.fix, None
+    if source.target.gradients:
         return diagnosis
     is_small = sum(each.nbytes for each in source.original.weights.tensors()) <= memory
-    may_run = is_small and source.original.file is None and not source.call.carried
+    may_run = is_small and source.original.file is None and not source.target.carried
     is_cast = may_run and source.narrowed is not source.original and not source.has_autocast
     if fix and fixed and may_run and all(each.action != EAGER for each in plan):
-        fix = replace(fix, source_change=source_change(plan, subject, replace(fixed, policy=executor.policy)))
-        if is_cast and isinstance(source.call.model, nn.Module):
-            executor.progress("trying patch")
+        fix = replace(fix, source_change=source_change(plan, reference, replace(fixed, policy=runner.policy)))
+        if is_cast and isinstance(source.target.model, nn.Module):
+            runner.progress("trying patch")
             try:
-                patched, run = patched_run(subject, fixed)
+                patched, run = patched_run(reference, fixed)
                 # The graph also reads a table uncast where a kept op gets its rows. What ships does not.
                 cost = fix.cost and replace(fix.cost, weights=wide_share(patched, source.dtype))
                 fix = replace(fix, patched=run, cost=cost if run.adequate else fix.cost)
@@ -50,35 +50,35 @@ def with_deployment(
                 diagnosis = replace(
                     diagnosis, notes=(*diagnosis.notes, f"patch cannot deploy the fix: {error}")
                 )
-    executor.progress("following the error from step to step")
-    mended, progression = fixed and replace(executor, policy=fixed.policy), None
-    if is_cast and type(executor.backend) is Cpu and generates(source.call.model):
-        progression = generated(subject, patched)
-    with contextlib.suppress(ObservationError, RuntimeError, IndexError):
-        progression = progression or loop_progression(subject, executor, mended)
-    return replace(diagnosis, fix=fix, progression=progression or _by_position(subject, executor, mended))
+    runner.progress("following the error from step to step")
+    mended, progression = fixed and replace(runner, policy=fixed.policy), None
+    if is_cast and type(runner.backend) is Cpu and generates(source.target.model):
+        progression = generated(reference, patched)
+    with contextlib.suppress(ObservationError, OpError):
+        progression = progression or loop_progression(reference, runner, mended)
+    return replace(diagnosis, fix=fix, progression=progression or _by_position(reference, runner, mended))
 
 
-def _by_position(subject: Subject, executor: Executor, fixed: Executor | None) -> Progression | None:
+def _by_position(reference: Reference, runner: Runner, fixed: Runner | None) -> Progression | None:
     """One call of a language model scores every next token, given the true ones before it."""
-    source, truths = subject.source, subject.truth.outputs
-    ids = {each.shape for each in subject.sample.tensors if not each.is_floating_point()}
-    named = (name for name in truths if "logits" in name.lower() or hasattr(source.call.model, "generate"))
+    source, truths = reference.source, reference.truth.outputs
+    ids = {each.shape for each in reference.sample.tensors if not each.is_floating_point()}
+    named = (name for name in truths if "logits" in name.lower() or hasattr(source.target.model, "generate"))
     name = next((each for each in named if truths[each].value.shape[:-1] in ids), None)
     if name is None or (truth := truths[name].value).dim() != 3 or not truth.numel():
         return None
 
-    def drift(on: Executor) -> Drift | None:
-        expectation = subject.prepared_for(on)[1]
-        ran, program = on.run(expectation.program, expectation.sample), expectation.program
+    def drift(on: Runner) -> Drift | None:
+        expectation = reference.prepared_for(on).expectation
+        run, program = on.run(expectation.program, expectation.sample), expectation.program
         scores = (
-            dict(zip(program.output_names, ran.outputs, strict=False)).get(name)
-            if isinstance(ran, Ran)
+            dict(zip(program.output_names, run.outputs, strict=False)).get(name)
+            if isinstance(run, Run)
             else None
         )
         is_alike = isinstance(scores, Tensor) and scores.shape == truth.shape
         return token_drift(scores.unbind(1), truth.unbind(1)) if scores is not None and is_alike else None
 
-    if not (before := drift(executor)):
+    if not (before := drift(runner)):
         return None
     return Progression("position, given the tokens before it", before, drift(fixed) if fixed else None)

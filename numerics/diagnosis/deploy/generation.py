@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from numerics._support.formats.precision import Precision
 from numerics._support.logs import LOG
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Drift, Progression, TokenChange
 from numerics.model.capture.copier import Copier
 from numerics.reference.judge.measure import measure
@@ -36,12 +36,12 @@ def token_drift(actual: Sequence[Tensor], expected: Sequence[Tensor], live: Sequ
     return Drift(tuple(errors), first, has_tokens=True)
 
 
-def generated(subject: Subject, patched: nn.Module | None) -> Progression | None:
+def generated(reference: Reference, patched: nn.Module | None) -> Progression | None:
     """Greedy decoding with the cache. Each model is fed the uncast one's tokens, so that steps stay alike."""
-    source = subject.source
+    source = reference.source
     assert source.eager
-    given = dict(zip(source.call.parameter_names(), source.call.sample.args, strict=False))
-    given = {k: v for k, v in {**given, **source.call.sample.kwargs}.items() if k not in _NOT_A_PROMPT}
+    given = dict(zip(source.target.parameter_names(), source.target.sample.args, strict=False))
+    given = {k: v for k, v in {**given, **source.target.sample.kwargs}.items() if k not in _NOT_A_PROMPT}
     uncast, narrow = source.eager.model, Copier(Precision(source.dtype))
     try:
         if (mask := given.get("attention_mask")) is not None and not uncast.config.is_encoder_decoder:
@@ -53,7 +53,7 @@ def generated(subject: Subject, patched: nn.Module | None) -> Progression | None
         given = {k: narrow.tensor(v) if isinstance(v, Tensor) else v for k, v in given.items()}
         before, after = (
             None if each is None else token_drift(_decoded(each, given, tokens)[0], truth, live)
-            for each in (narrow.model(source.call.model), patched)
+            for each in (narrow.model(source.target.model), patched)
         )
     except Exception:
         LOG.debug("the model does not generate from its inputs", exc_info=True)

@@ -7,23 +7,24 @@ import torch
 from torch import nn
 
 from numerics._support.formats.precision import AS_IS, Precision
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import AsPatched
-from numerics.diagnosis.search.trials import Outcome
+from numerics.diagnosis.search.minimise import Outcome
 from numerics.model.capture.eager import run_eagerly
 from numerics.model.casts.patching.patch import patch
-from numerics.model.target import Call
+from numerics.model.program.outputs import is_returned
+from numerics.model.target import Target
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.judge import gate_error
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 
-def eager_outcome(call: Call, precision: Precision, expectation: Expectation) -> Outcome:
+def eager_outcome(target: Target, precision: Precision, expectation: Expectation) -> Outcome:
     """What it returns is judged. Whatever else the graph gives is taken to be right."""
-    given = run_eagerly(call, expectation.seed, precision).outputs
+    given = run_eagerly(target, expectation.seed, precision).outputs
     outputs = [
         given.get(name)
-        if name.startswith("output")
+        if is_returned(name)
         else expectation.truth.outputs[name].value.to(expectation.lineage[name].dtype)
         for name in expectation.program.output_names
     ]
@@ -31,13 +32,15 @@ def eager_outcome(call: Call, precision: Precision, expectation: Expectation) ->
     return Outcome(adequate, error)
 
 
-def patched_run(subject: Subject, fixed: Executor) -> tuple[nn.Module, AsPatched]:
+def patched_run(reference: Reference, fixed: Runner) -> tuple[nn.Module, AsPatched]:
     """`patch` under the executor's policy, and how it does. Raises `NumericsError` as `patch` does."""
-    source = subject.source
+    source = reference.source
     with warnings.catch_warnings(action="ignore"):
-        model = patch(source.call.model, fixed.policy, dtype=source.dtype, backend=fixed.backend.name)
-        outcome = eager_outcome(replace(source.call, model=model), AS_IS, subject.prepared_for(fixed)[1])
-    size = weight_bytes(model) / (weight_bytes(source.call.model) or 1)
+        model = patch(source.target.model, fixed.policy, dtype=source.dtype, backend=fixed.backend.name)
+        outcome = eager_outcome(
+            replace(source.target, model=model), AS_IS, reference.prepared_for(fixed).expectation
+        )
+    size = weight_bytes(model) / (weight_bytes(source.target.model) or 1)
     return model, AsPatched(outcome.passed, outcome.error, size)
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.locate.suspects import computes
 from numerics.diagnosis.records import Drift, Progression, TokenChange
-from numerics.diagnosis.search.plans import Mend
+from numerics.diagnosis.search.plans import FixRule
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
 from numerics.model.program.program import Program
 from numerics.policy.ops import family
 from numerics.reference.judge.measure import measure
 from numerics.reference.truth import WideInterpreter
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.observations import observe
 
 _FEWEST_TURNS = 3
@@ -27,22 +27,22 @@ _SHARE = 0.6
 class _Loop:
     """The ops by which each turn is told, as any capture names them."""
 
-    ends: Sequence[Mend]
-    choices: Sequence[Mend]
+    ends: Sequence[FixRule]
+    choices: Sequence[FixRule]
     """Those that pick a token, if any do."""
 
 
-def loop_progression(subject: Subject, executor: Executor, fixed: Executor | None) -> Progression | None:
+def loop_progression(reference: Reference, runner: Runner, fixed: Runner | None) -> Progression | None:
     """Raises `ObservationError` where the backend cannot show its values."""
-    original = subject.source.original
+    original = reference.source.original
     if not (loop := _loop_of(original)):
         return None
-    wanted, tensors = _nodes(original, loop), subject.sample.tensors
+    wanted, tensors = _nodes(original, loop), reference.sample.tensors
     steps = WideInterpreter(original).steps(original, tensors)
     truth = {wanted[node]: values[node] for node, values in steps if node in wanted}
 
-    def drift(on: Executor) -> Drift | None:
-        expectation = subject.prepared_for(on)[1]
+    def drift(on: Runner) -> Drift | None:
+        expectation = reference.prepared_for(on).expectation
         nodes = _nodes(expectation.program, loop)
         seen = {
             nodes[e.node]: e.results[0]
@@ -56,7 +56,7 @@ def loop_progression(subject: Subject, executor: Executor, fixed: Executor | Non
         errors = tuple(measure(seen[at], truth[at]).relative_l2 for at in loop.ends)
         return Drift(errors, next(filter(None, changes), None), bool(loop.choices))
 
-    before = drift(executor)
+    before = drift(runner)
     return Progression("step of the loop", before, drift(fixed) if fixed else None) if before else None
 
 
@@ -77,13 +77,13 @@ def _loop_of(program: Program) -> _Loop | None:
     turns = turns if turns >= _FEWEST_TURNS else math.gcd(len(last), most)
     picks = [each for each in turning if family(op_of(each[0])) == "argmax" and len(each) == turns]
     every = len(last) // turns
-    ends = [Mend.of(each, "") for each in last[every - 1 :: every]]
-    return _Loop(ends, [Mend.of(each, "") for each in max(picks, key=lambda each: each[-1], default=())])
+    ends = [FixRule.of(each, "") for each in last[every - 1 :: every]]
+    return _Loop(ends, [FixRule.of(each, "") for each in max(picks, key=lambda each: each[-1], default=())])
 
 
-def _nodes(program: Program, loop: _Loop) -> dict[fx.Node, Mend]:
+def _nodes(program: Program, loop: _Loop) -> dict[fx.Node, FixRule]:
     wanted = {*loop.ends, *loop.choices}
-    return {node: at for node in filter(is_op, program.nodes) if (at := Mend.of(node, "")) in wanted}
+    return {node: at for node in filter(is_op, program.nodes) if (at := FixRule.of(node, "")) in wanted}
 
 
 def _change(step: int, actual: Tensor, expected: Tensor) -> TokenChange | None:

@@ -24,7 +24,7 @@ from numerics.diagnosis.search.search import Search
 from numerics.model.program.nodes import is_control_flow, is_op, is_tensor, op_of, reshape_for_view
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran
+from numerics.model.runs import Run
 from numerics.reference.baseline import Draw
 from numerics.reference.judge.measure import measure
 from numerics.reference.judge.records import FAIL, PASS
@@ -32,7 +32,6 @@ from numerics.reference.truth import Truth
 from numerics.reference.wide_nodes import as_declared
 from numerics.runners.backends.cuda_flags import flags_source
 
-NOT_WRITTEN = "no repro was written: "
 _SHOWN = "FAULT"
 _Cut = tuple[Program, bytes, float]
 """A region as a program, its data file, and the error to allow it."""
@@ -93,12 +92,12 @@ def inputs_path(graph: Path) -> Path:
 
 def write_repro(path: Path, culprits: Sequence[Culprit], search: Search) -> str | None:
     """Write the smallest script that is seen to show the first culprit's fault, or say why there is none."""
-    executor = search.trials.executor
-    options = executor.options(search.program)
-    source = executor.backend.repro_source(options)
+    runner = search.trials.runner
+    options = runner.options(search.program)
+    source = runner.backend.repro_source(options)
     suspects = {each.node.name: each for each in (*search.scan.suspects, *search.found_by_bisecting)}
     if source is None:
-        return f"{executor.backend.name} cannot be called from a script of its own"
+        return f"{runner.backend.name} cannot be called from a script of its own"
     if any(map(is_control_flow, search.program.nodes)):
         return "the graph has control flow"
     suspect = suspects.get(culprits[0].node) if culprits else None
@@ -110,17 +109,17 @@ def write_repro(path: Path, culprits: Sequence[Culprit], search: Search) -> str 
             about=about,
             limit=limit,
             data=data_path(path).name,
-            forward=_forward(piece, executor.backend.repro_device),
+            forward=_forward(piece, runner.backend.repro_device),
             run=source,
             shown=_SHOWN,
-            device=executor.backend.repro_device,
-            flags=f"{flags_source(options)}\n\n" if executor.backend.repro_device == "cuda" else "",
+            device=runner.backend.repro_device,
+            flags=f"{flags_source(options)}\n\n" if runner.backend.repro_device == "cuda" else "",
         )
         with tempfile.TemporaryDirectory() as folder:
             trial = Path(folder) / path.name
             trial.write_text(script, encoding="utf-8")
             data_path(trial).write_bytes(data)
-            if _shows_fault(trial, executor.timeout):
+            if _shows_fault(trial, runner.timeout):
                 write_atomically(data_path(path), data)
                 write_atomically(path, script)
                 return None
@@ -131,9 +130,7 @@ def with_repro_note(diagnosis: Diagnosis, path: Path) -> Diagnosis:
     """Whoever asked for a script and gets none is told why, and of any older one that lies in its place."""
     if diagnosis.repro:
         return diagnosis
-    notes = list(diagnosis.notes)
-    if not any(note.startswith(NOT_WRITTEN) for note in notes):
-        notes.append(f"{NOT_WRITTEN}{_why_none(diagnosis)}.")
+    notes = [*diagnosis.notes, f"no repro was written: {diagnosis.no_repro or _why_none(diagnosis)}."]
     notes += [f"{path} is from before this run."] if path.is_file() else []
     return replace(diagnosis, notes=tuple(notes))
 
@@ -185,7 +182,7 @@ def regions(program: Program, suspect: Suspect | None) -> Iterator[list[fx.Node]
 def on_true_inputs(nodes: list[fx.Node], search: Search) -> tuple[Program, Sample, list[fx.Node]]:
     """The region as a program, the truth's inputs to it in their own dtypes, and the nodes that it gives."""
     program, inside = search.program, set(nodes)
-    shadow = Shadow(program, search.trials.subject)
+    shadow = Shadow(program, search.trials.reference)
     values: dict[fx.Node, Any] = {}
     for node in nodes:
         shadow.advance(node)
@@ -202,7 +199,7 @@ def _likeliest_first(runs: Iterable[list[fx.Node]], search: Search) -> Iterator[
     """A script takes many seconds to start, so the regions that the warm backend gets right come last."""
     sound = []
     for nodes in runs:
-        search.trials.executor.progress(f"trying a repro of {len(nodes)} ops")
+        search.trials.runner.progress(f"trying a repro of {len(nodes)} ops")
         cut, is_right = _cut_out(nodes, search)
         if is_right:
             sound.append(nodes)
@@ -213,14 +210,14 @@ def _likeliest_first(runs: Iterable[list[fx.Node]], search: Search) -> Iterator[
 
 def _cut_out(nodes: list[fx.Node], search: Search) -> tuple[_Cut, bool]:
     """The region, and whether the backend stays within its limit here."""
-    program, policy, subject = search.program, search.trials.executor.policy, search.trials.subject
+    program, policy, reference = search.program, search.trials.runner.policy, search.trials.reference
     piece, inputs, outputs = on_true_inputs(nodes, search)
     if len(nodes) == sum(node.op == "call_function" for node in program.nodes):
-        truths = subject.truth.outputs
+        truths = reference.truth.outputs
         expected = [truths[program.output_names[program.outputs.index(node)]].value for node in outputs]
     else:
         expected = [
-            each.value for each in Truth.of(uncast(piece, subject.source.original), inputs).outputs.values()
+            each.value for each in Truth.of(uncast(piece, reference.source.original), inputs).outputs.values()
         ]
     sound = max(
         measure(a, e).relative_l2
@@ -233,14 +230,14 @@ def _cut_out(nodes: list[fx.Node], search: Search) -> tuple[_Cut, bool]:
     buffer = io.BytesIO()
     tensors = {"inputs": list(map(copy_of, inputs.tensors)), "float64": [each.clone() for each in expected]}
     torch.save({"weights": weights, **tensors}, buffer)
-    with search.trials.executor.open(piece, inputs) as session:
-        ran = session.run(inputs)
+    with search.trials.runner.open(piece, inputs) as session:
+        run = session.run(inputs)
     is_right = (
-        isinstance(ran, Ran)
-        and len(ran.outputs) == len(expected)
+        isinstance(run, Run)
+        and len(run.outputs) == len(expected)
         and all(
             a.shape == e.shape and a.isfinite().all() and measure(a, e).relative_l2 <= limit
-            for a, e in zip(ran.outputs, expected, strict=True)
+            for a, e in zip(run.outputs, expected, strict=True)
         )
     )
     return (piece, buffer.getvalue(), limit), is_right

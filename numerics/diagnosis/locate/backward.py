@@ -8,11 +8,11 @@ from torch import Tensor, fx
 
 from numerics._support.errors import counted
 from numerics._support.formats.floats import HALVES
-from numerics.comparison.caller import restraint_for
-from numerics.comparison.one_call import check_backend
-from numerics.comparison.reference import Subject
+from numerics.comparison.callers import exclusions_for
+from numerics.comparison.check import check_reference
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
-from numerics.comparison.tally import Judged
 from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.loss_scale import find_underflow, mending_scale
 from numerics.diagnosis.locate.suspects import Suspect, computes
@@ -20,30 +20,34 @@ from numerics.diagnosis.on_graph import diagnose_graph
 from numerics.diagnosis.records import Diagnosis
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Limits
-from numerics.diagnosis.search.own_compile import CompileTrials, diagnose_compile
-from numerics.diagnosis.search.plans import Mend, Plan
+from numerics.diagnosis.search.own_compile import CompileKnobs, diagnose_compile
+from numerics.diagnosis.search.plans import FixRule, Plan
 from numerics.model.capture.joint import STEP
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
-from numerics.model.program.program import Program, is_gradient
-from numerics.model.runs import Ran
+from numerics.model.program.outputs import is_gradient
+from numerics.model.program.program import Program
 from numerics.policy.ops import family
 from numerics.reference.judge.records import FAIL, PASS
 from numerics.runners.backends.cpu import Cpu
-from numerics.runners.candidates.base import Candidate
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 CAUSE, RECOMPUTED = "wrong_backward", "recomputed_value"
 _MOST_STEPS = 3
 
 
 def diagnose_backward(
-    blank: Diagnosis, judged: Judged, subject: Subject, request: Request, verify: Verifier, limits: Limits
+    blank: Diagnosis,
+    judged: RunnerResult,
+    reference: Reference,
+    request: Request,
+    verify: Verifier,
+    limits: Limits,
 ) -> Diagnosis:
-    executor = Executor(**judged.executor.settings())
-    program = subject.prepared_for(executor)[0].program
+    runner = judged.runner.plain()
+    program = reference.prepared_for(runner).rewritten.program
     found = blank
-    if underflow := find_underflow(program, subject, _behind(program, _named(judged, FAIL))):
-        if mended := mending_scale(underflow, verify.turns, request, executor):
+    if underflow := find_underflow(program, reference, _behind(program, _named(judged, FAIL))):
+        if mended := mending_scale(underflow, verify.calls, request, runner):
             scale, after = mended
             note = (
                 f"a loss scale of {scale:.0f} mends it (verified: relative L2 {after.relative_l2:.3g}). "
@@ -53,43 +57,40 @@ def diagnose_backward(
             return replace(blank, culprits=(first,), loss_scale=scale, notes=(note,))
         found = replace(blank, notes=("gradients underflow, and no loss scale was found that mends it all.",))
     plain = (
-        judged.checked.executor
-        if executor.backend.facts.basis == "simulated"
-        else replace(executor, backend=Cpu())
+        judged.checked.runner if runner.backend.facts.basis == "simulated" else replace(runner, backend=Cpu())
     )
-    if (checked := check_backend(subject, plain, blank.case)).result.verdict == FAIL:
-        by_graph = diagnose_graph(blank, subject, plain, checked, verify, limits, None)
+    if (checked := check_reference(reference, plain, blank.case)).result.verdict == FAIL:
+        by_graph = diagnose_graph(blank, reference, plain, checked, verify, limits, None)
         notes = [*found.notes, *by_graph.notes]
-        if plain.backend.name != executor.backend.name:
+        if plain.backend.name != runner.backend.name:
             notes.append(
                 "it fails in eager PyTorch too, so the culprits were found, and the fix checked, on cpu."
             )
-        return _by_module(replace(by_graph, notes=tuple(notes)), subject, plain, verify)
-    has_compiled = isinstance(ran := judged.checked.ran, Ran) and ran.graphs
-    allowance = limits.allowance(subject.source.narrowed)
-    if has_compiled and (trials := CompileTrials.showing(verify.turns, judged, allowance)):
+        return _by_module(replace(by_graph, notes=tuple(notes)), reference, plain, verify)
+    budget = limits.budget(reference.source.narrowed)
+    if trials := CompileKnobs.showing(verify.calls, judged, budget):
         return _of_the_compile(blank, judged, trials, verify)
-    culprits = tuple(culprit(each, confirmed=False) for each in _parting(judged, program, subject))
-    kind = "candidate" if isinstance(executor.backend, Candidate) else "backend"
+    culprits = tuple(culprit(each, confirmed=False) for each in _parting(judged, program, reference))
+    kind = "candidate" if runner.is_black_box else "backend"
     note = f"eager PyTorch's backward passes. The {kind}'s cannot be mended here, so nothing is confirmed."
     return replace(found, culprits=culprits, notes=(*found.notes, note))
 
 
-def _by_module(found: Diagnosis, subject: Subject, executor: Executor, verify: Verifier) -> Diagnosis:
+def _by_module(found: Diagnosis, reference: Reference, runner: Runner, verify: Verifier) -> Diagnosis:
     """Nobody can deploy a rule for one op of a backward, so the fix keeps the modules that hold them."""
     if found.fix is None:
         return found
-    wide = "float32" if subject.source.dtype in HALVES else "float64"
-    owners, names = {each.module for each in found.fix.ops}, subject.source.modules()
-    fix = verify(Plan(Mend.of_module(name, wide) for name in owners), False, subject, executor)
+    wide = "float32" if reference.source.dtype in HALVES else "float64"
+    owners, names = {each.module for each in found.fix.ops}, reference.source.modules()
+    fix = verify(Plan(FixRule.of_module(name, wide) for name in owners), False, reference, runner)
     while not fix.verified and owners != names:
         inside = tuple(f"{name.rpartition('.')[0]}.".removeprefix(".") for name in owners)
         owners = {name for name in names if f"{name}.".startswith(inside)}
-        fix = verify(Plan(Mend.of_module(name, wide) for name in owners), False, subject, executor)
+        fix = verify(Plan(FixRule.of_module(name, wide) for name in owners), False, reference, runner)
     return replace(found, fix=replace(fix, minimal=len(owners) == 1))
 
 
-def _named(judged: Judged, verdict: str) -> list[str]:
+def _named(judged: RunnerResult, verdict: str) -> list[str]:
     return [each.name for each in judged.result.outputs if each.verdict == verdict and is_gradient(each.name)]
 
 
@@ -102,7 +103,7 @@ def _behind(program: Program, names: Iterable[str]) -> set[fx.Node]:
     return found
 
 
-def _parting(judged: Judged, program: Program, subject: Subject) -> list[Suspect]:
+def _parting(judged: RunnerResult, program: Program, reference: Reference) -> list[Suspect]:
     """An op for each step that the wrong gradients come through, and the right ones do not."""
     wrong, right = _named(judged, FAIL), _named(judged, PASS)
     sound, counts = _behind(program, right), dict[fx.Node, int]()
@@ -116,15 +117,16 @@ def _parting(judged: Judged, program: Program, subject: Subject) -> list[Suspect
         steps.setdefault(node.meta[STEP], node)
     text = f"{most:,} of {counted(len(wrong), 'wrong gradient')} come through it, and no right one"
     return [
-        Suspect(node, CAUSE, text + _shape(judged, subject), 0.0) for node in [*steps.values()][:_MOST_STEPS]
+        Suspect(node, CAUSE, text + _shape(judged, reference), 0.0)
+        for node in [*steps.values()][:_MOST_STEPS]
     ]
 
 
-def _shape(judged: Judged, subject: Subject) -> str:
+def _shape(judged: RunnerResult, reference: Reference) -> str:
     """What the first wrong gradient is, where that is quickly said."""
     if not (name := next(iter(_named(judged, FAIL)), None)):
         return ""
-    ours, truth = judged.checked.outputs().get(name), subject.truth.outputs[name].value
+    ours, truth = judged.checked.outputs().get(name), reference.truth.outputs[name].value
     if not isinstance(ours, Tensor) or ours.shape != truth.shape or truth.is_complex():
         return ""
     if lost := int((truth.isfinite() & ~ours.isfinite()).sum()):
@@ -134,17 +136,22 @@ def _shape(judged: Judged, subject: Subject) -> str:
     return f"; the {name} is {ratio:.3g} times the truth" if is_scaled else ""
 
 
-def _of_the_compile(blank: Diagnosis, judged: Judged, trials: CompileTrials, verify: Verifier) -> Diagnosis:
+def _of_the_compile(
+    blank: Diagnosis, judged: RunnerResult, trials: CompileKnobs, verify: Verifier
+) -> Diagnosis:
     """A compile is bisected by source lines. Name the op of each line's backward that is to blame."""
-    subject = judged.turn.subject
-    assert isinstance(subject, Subject)
-    program = subject.prepared_for(judged.executor)[0].program
-    shape, reaching = _shape(judged, subject), _behind(program, _named(judged, FAIL))
+    reference = judged.call.reference
+    assert isinstance(reference, Reference)
+    program = reference.prepared_for(judged.runner).rewritten.program
+    shape, reaching = _shape(judged, reference), _behind(program, _named(judged, FAIL))
     ops = [node for node in program.ops() if info(node).backward and node in reaching]
-    first = trials.turns.first.prepared_for(judged.executor)[0].program
+    first = trials.calls.first.prepared_for(judged.runner).rewritten.program
     among = [node for node in first.ops() if node.meta["nn_module_stack"] and not info(node).backward]
-    ties = {_place(node): node for node in ops if _finds_its_result(node) and "NaN" in shape}
-    if ties and trials.passes(restraint_for(ties.values())):
+    has_nans = any(
+        output.measurement and output.measurement.nonfinite_mismatches for output in judged.result.outputs
+    )
+    ties = {_place(node): node for node in ops if has_nans and _finds_its_result(node)}
+    if ties and trials([exclusions_for(ties.values())]).passed:
         among = [node for node in among if _place(node) in ties]
     found, culprits = diagnose_compile(blank, judged, trials, verify, among), []
     for each in found.culprits:
@@ -159,7 +166,7 @@ def _of_the_compile(blank: Diagnosis, judged: Judged, trials: CompileTrials, ver
         if node := node or next(filter(computes, own), next(iter(own), None)):
             each = replace(each, op=op_of(node), node=node.name, backward=info(node).backward)
         culprits.append(replace(each, evidence=each.evidence + shape))
-    parting = (culprit(each, confirmed=False) for each in _parting(judged, program, subject))
+    parting = (culprit(each, confirmed=False) for each in _parting(judged, program, reference))
     return replace(found, culprits=tuple(culprits or parting))
 
 

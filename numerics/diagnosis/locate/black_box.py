@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import OpError
 from numerics._support.formats.floats import HALVES
 from numerics._support.formats.precision import Precision
-from numerics.comparison.check import Checked
-from numerics.comparison.one_call import check_backend
-from numerics.comparison.reference import NoReferenceError, Subject
-from numerics.comparison.tally import Judged
+from numerics.comparison.check import CheckedCall, check_reference
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.scan import Scanner
 from numerics.diagnosis.locate.shadow import Shadow
@@ -23,12 +23,12 @@ from numerics.diagnosis.records import Diagnosis
 from numerics.model.capture.capture import CaptureError
 from numerics.model.program.nodes import info, is_op
 from numerics.model.program.program import Program
-from numerics.model.runs import Ran
+from numerics.model.runs import Run
 from numerics.model.source import Source
 from numerics.reference.judge.measure import measure
 from numerics.reference.judge.records import FAIL
 from numerics.runners.backends.registry import find_backend
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 CAUSE = "first_divergence"
 _STAND_INS = ("cpu", "sim:pytorch-cuda", "sim:tensorrt")
@@ -38,66 +38,64 @@ _SAME_ERROR = 0.5
 _LIKE_SIZE = 3.0
 
 
-def diagnose_black_box(blank: Diagnosis, judged: Judged, subject: Subject) -> Diagnosis:
-    executor, ran = judged.executor, judged.checked.ran
-    reproduced = _reproduction(judged, subject)
-    if not reproduced and (narrower := _undeclared(judged, subject)):
-        subject, reproduced = narrower
+def diagnose_black_box(blank: Diagnosis, judged: RunnerResult, reference: Reference) -> Diagnosis:
+    runner, run = judged.runner, judged.checked.run
+    reproduced = _reproduction(judged, reference)
+    if not reproduced and (narrower := _undeclared(judged, reference)):
+        reference, reproduced = narrower
     tried = (
         f"no simulation reproduces its error in {judged.result.dtype}: {', '.join(_STAND_INS)} were tried."
     )
-    program = subject.prepared_for(executor)[0].program
-    hazards = Scanner(program, subject, executor.policy).without_backend().suspects
+    program = reference.prepared_for(runner).rewritten.program
+    hazards = Scanner(program, reference, runner.policy).without_backend().suspects
     hazards.sort(key=lambda each: -each.size)
     found = f"these are the model's own hazards in {program.dtype}, and none is confirmed"
     found = found if hazards else f"the model has no hazard of its own in {program.dtype}"
-    notes = [f"the inside of {executor.backend.name} cannot be scanned: {found}."]
-    if isinstance(ran, Ran) and (parted := _divergence(ran.exposed, program, subject, executor)):
+    notes = [f"the inside of {runner.backend.name} cannot be scanned: {found}."]
+    if isinstance(run, Run) and (parted := _divergence(run.exposed, program, reference, runner)):
         suspect, between = parted
         near = [replace(each, evidence=f"{each.evidence}; {suspect.evidence}") for each in hazards]
         hazards = [each for each in near if between.intersection(each.nodes)] or [suspect]
-        notes = [
-            f"{executor.backend.name} cannot be mended here, so nothing is confirmed: {suspect.evidence}."
-        ]
+        notes = [f"{runner.backend.name} cannot be mended here, so nothing is confirmed: {suspect.evidence}."]
     culprits = tuple(culprit(each, confirmed=False) for each in hazards[:_MOST_HAZARDS])
     return replace(blank, culprits=culprits, notes=(*notes, reproduced or tried))
 
 
-def _undeclared(judged: Judged, subject: Subject) -> tuple[Subject, str] | None:
+def _undeclared(judged: RunnerResult, reference: Reference) -> tuple[Reference, str] | None:
     """The model under the autocast or the cast that gives a float32 candidate's error, if one does."""
-    source, executor = subject.source, replace(judged.executor, backend=find_backend("cpu"))
+    source, runner = reference.source, replace(judged.runner, backend=find_backend("cpu"))
     ways = [*(Precision(autocast=name) for name in HALVES), *map(Precision, HALVES)]
     for precision in ways if source.dtype == "float32" and not source.original.file else ():
         with contextlib.suppress(CaptureError, NoReferenceError):
-            call = replace(source.call, autocast=precision.autocast)
-            narrower = Subject(Source(call, precision, source.seed, source.eager, source.rejection))
-            if _has_its_error(check_backend(narrower, executor, judged.result.case), judged, subject):
+            target = replace(source.target, autocast=precision.autocast)
+            narrower = Reference(Source(target, precision, source.seed, source.eager, source.rejection))
+            if _has_its_error(check_reference(narrower, runner, judged.result.case), judged, reference):
                 text = f"it errs as the model does on cpu with {_flag(narrower)}. Give that to declare it"
                 return narrower, f"{text}, and diagnose with --backend cpu for a fix."
     return None
 
 
-def _flag(subject: Subject) -> str:
-    source = subject.source
-    return f"--autocast {source.call.autocast}" if source.call.autocast else f"--dtype {source.dtype}"
+def _flag(reference: Reference) -> str:
+    source = reference.source
+    return f"--autocast {source.target.autocast}" if source.target.autocast else f"--dtype {source.dtype}"
 
 
-def _has_its_error(checked: Checked, judged: Judged, subject: Subject) -> bool:
-    ours, theirs, truths = checked.outputs(), judged.checked.outputs(), subject.truth.outputs
+def _has_its_error(checked: CheckedCall, judged: RunnerResult, reference: Reference) -> bool:
+    ours, theirs, truths = checked.outputs(), judged.checked.outputs(), reference.truth.outputs
     failed = [each.name for each in judged.result.outputs if each.verdict == FAIL]
     return bool(failed) and all(_errs_alike(ours.get(n), theirs.get(n), truths[n].value) for n in failed)
 
 
-def _reproduction(judged: Judged, subject: Subject) -> str | None:
+def _reproduction(judged: RunnerResult, reference: Reference) -> str | None:
     alike = None
     for name in _STAND_INS:
-        executor = replace(judged.executor, backend=find_backend(name))
-        checked = check_backend(subject, executor, judged.result.case)
+        runner = replace(judged.runner, backend=find_backend(name))
+        checked = check_reference(reference, runner, judged.result.case)
         if checked.result.verdict != FAIL:
             continue
         figure = f"({checked.result.basis}, relative L2 {checked.result.relative_l2:.3g})"
-        advice = f"Diagnose with --backend {name} {_flag(subject)} for a fix."
-        if _has_its_error(checked, judged, subject):
+        advice = f"Diagnose with --backend {name} {_flag(reference)} for a fix."
+        if _has_its_error(checked, judged, reference):
             return f"a simulation reproduces its error: {name} {figure}. {advice}"
         if (
             1 / _LIKE_SIZE
@@ -123,14 +121,14 @@ def _errs_alike(ours: Any, theirs: Any, truth: Tensor) -> bool:
 
 
 def _divergence(
-    exposed: Mapping[str, Tensor], program: Program, subject: Subject, executor: Executor
+    exposed: Mapping[str, Tensor], program: Program, reference: Reference, runner: Runner
 ) -> tuple[Suspect, set[fx.Node]] | None:
     """The first op whose saved result is outside the gate, and the ops since the last ones inside it."""
     if len(exposed) <= len(program.outputs):
         return None
-    gate = executor.policy.tables[f"gate.{program.dtype}.relative_l2"].value
+    gate = runner.policy.tables[f"gate.{program.dtype}.relative_l2"].value
     sound: dict[fx.Node, str] = {}
-    for node, name, error in _errors(exposed, program, subject):
+    for node, name, error in _errors(exposed, program, reference):
         if error <= gate:
             sound[node] = name
             continue
@@ -145,11 +143,11 @@ def _divergence(
 
 
 def _errors(
-    exposed: Mapping[str, Tensor], program: Program, subject: Subject
+    exposed: Mapping[str, Tensor], program: Program, reference: Reference
 ) -> Iterator[tuple[fx.Node, str, float]]:
     """Each saved tensor with its op, along the graph: the closest of those that its name may mean."""
-    shadow, best = Shadow(program, subject), dict[str, tuple[bool, float, fx.Node]]()
-    with contextlib.suppress(RuntimeError, IndexError):
+    shadow, best = Shadow(program, reference), dict[str, tuple[bool, float, fx.Node]]()
+    with contextlib.suppress(OpError):
         for node in filter(is_op, program.nodes):
             value = shadow.advance(node)
             for name, tensor in exposed.items():

@@ -5,21 +5,26 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from numerics._support.formats.floats import HALVES, format_of, name_of
 from numerics._support.tensors import results_of, tensors_in
 from numerics._support.torch_internals import OpOverload, named_arguments
 from numerics.diagnosis.locate.suspects import Suspect
-from numerics.model.program.nodes import op_of
+from numerics.model.program.nodes import info, op_of, parts_of
 from numerics.model.program.observations import Observation
+from numerics.model.program.program import Program
+from numerics.model.runs import Stopped
 from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.ops import SUMMING, family, op_class
+from numerics.reference.exact_op import ExactOp
 from numerics.reference.judge.elements import Excess
 from numerics.reference.judge.measure import measure
+from numerics.reference.judge.ops import check_op
 from numerics.reference.judge.truncation import truncation
 from numerics.reference.spreads.softmax import masked_scores
 from numerics.reference.spreads.spread import size_of
+from numerics.runners.runner import Runner
 from numerics.runners.simulation.device import device_for
 from numerics.runners.simulation.engine import Simulation
 from numerics.runners.simulation.kernels.call import OpCall
@@ -224,3 +229,27 @@ def _unstable(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
         largest = max(inputs, default=0)
         return "unstable_lowering", f"a step inside it overflows for inputs of up to {largest:.4g}"
     return None
+
+
+def skipped_producer(
+    seen: Observation, exact_op: ExactOp, earlier: dict[fx.Node, Observation]
+) -> Suspect | None:
+    """An op looks wrong if the one before it was removed. Then it is right on that op's own input."""
+    for source, value in seen.inputs().items():
+        for candidate in earlier[source].inputs().values() if source in earlier else ():
+            if candidate.shape == value.shape and candidate.is_floating_point() == value.is_floating_point():
+                found = check_op(seen, exact_op.with_input(value, candidate), fused=False)
+                if not isinstance(found, str) and not found.over:
+                    text = f"the op was removed: {op_of(seen.node)} gives the result for this op's input"
+                    return Suspect(source, "graph_rewrite", text, 0.0, wrong=True)
+    return None
+
+
+def compiled_alone(seen: Observation, program: Program, runner: Runner) -> Observation | None:
+    """The op on the same inputs, with no neighbours for the backend to combine it with."""
+    node, parts = seen.node, parts_of(seen.node)
+    run = runner.run(*program.piece([node, *parts], parts or [node], seen.inputs()))
+    if isinstance(run, Stopped) or {type(each) for each in run.outputs} != {Tensor}:
+        return None
+    by_index = dict(zip((part.args[1] for part in parts), run.outputs, strict=False)) or {0: run.outputs[0]}
+    return replace(seen, results=tuple(by_index.get(index) for index in range(len(info(node).dtypes))))

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from numerics.diagnosis.locate.suspects import Suspect, computes, consumers
 from numerics.diagnosis.records import Culprit
-from numerics.diagnosis.search.plans import Mend, Plan
+from numerics.diagnosis.search.op_knobs import OpKnobs
+from numerics.diagnosis.search.plans import FixRule, Plan
 from numerics.diagnosis.search.search import Search
-from numerics.diagnosis.search.trials import Trials
 from numerics.model.program.nodes import info, is_control_flow, is_op, op_of
 from numerics.model.program.program import Program
 from numerics.reference.judge.ops import HIDDEN_OPS
@@ -39,7 +39,7 @@ def _groups(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
     return together + [[each] for each in suspects if not any(each in group for group in together)]
 
 
-def _own_mends(group: Sequence[Suspect], plan: Plan) -> Plan:
+def _own_rules(group: Sequence[Suspect], plan: Plan) -> Plan:
     """The changes that mend these suspects themselves. A cast or a view is mended by its neighbours."""
     nodes = [each.node for each in group]
     nodes += [
@@ -48,7 +48,7 @@ def _own_mends(group: Sequence[Suspect], plan: Plan) -> Plan:
         if not each.wrong and not computes(each.node)
         for reader in consumers(each.node)
     ]
-    places = {replace(Mend.of(node, ""), action="") for node in nodes}
+    places = {replace(FixRule.of(node, ""), action="") for node in nodes}
     modules = {info(node).module for node in nodes}
     return frozenset(
         each for each in plan if (replace(each, action="") in places if each.op else each.module in modules)
@@ -67,7 +67,7 @@ def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) 
     harmless: list[tuple[list[Suspect], Plan]] = []
     whole: set[Plan] = set()
     for group in _groups(sorted(suspects, key=lambda each: -each.size)):
-        own = _own_mends(group, plan)
+        own = _own_rules(group, plan)
         if own and not any(each.op for each in own):
             if own in whole:  # One change to a module cannot tell its suspects apart, so the worst stands.
                 continue
@@ -105,8 +105,8 @@ def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) 
 def still_needed(culprits: list[Culprit], search: Search, fix: Plan) -> list[Culprit]:
     """Of wrong ops that were confirmed together, one that the passing `fix` leaves alone is a bystander."""
     groups = _groups([*search.scan.suspects, *search.found_by_bisecting])
-    together = (each for group in groups if len(group) > 1 and _own_mends(group, fix) for each in group)
-    idle = {each.node.name for each in together if not _own_mends([each], fix)}
+    together = (each for group in groups if len(group) > 1 and _own_rules(group, fix) for each in group)
+    idle = {each.node.name for each in together if not _own_rules([each], fix)}
     return [each for each in culprits if each.node not in idle]
 
 
@@ -121,20 +121,20 @@ def partly_confirmed(search: Search, before: float) -> list[Culprit]:
     return confirmed or found[:_MOST_UNCONFIRMED]
 
 
-def diffuse_culprits(program: Program, plan: Plan, trials: Trials) -> list[Culprit]:
+def diffuse_culprits(program: Program, plan: Plan, trials: OpKnobs) -> list[Culprit]:
     """Where no op stands out, those whose rounding costs the most are the ones that the fix keeps."""
-    nodes = {Mend.of(node, ""): node for node in program.nodes if is_op(node)}
+    nodes = {FixRule.of(node, ""): node for node in program.nodes if is_op(node)}
     found = []
-    for mend in sorted(plan):
+    for rule in sorted(plan):
         own = [
             node
             for key, node in nodes.items()
-            if key == replace(mend, action="") or (not mend.op and key.module == mend.module)
+            if key == replace(rule, action="") or (not rule.op and key.module == rule.module)
         ]
-        if own and trials.may_try(plan - {mend}) and not (outcome := trials(plan - {mend})).passed:
+        if own and trials.may_try(plan - {rule}) and not (outcome := trials(plan - {rule})).passed:
             node = next(filter(computes, own), own[0])
             cause, text = "accumulated_rounding", "no op stands out"
-            if not mend.op:
+            if not rule.op:
                 cause, text = "dtype_branch", f"the module's code takes another path in {program.dtype}"
             if flow := next(filter(is_control_flow, own), None):
                 node, cause, text = flow, "control_flow", HIDDEN_OPS

@@ -8,10 +8,10 @@ from torch import fx
 
 from numerics._support.formats.floats import FORMATS
 from numerics._support.tensors import results_of
-from numerics.comparison.calls import Turns
-from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.comparison.calls import Calls
+from numerics.comparison.checker import check_calls
+from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Request
-from numerics.comparison.tally import check_turns
 from numerics.diagnosis.locate.shadow import Shadow
 from numerics.diagnosis.locate.suspects import Suspect
 from numerics.model.program.nodes import info, is_op
@@ -19,7 +19,7 @@ from numerics.model.program.program import Program
 from numerics.reference.judge.measure import measure
 from numerics.reference.judge.records import PASS, Result
 from numerics.reference.spreads.spread import size_of
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _HALF = FORMATS["float16"]
 _USUAL = 2.0**16
@@ -31,6 +31,8 @@ _LOST = 8 * _HALF.roundoff
 
 @dataclass(frozen=True)
 class Underflow:
+    """The first op of a backward whose result is too small for float16."""
+
     suspect: Suspect
     largest: float
     """Of all that the backward holds in float16."""
@@ -43,9 +45,9 @@ class Underflow:
         ]
 
 
-def find_underflow(program: Program, subject: Subject, reaching: set[fx.Node]) -> Underflow | None:
+def find_underflow(program: Program, reference: Reference, reaching: set[fx.Node]) -> Underflow | None:
     """The first of these backward ops whose true result float16 cannot hold."""
-    shadow, first, largest = Shadow(program, subject), None, 0.0
+    shadow, first, largest = Shadow(program, reference), None, 0.0
     scaled = set(filter(_is_cotangent, shadow.leaves))
     for node in program.nodes[:-1]:
         scaled.update(node.users if node in scaled else ())
@@ -79,15 +81,15 @@ def _is_half(leaf: fx.Node) -> bool:
 
 
 def mending_scale(
-    underflow: Underflow, turns: Turns, request: Request, executor: Executor
+    underflow: Underflow, calls: Calls, request: Request, runner: Runner
 ) -> tuple[float, Result] | None:
     """A scale under which every call passes on the backend itself."""
-    assert turns.call.gradients is not None
+    assert calls.target.gradients is not None
     for scale in underflow.scales():
-        executor.progress(f"trial of the loss scale {scale:.0f}")
-        call = replace(turns.call, gradients=replace(turns.call.gradients, scale=scale))
+        runner.progress(f"trial of the loss scale {scale:.0f}")
+        target = replace(calls.target, gradients=replace(calls.target.gradients, scale=scale))
         try:
-            result = check_turns(Turns(call, turns.samples, request), [executor], "")[0][0].result
+            result = check_calls(Calls(target, calls.samples, request), runner, "").result
         except NoReferenceError:
             return None
         if result.verdict == PASS:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import OpError
 from numerics._support.formats.rounding import roundoff
 from numerics._support.tensors import is_inexact, results_of
 from numerics._support.torch_internals import OpOverload
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.deploy.costs import multiplications
 from numerics.diagnosis.locate import boundaries, hazards
-from numerics.diagnosis.locate.causes import explain
-from numerics.diagnosis.locate.optimizer_faults import compiled_alone, skipped_producer
+from numerics.diagnosis.locate.causes import compiled_alone, explain, skipped_producer
 from numerics.diagnosis.locate.shadow import Shadow
 from numerics.diagnosis.locate.suspects import Suspect, computes
 from numerics.diagnosis.records import Step
@@ -30,7 +30,7 @@ from numerics.reference.judge.elements import Excess, excess
 from numerics.reference.judge.measure import measure
 from numerics.reference.judge.ops import check_op, has_defined_values, hides_overflow
 from numerics.reference.spreads.spread import rms, size_of
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.observations import observe
 
 _CLEAN = 16
@@ -40,6 +40,8 @@ _COMPILES_PER_OP = 3
 
 @dataclass
 class Scan:
+    """What one pass along the graph found."""
+
     suspects: list[Suspect] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     too_large: set[fx.Node] = field(default_factory=set)
@@ -51,9 +53,11 @@ class Scan:
 
 
 class Scanner:
-    def __init__(self, program: Program, subject: Subject, policy: Policy) -> None:
+    """Follows a program op by op, beside its float64 values, and notes the suspects."""
+
+    def __init__(self, program: Program, reference: Reference, policy: Policy) -> None:
         self._program, self._policy = program, policy
-        self._shadow = Shadow(program, subject)
+        self._shadow = Shadow(program, reference)
         self._least = max(
             policy.tables[f"gate.{program.dtype}.relative_l2"].value / 8, 4 * roundoff(program.dtype)
         )
@@ -72,15 +76,13 @@ class Scanner:
             self._step(node, None, None)
         return self._finished()
 
-    def on(self, executor: Executor, sample: Sample, budget: int) -> Scan:
+    def on(self, runner: Runner, sample: Sample, budget: int) -> Scan:
         total = sum(map(is_op, self._program.nodes))
-        observations = observe(self._program, sample, executor, budget, finished=self._keep_outputs)
+        observations = observe(self._program, sample, runner, budget, finished=self._keep_outputs)
         for index, seen in enumerate(observations):
-            executor.progress(f"{executor.backend.name}: op {index + 1} of {total}")
-            self._step(seen.node, seen, executor)
-            if (
-                executor.backend.facts.fuses
-            ):  # Keep what each op read, until its own readers have been checked.
+            runner.progress(f"{runner.backend.name}: op {index + 1} of {total}")
+            self._step(seen.node, seen, runner)
+            if runner.backend.facts.fuses:  # Keep what each op read, until its own readers have been checked.
                 self._recent = {n: each for n, each in self._recent.items() if max(n.users) > seen.node}
                 self._recent.update({seen.node: seen} if seen.node.users else {})
         return self._finished()
@@ -105,33 +107,33 @@ class Scanner:
             hazards.overflowing(first, getattr(torch, name)) is not None for name in dtypes
         )
 
-    def _step(self, node: fx.Node, seen: Observation | None, executor: Executor | None) -> None:
+    def _step(self, node: fx.Node, seen: Observation | None, runner: Runner | None) -> None:
         value = self._shadow.advance(node)
         if not isinstance(node.target, OpOverload) or not has_defined_values(node):
             return
         if op_class(op_of(node)) in PRODUCTS:
             self.scan.multiplications[node] = multiplications(node, self._shadow.values)
         exact_op = None
-        if seen and executor:
+        if seen and runner:
             self._narrowed.update([node] if any(map(boundaries.held_in, seen.results)) else [])
             exact_op = ExactOp(
-                node, seen.args, seen.kwargs, self._policy.presumed_at(site_of(node, executor.backend.name))
+                node, seen.args, seen.kwargs, self._policy.presumed_at(site_of(node, runner.backend.name))
             )
             try:
-                self._check(seen, exact_op, executor)
-            except (RuntimeError, IndexError):  # An earlier suspect gave it a wrong index or shape.
+                self._check(seen, exact_op, runner)
+            except OpError:  # An earlier suspect gave it a wrong index or shape.
                 exact_op = None
         index = next((i for i, each in enumerate(seen.results) if each is not None), 0) if seen else 0
         exact = results_of(value)[index]
         if self._is_too_large(node, value):
             self.scan.too_large.add(node)
         if isinstance(exact, Tensor) and exact.numel():
-            with contextlib.suppress(RuntimeError, IndexError):
+            with contextlib.suppress(OpError):
                 self._hazards(node, exact, index, seen, exact_op)
             if seen:
                 self._record(seen, index, exact, exact_op)
 
-    def _check(self, seen: Observation, exact_op: ExactOp, executor: Executor) -> None:
+    def _check(self, seen: Observation, exact_op: ExactOp, runner: Runner) -> None:
         if exact_op.only_moved_to(seen.results):
             return
         pairs = [
@@ -145,7 +147,7 @@ class Scanner:
             or (exact_op.tolerance.op_class in PRODUCTS and all(_is_plainly_right(*pair) for pair in pairs))
         ):
             return
-        fused = executor.backend.facts.fuses
+        fused = runner.backend.facts.fuses
         found = self._fault(seen, exact_op, fused)
         if found is None or (fused and isinstance(found, Excess) and hides_overflow(seen)):
             return
@@ -155,7 +157,7 @@ class Scanner:
             return
         suspect = explain(seen, actual, exact, found)
         if fused and suspect.cause != "graph_rewrite":
-            suspect = self._as_rewrite(suspect, seen, exact_op, executor) or suspect
+            suspect = self._as_rewrite(suspect, seen, exact_op, runner) or suspect
         self.scan.suspects.append(suspect)
 
     def _fault(self, seen: Observation, exact_op: ExactOp, fused: bool) -> Excess | str | None:
@@ -176,13 +178,13 @@ class Scanner:
         )
 
     def _as_rewrite(
-        self, suspect: Suspect, seen: Observation, exact_op: ExactOp, executor: Executor
+        self, suspect: Suspect, seen: Observation, exact_op: ExactOp, runner: Runner
     ) -> Suspect | None:
         if skipped := skipped_producer(seen, exact_op, self._recent):
             return replace(skipped, size=suspect.size)
         answers = self._right_alone.setdefault(op_of(seen.node), [])
         if len(answers) < _COMPILES_PER_OP:  # After a few of its kind, an op is taken to be like the last.
-            alone = compiled_alone(seen, self._program, executor)
+            alone = compiled_alone(seen, self._program, runner)
             answers.append(alone is not None and self._fault(alone, exact_op, fused=False) is None)
         if not answers[-1]:
             return None

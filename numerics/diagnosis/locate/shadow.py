@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.model.casts.kept_ops import uncast_weight
 from numerics.model.program.program import Program
 from numerics.model.program.weights import Weights
@@ -26,11 +26,11 @@ def uncast(program: Program, original: Program) -> Program:
 class Shadow:
     """Holds only the values that a later op still needs."""
 
-    def __init__(self, program: Program, subject: Subject) -> None:
-        whole = uncast(program, subject.source.original)
-        self.leaves = whole.leaves(subject.sample)
+    def __init__(self, program: Program, reference: Reference) -> None:
+        whole = uncast(program, reference.source.original)
+        self.leaves = whole.leaves(reference.sample)
         self.values: Mapping[fx.Node, Any] = {}
-        self._steps = WideInterpreter(program).steps(whole, subject.sample.tensors)
+        self._steps = WideInterpreter(program).steps(whole, reference.sample.tensors)
 
     def advance(self, target: fx.Node) -> Any:
         """Compute up to `target`, and give its result. Its inputs are still in `values`."""

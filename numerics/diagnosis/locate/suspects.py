@@ -11,6 +11,8 @@ from numerics.model.program.nodes import is_op
 
 @dataclass(frozen=True)
 class Suspect:
+    """An op at which error may enter, before any trial has confirmed it."""
+
     node: fx.Node
     cause: str
     evidence: str

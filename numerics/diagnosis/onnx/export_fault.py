@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from numerics._support.formats.rounding import roundoff
-from numerics.comparison.tally import Judged
-from numerics.comparison.through_file import FileSubject
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.onnx_candidate import FileReference
 from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.node_names import with_node_names
 from numerics.diagnosis.locate.suspects import Suspect, computes
@@ -24,24 +24,24 @@ CAUSE = "wrong_export"
 _Figures = dict[fx.Node, Tensor]
 
 
-def diagnose_export(blank: Diagnosis, judged: Judged) -> Diagnosis:
-    subject, result = judged.turn.subject, judged.result
+def diagnose_export(blank: Diagnosis, judged: RunnerResult) -> Diagnosis:
+    reference, result = judged.call.reference, judged.result
     notes = (f"{result.backend} is not to blame for it, and no choice of dtypes mends it.",)
-    if not isinstance(subject, FileSubject):
+    if not isinstance(reference, FileReference):
         return replace(blank, notes=notes)
     name = next(each.name for each in result.outputs if each.blame == EXPORT)
-    found = replace(blank, culprits=_culprits(subject, name), notes=notes)
-    return with_node_names(found, subject.source.narrowed)
+    found = replace(blank, culprits=_culprits(reference, name), notes=notes)
+    return with_node_names(found, reference.source.narrowed)
 
 
-def _culprits(subject: FileSubject, name: str) -> tuple[Culprit, ...]:
+def _culprits(reference: FileReference, name: str) -> tuple[Culprit, ...]:
     """The first node on the way to this output from which no value of the model's comes back.
 
     Values are known by figures that no reshaping changes, since an exporter lays them out anew.
     """
-    (file, sample), target = subject.source.unrounded(0), subject.target
+    (file, sample), target = reference.source.unrounded(0), reference.target
     model = target.source.original
-    exact, truth = subject.unrounded(0).outputs[name].value, subject.truth.outputs[name].value
+    exact, truth = reference.unrounded(0).outputs[name].value, reference.truth.outputs[name].value
     gap = measure(exact, truth).relative_l2 if exact.shape == truth.shape else 1.0
     limit = min(1e-3, max(gap / 1000, 2 * roundoff(file.dtype)))
     ours, theirs = _figures(file, sample), _figures(model, target.sample)

@@ -10,25 +10,25 @@ from numerics._support.errors import NumericsError, is_out_of_memory, summarize
 from numerics._support.formats.precision import Precision
 from numerics._support.logs import LOG
 from numerics._support.torch_internals.onnx_registry import one_onnx_registry
-from numerics.comparison.calls import Turns
+from numerics.comparison.calls import Calls
 from numerics.model.capture.flat import input_names
 from numerics.model.program.program import dynamic_shapes
 from numerics.model.program.sample import varying_dims
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.onnx.reading import name_all
 from numerics.onnx.target import OnnxTarget
 
 NAME = "its ONNX export"
 
 
-def exported(turns: Turns, precision: Precision) -> OnnxTarget:
+def exported(calls: Calls, precision: Precision) -> OnnxTarget:
     """With every dimension open that the model allows, or failing that, those that vary among the samples."""
-    sample, samples = turns.first.source.call.sample, turns.samples
+    sample, samples = calls.first.source.target.sample, calls.samples
     span = samples.spanning(samples.families[0]) if samples else [sample]
     choices = [tuple(tuple(range(each.ndim)) for each in sample.tensors), varying_dims(span)]
     for varying in dict.fromkeys(choices):
         try:
-            model = _export(turns, replace(turns.first.source.call, sample=span[0]), varying)
+            model = _export(calls, replace(calls.first.source.target, sample=span[0]), varying)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -45,14 +45,14 @@ def exported(turns: Turns, precision: Precision) -> OnnxTarget:
     )
 
 
-def _export(turns: Turns, call: Call, varying: tuple[tuple[int, ...], ...]) -> Any:
-    source = turns.first.source.at(call, turns.first.source.eager)
+def _export(calls: Calls, target: Target, varying: tuple[tuple[int, ...], ...]) -> Any:
+    source = calls.first.source.at(target, calls.first.source.eager)
     program = (source.with_open_sizes(varying) if any(varying) else source).original
-    inputs = tuple(each.contiguous() for each in program.feed(source.call.sample).tensors)
+    inputs = tuple(each.contiguous() for each in program.feed(source.target.sample).tensors)
     shapes = dynamic_shapes(varying) if any(varying) else None
     graph = torch.export.export(program.module(), inputs, dynamic_shapes=shapes, strict=False)
     names = [
-        re.sub(r"\W+", "_", name).strip("_") for name in (*input_names(source.call), *program.output_names)
+        re.sub(r"\W+", "_", name).strip("_") for name in (*input_names(source.target), *program.output_names)
     ]
     outputs = [re.sub(r"^output_(?=\D)", "", name) for name in names[len(inputs) :]]
     outputs = [f"output_{name}" if name in names[: len(inputs)] else name for name in outputs]

@@ -12,6 +12,7 @@ from numerics.diagnosis.locate.shadow import uncast
 from numerics.diagnosis.records import Culprit
 from numerics.diagnosis.search.search import Search
 from numerics.model.inputs.polygraphy import inputs_json
+from numerics.model.program.files import CutError
 from numerics.model.program.nodes import origin_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
@@ -24,17 +25,17 @@ from numerics.reference.truth import Truth
 
 def write_graph(path: Path, culprits: Sequence[Culprit], search: Search) -> None:
     """Write the first cut that is seen to fail by itself, or else the whole graph."""
-    subject, executor = search.trials.subject, search.trials.executor
+    reference, runner = search.trials.reference, search.trials.runner
     for nodes in _cuts(culprits, search):
-        executor.progress(f"trying a repro of {len(nodes)} ops")
+        runner.progress(f"trying a repro of {len(nodes)} ops")
         piece, inputs, _ = on_true_inputs(nodes, search)
         try:
             model, _ = traced_of(piece).cut(piece.graph)
-        except RuntimeError:
+        except CutError:
             continue
-        truth = Truth.of(uncast(piece, subject.source.original), inputs)
+        truth = Truth.of(uncast(piece, reference.source.original), inputs)
         if (
-            check(Expectation(piece, inputs, truth, executor.policy, executor.seed), executor).result.verdict
+            check(Expectation(piece, inputs, truth, runner.policy, runner.seed), runner).result.verdict
             == FAIL
         ):
             return _write(path, model, piece, inputs)

@@ -7,9 +7,8 @@ from pathlib import Path
 import onnx
 
 from numerics._support.errors import summarize
-from numerics.comparison.reference import Subject
-from numerics.comparison.tally import Judged, check_turns
-from numerics.comparison.through_file import FileTurns
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Diagnosis
 from numerics.diagnosis.search.fixes import Verifier, policy_of
 from numerics.diagnosis.search.plans import EAGER
@@ -17,48 +16,38 @@ from numerics.onnx.cut import traced_of
 from numerics.onnx.model import OnnxModel, copied
 from numerics.onnx.target import OnnxTarget
 from numerics.reference.judge.records import PASS
+from numerics.runners.runner import Runner
 
 
-def with_fixed_file(diagnosis: Diagnosis, judged: Judged, verify: Verifier, path: Path) -> Diagnosis:
+def with_fixed_file(diagnosis: Diagnosis, judged: RunnerResult, verify: Verifier, path: Path) -> Diagnosis:
     """Write the graph with the diagnosis's fix in place, or as it is if it has no fault."""
-    fix, executor, subject = diagnosis.fix, judged.executor, judged.turn.subject
+    fix, runner, reference = diagnosis.fix, judged.runner, judged.call.reference
     if diagnosis.verdict != PASS and not (fix and fix.verified):
-        return _noted(diagnosis, f"{path} was not written, since there is no verified fix.")
+        return diagnosis
     if fix and any(each.action == EAGER for each in fix.ops):
-        reason = f"{executor.backend.name} computes a node wrongly, and no choice of dtypes mends that"
-        return _noted(diagnosis, f"{path} was not written: {reason}. Replace the node, or ask for --repro.")
-    assert isinstance(subject, Subject)
-    policy = policy_of(fix.policy) if fix else executor.policy
-    model = traced_of(subject.prepared(policy, executor.backend.name)[0].program).model
-    return with_written(diagnosis, model, judged, verify, path)
+        reason = f"{runner.backend.name} computes a node wrongly, and no choice of dtypes mends that"
+        return replace(diagnosis, no_fix_file=f"{reason}. Replace the node, or ask for --repro")
+    assert isinstance(reference, Reference)
+    policy = policy_of(fix.policy) if fix else runner.policy
+    model = traced_of(reference.prepared(policy, runner.backend.name).rewritten.program).model
+    return with_written(diagnosis, model, runner, verify, path)
 
 
 def with_written(
-    diagnosis: Diagnosis, model: OnnxModel, judged: Judged, verify: Verifier, path: Path
+    diagnosis: Diagnosis, model: OnnxModel, runner: Runner, verify: Verifier, path: Path | None
 ) -> Diagnosis:
-    """Nothing is left at `path` unless what was written passes on every call."""
-    executor, turns = judged.executor, judged.turns
-    executor.progress(f"checking {path}")
+    """Check the model from a file. Nothing is left at `path` unless it passes on every call."""
+    name = str(path or "the mended file")
+    runner.progress(f"checking {name}")
     with tempfile.TemporaryDirectory() as folder:
-        files = model.save(Path(folder, path.name))
+        files = model.save(Path(folder, path.name if path else "mended.onnx"))
         try:
             onnx.checker.check_model(files[0])
         except onnx.checker.ValidationError as error:
-            return _noted(
-                diagnosis, f"{path} was not written, since onnx.checker says: {summarize(error, 200)}"
-            )
-        saved = replace(
-            executor, candidate=OnnxTarget.read(files[0], str(path)), policy=executor.policy.as_built()
-        )
-        base = turns.base if isinstance(turns, FileTurns) else turns
-        after = check_turns(base, [saved], verify.case, metrics=verify.metrics)[0][0].result
+            return replace(diagnosis, no_fix_file=f"onnx.checker says: {summarize(error, 200)}")
+        saved = OnnxTarget.read(files[0], name if path else str(runner.candidate_name))
+        after = verify.check(replace(runner, candidate=saved, policy=runner.policy.as_built())).result
         fix = diagnosis.fix and replace(diagnosis.fix, after=after, verified=after.verdict == PASS)
         if after.verdict != PASS:
-            return _noted(
-                replace(diagnosis, fix=fix), f"{path} was not written: from the file, {after.reason}"
-            )
-        return replace(diagnosis, fix=fix, written=tuple(map(str, copied(files, path))))
-
-
-def _noted(diagnosis: Diagnosis, note: str) -> Diagnosis:
-    return replace(diagnosis, notes=(*diagnosis.notes, note))
+            return replace(diagnosis, fix=fix, no_fix_file=f"from the file, {after.reason}")
+        return replace(diagnosis, fix=fix, written=tuple(map(str, copied(files, path))) if path else ())

@@ -7,19 +7,20 @@ from pathlib import Path
 
 from numerics._support.errors import counted
 from numerics._support.formats.quantised import QUANTISED
-from numerics.comparison.tally import Judged, check_turns
-from numerics.diagnosis.quantised.bench import Bench
-from numerics.diagnosis.quantised.callables import CallableBench, Rebuilt, TrialError
+from numerics.comparison.checker import RunnerResult
+from numerics.comparison.quantised_callables import LocalBuild, TrialError
+from numerics.diagnosis.quantised.callables import CallableKnobs
+from numerics.diagnosis.quantised.knobs import QuantiserKnobs
 from numerics.diagnosis.quantised.search import Ranking
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix, FixedOp
 from numerics.diagnosis.search.fixes import Verifier
-from numerics.diagnosis.search.limits import TrialAllowance
+from numerics.diagnosis.search.limits import Budget
 from numerics.model.quantised.causes import cause_of, loss_of
-from numerics.model.quantised.records import Departure, Operand, QuantisedOp
-from numerics.model.runs import Ran
+from numerics.model.quantised.records import KernelFault, Operand, QuantisedOp
+from numerics.model.runs import Run
 from numerics.reference.judge.records import PASS
-from numerics.runners.candidates.base import Candidate, Elsewhere
-from numerics.runners.candidates.builder import Builder, Built
+from numerics.runners.candidates.base import Candidate, OfflineCandidate
+from numerics.runners.candidates.builder import Builder, GivenCallable
 
 IN_FLOAT = "float"
 _LISTED = 0.1
@@ -31,129 +32,121 @@ _CLOSED = (
 )
 
 
-def is_quantised(judged: Judged) -> bool:
-    return isinstance(ran := judged.checked.ran, Ran) and ran.audit is not None
-
-
-def with_reason_unwritten(diagnosis: Diagnosis, judged: Judged, path: Path) -> Diagnosis:
-    """A mended file is written as it is verified, so all that is left is to say why there is none."""
-    if diagnosis.written or any(each.startswith(f"{path} was not") for each in diagnosis.notes):
-        return diagnosis
-    if not (diagnosis.fix and diagnosis.fix.verified):
-        return _noted(diagnosis, f"{path} was not written, since there is no verified fix.")
-    advice = "Name a file that ends in .onnx" if judged.executor.candidate else "Quantise again without them"
-    return _noted(diagnosis, f"{path} was not written: no policy leaves ops unquantised. {advice}.")
+def is_quantised(judged: RunnerResult) -> bool:
+    return isinstance(run := judged.checked.run, Run) and run.audit is not None
 
 
 def diagnose_quantised(
-    blank: Diagnosis, judged: Judged, verify: Verifier, allowance: TrialAllowance, path: Path | None
+    blank: Diagnosis, judged: RunnerResult, verify: Verifier, budget: Budget, path: Path | None
 ) -> Diagnosis:
     """`path` is where to write a mended ONNX file."""
-    ran, executor = judged.checked.ran, judged.executor
-    departures = ran.audit.departures if isinstance(ran, Ran) and ran.audit else ()
-    found = _with_departures(blank, departures, judged, verify)
-    if executor.candidate:
-        from numerics.diagnosis.quantised.files import FileBench
+    run, runner = judged.checked.run, judged.runner
+    kernel_faults = run.audit.kernel_faults if isinstance(run, Run) and run.audit else ()
+    found = _with_kernel_faults(blank, kernel_faults, judged, verify)
+    if runner.candidate:
+        from numerics.diagnosis.quantised.files import FileKnobs
 
-        return _ranked(found, FileBench(judged, verify, path), departures, allowance)
-    if not isinstance(executor.backend, Candidate):
-        return _noted(
-            found, "to rank its ops, give the float model as the target and this one as --candidate."
+        return _ranked(found, FileKnobs(judged, verify, budget, path), kernel_faults)
+    if not isinstance(runner.backend, Candidate):
+        return found.noting(
+            "to rank its ops, give the float model as the target and this one as --candidate."
         )
     try:
-        rebuilt = None if isinstance(executor.backend, Elsewhere) else Rebuilt(judged)
-        if rebuilt and rebuilt.ops(judged.turn):
-            return _ranked(found, CallableBench(judged, verify, rebuilt), departures, allowance)
+        local = (
+            None
+            if isinstance(runner.backend, OfflineCandidate)
+            else LocalBuild(judged.runner, judged.calls, judged.result.dtype)
+        )
+        if local and local.ops(judged.call):
+            return _ranked(found, CallableKnobs(judged, verify, budget, local), kernel_faults)
     except TrialError as error:
-        return _noted(found, f"its ops are not ranked, since it does not run with some in float: {error}")
-    return found if departures else _noted(found, _CLOSED)
+        return found.noting(f"its ops are not ranked, since it does not run with some in float: {error}")
+    return found if kernel_faults else found.noting(_CLOSED)
 
 
 def diagnose_undeclared(
-    blank: Diagnosis, judged: Judged, verify: Verifier, allowance: TrialAllowance
+    blank: Diagnosis, judged: RunnerResult, verify: Verifier, budget: Budget
 ) -> Diagnosis | None:
     """A candidate that was judged as a float model, if it turns out to quantise."""
-    if not isinstance(judged.executor.backend, Builder | Built) or not isinstance(judged.checked.ran, Ran):
+    if not isinstance(judged.runner.backend, Builder | GivenCallable) or not isinstance(
+        judged.checked.run, Run
+    ):
         return None
     note = f"it quantises, but was judged as {judged.result.dtype}. Declare its format, as with --dtype int8."
     try:
-        rebuilt = Rebuilt(judged)
-        audit, has_ops = rebuilt.audit(judged.turn), bool(rebuilt.ops(judged.turn))
-        departures = audit.departures if audit else ()
-        found = _noted(_with_departures(blank, departures, judged, verify), note)
+        local = LocalBuild(judged.runner, judged.calls, judged.result.dtype)
+        audit, has_ops = local.audit(judged.call), bool(local.ops(judged.call))
+        kernel_faults = audit.kernel_faults if audit else ()
+        found = _with_kernel_faults(blank, kernel_faults, judged, verify).noting(note)
         if has_ops:
-            return _ranked(found, CallableBench(judged, verify, rebuilt), departures, allowance)
+            return _ranked(found, CallableKnobs(judged, verify, budget, local), kernel_faults)
     except TrialError:
         return None
     return found if audit and audit.is_checked else None
 
 
-def _with_departures(
-    blank: Diagnosis, departures: Sequence[Departure], judged: Judged, verify: Verifier
+def _with_kernel_faults(
+    blank: Diagnosis, kernel_faults: Sequence[KernelFault], judged: RunnerResult, verify: Verifier
 ) -> Diagnosis:
     culprits = tuple(
-        _culprit(each.op, each.cause, bool(each.remedy), each.evidence, None) for each in departures
+        _culprit(each.op, each.cause, bool(each.remedy), each.evidence, None) for each in kernel_faults
     )
     found = replace(blank, culprits=culprits)
-    if not (entry := next((each.remedy for each in departures if each.remedy), None)):
+    if not (entry := next((each.remedy for each in kernel_faults if each.remedy), None)):
         return found
     key, _, value = entry.partition("=")
     remedy = f'the session entry {entry}, from options.add_session_config_entry("{key}", "{value}")'
     other = "Or quantise with reduce_range=True, or to uint8 weights."
-    if isinstance(judged.executor.backend, Candidate):
-        return _noted(found, f"its session was seen to compute its graph rightly with {remedy}. {other}")
-    from numerics.comparison.file_audit import with_entry
+    if isinstance(judged.runner.backend, Candidate):
+        return found.noting(f"its session was seen to compute its graph rightly with {remedy}. {other}")
+    from numerics.runners.sessions.quantised_files import with_entry
 
-    executor = replace(judged.executor, backend=with_entry(judged.executor.backend, entry))
-    (after,), _ = check_turns(judged.turns, [executor], verify.case, metrics=verify.metrics)
+    runner = replace(judged.runner, backend=with_entry(judged.runner.backend, entry))
+    after = verify.check(runner)
     if after.result.verdict != PASS:
-        return _noted(found, f"{remedy} mends the saturation, but then {after.result.reason}. {other}")
-    return _noted(
-        replace(found, avoided_by=after.result.backend), f"every call passes with {remedy}. {other}"
-    )
+        return found.noting(f"{remedy} mends the saturation, but then {after.result.reason}. {other}")
+    return replace(found, avoided_by=after.result.backend).noting(f"every call passes with {remedy}. {other}")
 
 
-def _ranked(
-    found: Diagnosis, bench: Bench, departures: Sequence[Departure], allowance: TrialAllowance
-) -> Diagnosis:
-    if not bench.ops:
-        return _noted(found, *(bench.notes() or [_CLOSED]))
-    result, executor = bench.judged.result, bench.judged.executor
-    ranking = Ranking(bench, allowance, executor.progress)
-    limit = executor.policy.tables[f"gate.{result.dtype}.relative_l2"].value
-    wrong = [op for op in bench.ops if any(each.op.node == op.node for each in departures)]
-    kept, floor = ranking.fewest(wrong, limit), ranking.score(bench.ops).worst
-    found = _noted(found, *bench.notes())
+def _ranked(found: Diagnosis, knobs: QuantiserKnobs, kernel_faults: Sequence[KernelFault]) -> Diagnosis:
+    if not knobs.ops:
+        return found.noting(*(knobs.notes() or [_CLOSED]))
+    result, runner = knobs.judged.result, knobs.judged.runner
+    ranking = Ranking(knobs, runner.progress)
+    limit = runner.policy.tables[f"gate.{result.dtype}.relative_l2"].value
+    wrong = [op for op in knobs.ops if any(each.op.node == op.node for each in kernel_faults)]
+    kept, floor = ranking.fewest(wrong, limit), knobs(knobs.ops).error
+    found = found.noting(*knobs.notes())
     if kept is None:
         note = (
             f"with every quantised op in float it still fails, with a relative L2 of {floor:.3g}. "
             "So it differs from the float model in more than quantisation."
         )
-        found = _noted(found, note)
-    elif not kept and bench.passes_as_shipped(()):
-        found = _noted(
-            found, "its quantised arithmetic meets the gate, so the fault is in how it is compiled or run."
+        found = found.noting(note)
+    elif not kept and knobs.passes_on_the_runtime(()):
+        found = found.noting(
+            "its quantised arithmetic meets the gate, so the fault is in how it is compiled or run."
         )
         return found
     else:
         if room := ranking.for_room(kept, limit):
             need = f"these samples need only {counted(len(kept), 'op')} in float"
-            found = _noted(found, f"{need}. The fix has {len(room)} more, to leave room for other inputs.")
-        found, kept = _mended(found, bench, ranking, kept + room, ranking.in_time and not room)
+            found = found.noting(f"{need}. The fix has {len(room)} more, to leave room for other inputs.")
+        found, kept = _mended(found, knobs, ranking, kept + room, ranking.in_time and not room)
     is_sure = bool(found.fix and found.fix.verified)
-    least = max(_LISTED * ranking.alone[ranking.ranked[0]].worst, 1.1 * floor * (kept is None))
+    least = max(_LISTED * ranking.alone[ranking.ranked[0]].error, 1.1 * floor * (kept is None))
     listed = [
         op
         for op in ranking.ranked
-        if op not in wrong and (op in (kept or ()) or ranking.alone[op].worst > least)
+        if op not in wrong and (op in (kept or ()) or ranking.alone[op].error > least)
     ]
-    if ranking.score(()).passed:
+    if knobs(()).passed:
         listed = [op for op in listed if op in (kept or ())]
-    operands = bench.operands(ranking.calls[0]) if listed else {}
+    operands = knobs.operands(ranking.calls[0]) if listed else {}
     culprits = [replace(each, confirmed=each.confirmed or is_sure) for each in found.culprits]
     for op in listed:
-        executor.progress(f"looking into {op.node}")
-        effect, operand = ranking.alone[op].worst, _blamed(op, operands.get(op, []), bench, ranking)
+        runner.progress(f"looking into {op.node}")
+        effect, operand = ranking.alone[op].error, _blamed(op, operands.get(op, []), knobs, ranking)
         if operand is not None:
             cause, evidence = cause_of(operand, QUANTISED.get(result.dtype, 256))
             evidence += f". Quantised alone, it puts the output off by {effect:.3g}"
@@ -162,7 +155,7 @@ def _ranked(
 
 
 def _mended(
-    found: Diagnosis, bench: Bench, ranking: Ranking, kept: list[QuantisedOp], is_least: bool
+    found: Diagnosis, knobs: QuantiserKnobs, ranking: Ranking, kept: list[QuantisedOp], is_least: bool
 ) -> tuple[Diagnosis, list[QuantisedOp]]:
     """Other kernels round other values the other way, so a fix at the very gate may need one more op."""
 
@@ -171,39 +164,36 @@ def _mended(
 
     for attempt in range(_ATTEMPTS):
         for _ in range(_ATTEMPTS):
-            if not more(1) or bench.passes_as_shipped(kept):
+            if not more(1) or knobs.passes_on_the_runtime(kept):
                 break
             kept = kept + more(1)
-        ops = tuple(_fixed_op(op) for op in bench.ops if op in kept)
-        mended, wrong = bench.verified(found, Fix(ops, (), False, is_least, bench.judged.result, ""), kept)
+        ops = tuple(_fixed_op(op) for op in knobs.ops if op in kept)
+        mended, wrong = knobs.verified(found, Fix(ops, (), False, is_least, knobs.judged.result, ""), kept)
         if (mended.fix and mended.fix.verified) or not more(1) or attempt == _ATTEMPTS - 1:
             break
-        added = [op for op in bench.ops if op not in kept and any(each.node == op.node for each in wrong)]
+        added = [op for op in knobs.ops if op not in kept and any(each.node == op.node for each in wrong)]
         is_least, kept = is_least and bool(added or not attempt), kept + (added or more(2**attempt))
     return mended, kept
 
 
-def _blamed(op: QuantisedOp, operands: Sequence[Operand], bench: Bench, ranking: Ranking) -> Operand | None:
+def _blamed(
+    op: QuantisedOp, operands: Sequence[Operand], knobs: QuantiserKnobs, ranking: Ranking
+) -> Operand | None:
     """Its weights, if they alone give half of its squared error, and otherwise what it reads or gives."""
     operands = [each for each in operands if each.exact.numel()]
     weights, others = ([each for each in operands if each.is_weight is kind] for kind in (True, False))
     if weights and others:
-        own = bench.score(bench.ops, [op], ranking.calls[:1]).worst
+        own = knobs.score(knobs.ops, [op], ranking.calls[:1]).error
         operands = weights if own >= ranking.alone[op].errors[0] / math.sqrt(2) else others
     matrices = [each for each in operands if each.exact.ndim > 1 or not each.is_weight]
     return max(matrices or operands, key=loss_of, default=None)
 
 
 def _culprit(op: QuantisedOp, cause: str, confirmed: bool, evidence: str, effect: float | None) -> Culprit:
-    kind = op.op.removeprefix("onnx.") if op.op.startswith("onnx.") else None
-    return Culprit(op.op, op.module, op.file, op.line, cause, confirmed, evidence, op.node, effect, kind)
+    return Culprit(
+        op.op, op.module, op.file, op.line, cause, confirmed, evidence, op.node, effect, op.op_type
+    )
 
 
 def _fixed_op(op: QuantisedOp) -> FixedOp:
-    if op.op.startswith("onnx."):
-        return FixedOp(op.op.removeprefix("onnx."), op.module, op.file, op.line, IN_FLOAT, op.node)
-    return FixedOp(op.op, op.module, op.file, op.line, IN_FLOAT)
-
-
-def _noted(diagnosis: Diagnosis, *notes: str) -> Diagnosis:
-    return replace(diagnosis, notes=(*diagnosis.notes, *notes))
+    return FixedOp(op.op_type or op.op, op.module, op.file, op.line, IN_FLOAT, op.op_type and op.node)

@@ -6,52 +6,53 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from numerics._support.errors import TargetError
-from numerics.comparison.caller import Caller
-from numerics.comparison.calls import Turn, Turns
-from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.comparison.callers import open_caller
+from numerics.comparison.calls import Call, Calls
+from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.model.capture.eager import run_eagerly
-from numerics.model.runs import Ran
+from numerics.model.runs import Run
 from numerics.model.saved_graph import SavedGraph
 from numerics.reference.judge.judge import gate_error
 from numerics.reference.judge.records import FAIL, PASS, SampleResult
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _MADE_UP = 4
 """How many more inputs are made up for a file that was given none."""
 
 
-def built_in_turns(turns: Turns) -> Iterator[Turn]:
+def built_in_calls(calls: Calls) -> Iterator[Call]:
     """Each with its truth, on the graph of the target's own sample."""
-    call, seed = turns.call, turns.request.seed
-    others = call.others if turns.samples is None and not call.gradients else ()
-    if is_file := isinstance(call.model, SavedGraph):
-        others = tuple(call.model.made_up(seed + 1 + each) for each in range(_MADE_UP * call.is_made_up))
-    source = getattr(turns, "base", turns).first.source
+    target, seed = calls.target, calls.request.seed
+    others = target.others if calls.samples is None and not target.gradients else ()
+    if is_file := isinstance(target.model, SavedGraph):
+        others = tuple(target.model.made_up(seed + 1 + each) for each in range(_MADE_UP * target.is_made_up))
+    source = calls.taken_by(None).first.source
     for index, sample in enumerate(others):
-        if (sample.shapes, [*sample.kwargs]) == (call.sample.shapes, [*call.sample.kwargs]):
-            turns.request.progress(f"the truth of built-in input {index + 1} of {len(others)}")
+        if (sample.shapes, [*sample.kwargs]) == (target.sample.shapes, [*target.sample.kwargs]):
+            calls.request.progress(f"the truth of built-in input {index + 1} of {len(others)}")
             with contextlib.suppress(NoReferenceError, TargetError):
-                other = replace(call, sample=sample)
-                subject = Subject(source.at(other, None if is_file else run_eagerly(other, seed)))
-                turn = turns.seen(Turn(f"built-in input {index}", sample, subject, index))
-                yield from [turn] * isinstance(turn.subject, Subject)
+                other = replace(target, sample=sample)
+                reference = Reference(source.at(other, None if is_file else run_eagerly(other, seed)))
+                call = calls.seen(Call(f"built-in input {index}", sample, reference, index))
+                if isinstance(call.reference, Reference):
+                    yield call
 
 
-def gated(built_in: Sequence[Turn], executor: Executor, turns: Turns) -> list[SampleResult]:
+def gated(built_in: Sequence[Call], runner: Runner, calls: Calls) -> list[SampleResult]:
     """The gate alone, under each of a device's choices. The target's own sample has shown conformance."""
-    program = turns.first.prepared_for(executor)[0].program
+    program = calls.first.prepared_for(runner).rewritten.program
     outcomes = [(False, 0.0)] * len(built_in)
-    for backend in (executor.backend, *executor.backend.alternatives(program).values()):
-        with Caller(way := replace(executor, backend=backend), turns) as caller:
-            for index, turn in enumerate(built_in):
-                executor.progress(f"checking the fix on built-in input {index + 1} of {len(built_in)}")
-                assert isinstance(turn.subject, Subject)
-                ran, expectation = caller(turn, turn.subject), turn.subject.prepared_for(way)[1]
+    for backend in (runner.backend, *runner.backend.alternatives(program).values()):
+        with open_caller(way := replace(runner, backend=backend), calls) as caller:
+            for index, call in enumerate(built_in):
+                runner.progress(f"checking the fix on built-in input {index + 1} of {len(built_in)}")
+                assert isinstance(call.reference, Reference)
+                run, expectation = caller.run(call), call.reference.prepared_for(way).expectation
                 error, holds = (
-                    gate_error(expectation, ran.outputs) if isinstance(ran, Ran) else (math.inf, False)
+                    gate_error(expectation, run.outputs) if isinstance(run, Run) else (math.inf, False)
                 )
                 outcomes[index] = max(outcomes[index], (not holds, error))
     return [
-        SampleResult(FAIL if fails else PASS, error, turn.name, turn.sample.shapes, {})
-        for turn, (fails, error) in zip(built_in, outcomes, strict=True)
+        SampleResult(FAIL if fails else PASS, error, call.name, call.sample.shapes, {})
+        for call, (fails, error) in zip(built_in, outcomes, strict=True)
     ]

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from numerics.comparison.calls import Turns
-from numerics.comparison.reference import Subject
-from numerics.comparison.tally import Judged, check_turns
+from numerics.comparison.calls import Calls
+from numerics.comparison.checker import RunnerResult, check_calls
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Fix, FixedOp
 from numerics.diagnosis.search.plans import EAGER, Plan
 from numerics.diagnosis.search.structures import Structures
@@ -21,38 +21,43 @@ from numerics.policy.load import load_policy
 from numerics.policy.lookup import Policy
 from numerics.policy.schema import shipped_policies
 from numerics.policy.views import to_toml
-from numerics.reference.judge.metrics import Metric
 from numerics.reference.judge.records import PASS
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 
 @dataclass(frozen=True)
 class Verifier:
-    turns: Turns
+    """Checks a fix of any kind on every call, through `compare`'s own path."""
+
+    calls: Calls
     case: str
-    metrics: Sequence[Metric] = ()
     folder: Path | None = None
     """Where the fix's `extends` must hold from."""
     diagnosed: int = 0
     """The index of the sample that the search starts from."""
 
-    def __call__(self, plan: Plan, minimal: bool, subject: Subject, executor: Executor) -> Fix:
-        return self.checked(plan, minimal, subject, executor)[0]
+    def check(self, runner: Runner) -> RunnerResult:
+        return check_calls(self.calls, runner, self.case)
 
-    def checked(self, plan: Plan, minimal: bool, subject: Subject, executor: Executor) -> tuple[Fix, Judged]:
-        """From a file, and through `compare`'s own path, on every call."""
-        executor.progress("checking the fix")
-        tables = subject.prepared_for(executor)[0].program.derived(Structures).tables(plan)
-        policy = policy_of(self._text(tables, executor, None))
-        judged = check_turns(self.turns, [replace(executor, policy=policy)], self.case, False, self.metrics)
-        after = replace(judged[0][0].result, applied=())
-        ops = fixed_ops(subject.prepared(policy, executor.backend.name)[0])
+    def __call__(self, plan: Plan, minimal: bool, reference: Reference, runner: Runner) -> Fix:
+        return self.checked(plan, minimal, reference, runner)[0]
+
+    def checked(
+        self, plan: Plan, minimal: bool, reference: Reference, runner: Runner
+    ) -> tuple[Fix, RunnerResult]:
+        """The plan as a policy, read back from a file."""
+        runner.progress("checking the fix")
+        tables = reference.prepared_for(runner).rewritten.program.derived(Structures).tables(plan)
+        policy = policy_of(self._text(tables, runner, None))
+        judged = self.check(replace(runner, policy=policy))
+        after = replace(judged.result, applied=())
+        ops = fixed_ops(reference.prepared(policy, runner.backend.name).rewritten)
         modules = tuple(sorted(each.module for each in plan if not each.op and each.action != EAGER))
-        text = self._text(tables, executor, self.folder)
-        return Fix(ops, modules, after.verdict == PASS, minimal, after, text, exclusions(ops)), judged[0][0]
+        text = self._text(tables, runner, self.folder)
+        return Fix(ops, modules, after.verdict == PASS, minimal, after, text, exclusions(ops)), judged
 
-    def _text(self, tables: list[dict[str, Any]], executor: Executor, folder: Path | None) -> str:
-        base = executor.policy
+    def _text(self, tables: list[dict[str, Any]], runner: Runner, folder: Path | None) -> str:
+        base = runner.policy
         extends = base.name
         if extends not in shipped_policies():
             extends = os.path.relpath(base.path, folder.resolve()) if folder else str(base.path)

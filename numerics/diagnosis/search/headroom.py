@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import fx
 
+from numerics._support.errors import OpError
 from numerics._support.formats.floats import FORMATS
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.diagnosis.locate.hazards import first_float
 from numerics.diagnosis.locate.scan import Scan
 from numerics.diagnosis.locate.suspects import computes, consumers, origins
 from numerics.diagnosis.records import NearLimit
-from numerics.diagnosis.search.plans import Mend
+from numerics.diagnosis.search.plans import FixRule
 from numerics.diagnosis.search.structures import Structures
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, op_of, origin_of
-from numerics.model.program.program import Program
+from numerics.model.program.program import Program, fed_by_inputs
 from numerics.model.program.state import default_dtype
 from numerics.policy.ops import PRODUCTS, op_class
 
@@ -24,24 +25,24 @@ _NEAR = 0.5
 """The share of a dtype's largest number from which a value is too close to it."""
 
 
-Peaks = Mapping[tuple[Mend | str, str], Sequence[float]]
+Peaks = Mapping[tuple[FixRule | str, str], Sequence[float]]
 """The largest magnitude of each op's result, on each of some samples."""
 
 
-def peaks_of(subjects: Iterable[Subject]) -> Peaks:
+def peaks_of(subjects: Iterable[Reference]) -> Peaks:
     """From a plain run of the uncast model, which is exact enough for this."""
-    found: dict[tuple[Mend | str, str], list[float]] = {}
-    for subject in subjects:
-        program = subject.source.original
-        with contextlib.suppress(RuntimeError, IndexError), default_dtype(program.default_dtype):
-            for node, values in Interpreter().steps(program, subject.sample.tensors):
+    found: dict[tuple[FixRule | str, str], list[float]] = {}
+    for reference in subjects:
+        program = reference.source.original
+        with contextlib.suppress(OpError), default_dtype(program.default_dtype):
+            for node, values in Interpreter().steps(program, reference.sample.tensors):
                 if computes(node) and (value := first_float(values[node])) is not None and value.numel():
                     found.setdefault(_place(node), []).append(float(value.detach().float().abs().max()))
     return found
 
 
-def _place(node: fx.Node) -> tuple[Mend | str, str]:
-    return origin_of(node).name or Mend.of(node, ""), op_of(node)
+def _place(node: fx.Node) -> tuple[FixRule | str, str]:
+    return origin_of(node).name or FixRule.of(node, ""), op_of(node)
 
 
 def near_the_limit(program: Program, scan: Scan, elsewhere: Peaks) -> dict[fx.Node, NearLimit]:
@@ -61,8 +62,10 @@ def in_overflowing_streams(program: Program, scan: Scan, structures: Structures)
                 left.remove(node)
                 stream.append(node)
                 pending += (*consumers(node), *origins(node), *node.users, *node.all_input_nodes)
-        mends = {Mend.of(node, "") for node in stream if computes(node)}
-        found += stream if any(len({e.module for e in unit}) > 1 for unit in structures.units(mends)) else []
+        rules_for = {FixRule.of(node, "") for node in stream if computes(node)}
+        found += (
+            stream if any(len({e.module for e in unit}) > 1 for unit in structures.units(rules_for)) else []
+        )
     return found
 
 
@@ -73,11 +76,7 @@ def _reaching(
 
     Masks and bounds are put at the limit on purpose, and what no input reaches cannot grow.
     """
-    fed: set[fx.Node] = set()
-    for node in program.nodes:
-        if node.op == "placeholder" or not fed.isdisjoint(node.all_input_nodes):
-            fed.add(node)
-    nodes, found = {node.name: node for node in fed}, {}
+    nodes, found = {node.name: node for node in fed_by_inputs(program)}, {}
     for step in (each for each in scan.steps if each.node in nodes and each.dtype in FORMATS):
         node, limit = nodes[step.node], FORMATS[step.dtype].max
         peaks = step.largest, *elsewhere.get(_place(node), ())

@@ -16,6 +16,8 @@ _BYTES_IN_ALL = 1 << 35
 
 @dataclass(frozen=True)
 class Limits:
+    """The bytes, seconds and trials that the user allows."""
+
     memory: int = DEFAULT_BUDGET
     seconds: float | None = None
     trials: int | None = None
@@ -29,16 +31,16 @@ class Limits:
             raise NumericsError(f"the number of trials is {trials!r}. Give a whole number, from 0 up.")
         return cls(int(memory_mib * 2**20) if memory_mib else cls.memory, seconds, trials)
 
-    def allowance(self, program: Program) -> "TrialAllowance":
+    def budget(self, program: Program) -> "Budget":
         if self.trials is not None or self.seconds is not None:
-            return TrialAllowance(self.trials, self.seconds)
+            return Budget(self.trials, self.seconds)
         size = sum(info(node).size for node in program.ops()) + sum(
             w.nbytes for w in program.weights.tensors()
         )
-        return TrialAllowance(min(max(_BYTES_IN_ALL // (size + 1), _FEWEST_TRIALS), _MOST_TRIALS), None)
+        return Budget(min(max(_BYTES_IN_ALL // (size + 1), _FEWEST_TRIALS), _MOST_TRIALS), None)
 
 
-class TrialAllowance:
+class Budget:
     """The trials that only confirm a culprit or shrink a fix. Those that find one are not counted."""
 
     def __init__(self, trials: int | None, seconds: float | None) -> None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from numerics.comparison.reference import NoReferenceError, Subject
+from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.diagnosis.deploy.costs import cost_of
 from numerics.diagnosis.locate.culprits import confirmed_culprits, diffuse_culprits, still_needed
 from numerics.diagnosis.locate.node_names import named_culprits
@@ -12,23 +12,25 @@ from numerics.diagnosis.records import Culprit, Fix, NearLimit
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.headroom import Peaks, in_overflowing_streams, near_the_limit
 from numerics.diagnosis.search.other_samples import OtherSamples
-from numerics.diagnosis.search.plans import EAGER, Mend, Plan, mends
+from numerics.diagnosis.search.plans import EAGER, FixRule, Plan, rules_for
 from numerics.diagnosis.search.search import Search
 from numerics.diagnosis.search.shrinking import ROOMY, smallest
 from numerics.model.program.nodes import info
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _MOST_JOINED = 8
 """Each costs a scan, a search and a check on every sample."""
 _TIGHT = 0.8
 """A plan that uses this share of the gate has only nudged the error under it."""
 
-Joining = Callable[[Subject, Search, Plan], Search | None]
+SearchOpener = Callable[[Reference, Search, Plan], Search | None]
 """Opens a search on one more sample, on which the plan fails. None where no trial shows that."""
 
 
 @dataclass(frozen=True)
-class Mended:
+class SearchResult:
+    """A plan that passes on the samples of a search, and the culprits behind it."""
+
     plan: Plan
     culprits: tuple[Culprit, ...]
     minimal: bool
@@ -36,20 +38,22 @@ class Mended:
 
 
 @dataclass(frozen=True)
-class Settled:
-    found: Mended
+class VerifiedFix:
+    """A search's result once it has been checked on every sample."""
+
+    found: SearchResult
     fix: Fix
-    executor: Executor
+    runner: Runner
     """With the fix's policy."""
     notes: list[str]
 
 
-def mended(
+def find_fix(
     search: Search,
     others: OtherSamples,
     tell: Callable[[Sequence[Culprit]], None],
-    before: Mended | None = None,
-) -> Mended | None:
+    before: SearchResult | None = None,
+) -> SearchResult | None:
     """The culprits and the plan for the search's samples. `before` has those for all but its latest."""
     if (plan := search.passing_plan()) is None:
         return None
@@ -58,7 +62,7 @@ def mended(
     culprits, plan = confirmed_culprits(search, plan, {each.node for each in known})
     tell((*known, *culprits))
     evident = search.evident() | (before.plan if before else Plan())
-    wrong = mends((each.node for each in search.scan.suspects if each.cause == "wrong_kernel"), EAGER)
+    wrong = rules_for((each.node for each in search.scan.suspects if each.cause == "wrong_kernel"), EAGER)
     tight = trials(plan).error > _TIGHT * trials.gate and all(each.action != EAGER for each in plan)
     roomy = plan | search.widened(search.program.nodes[:-1]) if tight else plan
     minimal = False
@@ -71,14 +75,14 @@ def mended(
     safe, near = _with_precautions(whole, search, others.peaks)
     if not trials(safe).passed:
         safe, near = whole if trials(whole).passed else plan, ()
-    return Mended(safe, tuple(culprits), minimal, near)
+    return SearchResult(safe, tuple(culprits), minimal, near)
 
 
 def _with_precautions(plan: Plan, search: Search, elsewhere: Peaks) -> tuple[Plan, tuple[NearLimit, ...]]:
     """Also keep wide what comes close to its dtype's limit, and the whole of a stream that passes it."""
     near = near_the_limit(search.program, search.scan, elsewhere)
     places = {replace(each, action="") for each in plan if each.action != EAGER}
-    bare = [n for n in near if not places & {Mend.of(n, ""), Mend.of_module(info(n).module, "")}]
+    bare = [n for n in near if not places & {FixRule.of(n, ""), FixRule.of_module(info(n).module, "")}]
     structures = search.structures
     streams = search.kept_in_range(in_overflowing_streams(search.program, search.scan, structures))
     if not (bare or streams):
@@ -92,17 +96,17 @@ def _with_precautions(plan: Plan, search: Search, elsewhere: Peaks) -> tuple[Pla
 
 
 def fix_for_all(
-    found: Mended,
+    found: SearchResult,
     search: Search,
     verify: Verifier,
     others: OtherSamples,
-    join: Joining,
-    tell: Callable[[Mended, Fix], None],
-) -> Settled:
+    join: SearchOpener,
+    tell: Callable[[SearchResult, Fix], None],
+) -> VerifiedFix:
     """Check the plan on every sample, and search again with each one that fails."""
-    subject, first = search.trials.subject, search
-    executor = Executor(**search.trials.executor.settings())
-    fix, judged = verify.checked(found.plan, found.minimal, subject, executor)
+    reference, first = search.trials.reference, search
+    runner = search.trials.runner.plain()
+    fix, judged = verify.checked(found.plan, found.minimal, reference, runner)
     tell(found, fix)
     others.add(judged)
     for failing in itertools.islice(iter(others.next_failure, None), _MOST_JOINED):
@@ -110,16 +114,16 @@ def fix_for_all(
             wider = join(failing, search, found.plan)
         except NoReferenceError:
             continue
-        if wider and (better := mended(wider, others, lambda _: None, found)):
+        if wider and (better := find_fix(wider, others, lambda _: None, found)):
             # Another sample may have another trace, in which the same names mean other ops.
             new = named_culprits(better.culprits[len(found.culprits) :], wider.program)
             found, search = replace(better, culprits=(*found.culprits, *new)), wider
-            fix, judged = verify.checked(found.plan, found.minimal, subject, executor)
+            fix, judged = verify.checked(found.plan, found.minimal, reference, runner)
             tell(found, fix)
             others.add(judged)
-    after = subject.prepared_for(judged.executor)[0].program
+    after = reference.prepared_for(judged.runner).rewritten.program
     cost = cost_of(found.plan, first.program, after, first.scan.multiplications)
     fix = replace(
         fix, cost=cost, near_limit=found.near_limit, samples=others.count(), held_out=others.held_out
     )
-    return Settled(found, fix, judged.executor, others.notes())
+    return VerifiedFix(found, fix, judged.runner, others.notes())

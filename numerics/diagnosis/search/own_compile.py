@@ -1,134 +1,111 @@
 """A fault of `torch.compile` on the user's own code: which stage brings it in, and at which line."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import fx
 
-from numerics._support.halving import holdouts
-from numerics._support.torch_internals.dynamo import Restraint
-from numerics.comparison.caller import restraint_for
-from numerics.comparison.calls import Turns
-from numerics.comparison.tally import Judged, check_turns
+from numerics._support.torch_internals.dynamo import CompileExclusions
+from numerics.comparison.callers import exclusions_for
+from numerics.comparison.calls import Calls
+from numerics.comparison.checker import RunnerResult, check_calls
 from numerics.diagnosis.locate.suspects import computes
 from numerics.diagnosis.records import Culprit, Diagnosis
 from numerics.diagnosis.search.fixes import Verifier
-from numerics.diagnosis.search.limits import TrialAllowance
-from numerics.diagnosis.search.plans import EAGER, Mend, Plan, mends
+from numerics.diagnosis.search.limits import Budget
+from numerics.diagnosis.search.minimise import Knobs, Minimiser, Outcome
+from numerics.diagnosis.search.plans import EAGER, FixRule, Plan, rules_for
 from numerics.model.program.nodes import info, is_op, op_of
+from numerics.model.runs import Run
 from numerics.reference.judge.records import FAIL, PASS, Result
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 CAUSE = "wrong_compile"
 _STAGES = {"eager": "Dynamo", "aot_eager": "AOTAutograd"}
 """Each backend of `torch.compile` that stops early, with the last stage that it runs."""
 _MOST_PLACES = 4
-Place = list[fx.Node]
-"""The ops of one source line, or of one module where torch's own code calls them."""
 
 
-class CompileTrials:
-    """The comparison's calls again, with something taken away from the compile."""
+class CompileKnobs(Knobs[CompileExclusions]):
+    """Lines and modules to leave uncompiled, and stages to leave out."""
 
-    def __init__(self, turns: Turns, executor: Executor, allowance: TrialAllowance) -> None:
-        self.turns, self._executor, self.allowance = turns, executor, allowance
-        self._results: dict[Restraint, Result] = {}
+    def __init__(self, calls: Calls, runner: Runner, budget: Budget) -> None:
+        super().__init__(budget, runner.progress)
+        self.calls, self._runner = calls, runner
 
     @classmethod
-    def showing(cls, turns: Turns, judged: Judged, allowance: TrialAllowance) -> "CompileTrials | None":
+    def showing(cls, calls: Calls, judged: RunnerResult, budget: Budget) -> "CompileKnobs | None":
         """On few calls, which fail when compiled and only then. None if the compile is not to blame."""
-        for fewer in turns.up_to(judged.turn):
-            trials = cls(fewer, judged.executor, allowance)
-            if trials.passes(Restraint(backend="off")) and (fewer is turns or trials.fails(Restraint())):
-                return trials
+        if not (isinstance(run := judged.checked.run, Run) and run.graphs):
+            return None
+        for fewer in calls.up_to(judged.call):
+            knobs = cls(fewer, judged.runner, budget)
+            if knobs([CompileExclusions(backend="off")]).passed and (fewer is calls or knobs([]).failed):
+                return knobs
         return None
 
-    def passes(self, restraint: Restraint) -> bool:
-        return self._result(restraint).verdict == PASS
-
-    def fails(self, restraint: Restraint) -> bool:
-        return self._result(restraint).verdict == FAIL
-
-    def _result(self, restraint: Restraint) -> Result:
-        if restraint not in self._results:
-            self._executor.progress(f"trial {len(self._results) + 1} of torch.compile")
-            judged = check_turns(self.turns, [replace(self._executor, restraint=restraint)], "")[0]
-            self._results[restraint] = judged[0].result
-        return self._results[restraint]
+    def trial(self, chosen: frozenset[CompileExclusions]) -> Outcome:
+        exclusions = CompileExclusions(
+            frozenset().union(*(item.lines for item in chosen)),
+            frozenset().union(*(item.modules for item in chosen)),
+            next((item.backend for item in chosen if item.backend), None),
+        )
+        result = check_calls(self.calls, replace(self._runner, exclusions=exclusions), "").result
+        return Outcome(result.verdict == PASS, math.inf if result.verdict == FAIL else math.nan)
 
 
 def diagnose_compile(
-    blank: Diagnosis, judged: Judged, trials: CompileTrials, verify: Verifier, among: Sequence[fx.Node] = ()
+    blank: Diagnosis,
+    judged: RunnerResult,
+    knobs: CompileKnobs,
+    verify: Verifier,
+    among: Sequence[fx.Node] = (),
 ) -> Diagnosis:
     """`among` are the ops to choose from, if not all."""
-    result, executor = judged.result, judged.executor
-    early = next((each for each in _STAGES if trials.fails(Restraint(backend=each))), None)
+    result, runner, reference = judged.result, judged.runner, knobs.calls.first
+    early = next((name for name in _STAGES if knobs([CompileExclusions(backend=name)]).failed), None)
     stage = _STAGES[early] if early else result.details.get("compiler", "the compile's backend")
-    subject = trials.turns.first
-    ops = list(among or filter(is_op, subject.prepared_for(executor)[0].program.nodes))
-
-    def passes(nodes: Iterable[fx.Node], backend: str | None = early) -> bool:
-        return trials.passes(replace(restraint_for(nodes), backend=backend))
-
-    places, is_minimal = _places(ops), False
-    if passes(ops):
-        places, is_minimal = _needed(places, trials, early)
-    left = [node for place in places for node in place]
-    if not passes(left, None):
+    stopping = [CompileExclusions(backend=early)] if early else []
+    # A place is one source line, or one module where only torch's own code calls its ops.
+    places: dict[CompileExclusions, list[fx.Node]] = {}
+    for node in among or filter(is_op, reference.prepared_for(runner).rewritten.program.nodes):
+        places.setdefault(exclusions_for([node]), []).append(node)
+    minimiser, is_minimal = Minimiser(knobs, [*stopping, *places]), False
+    if knobs(minimiser.kept).passed:
+        # A break after a faulty line often hides the fault too, so later lines are given back first.
+        list(minimiser.needed([[place] for place in reversed(places)]))
+        is_minimal = minimiser.finished
+    left = [place for place in places if place in minimiser.kept]
+    if not knobs(left).passed:
         note = (
             f"{stage} brings the fault in, and no line was found to leave uncompiled: leave the whole model."
         )
-        everything = Plan(Mend.of_module(name, EAGER) for name in subject.source.modules())
-        return replace(blank, stage=stage, fix=verify(everything, False, subject, executor), notes=(note,))
+        everything = Plan(FixRule.of_module(name, EAGER) for name in reference.source.modules())
+        return replace(blank, stage=stage, fix=verify(everything, False, reference, runner), notes=(note,))
     evidence = f"{stage} brings the fault in, and it goes when this is left uncompiled"
-    blamed = (_blamed(place, places, trials, early) for place in places[:_MOST_PLACES])
+    blamed = (_blamed(places[place], minimiser.kept - {place}, knobs) for place in left[:_MOST_PLACES])
     culprits = tuple(_culprit(node, is_minimal, evidence, result) for node in itertools.chain(*blamed))
-    fix = verify(mends(left, EAGER), is_minimal, subject, executor)
+    fix = verify(
+        rules_for((node for place in left for node in places[place]), EAGER), is_minimal, reference, runner
+    )
     note = "to deploy the fix, move that code into a function under @torch.compiler.disable."
     return replace(blank, stage=stage, culprits=culprits, fix=fix, notes=(note,))
 
 
-def _places(ops: Sequence[fx.Node]) -> list[Place]:
-    places: dict[Restraint, Place] = {}
-    for node in ops:
-        places.setdefault(restraint_for([node]), []).append(node)
-    return list(places.values())
-
-
-def _needed(places: list[Place], trials: CompileTrials, backend: str | None) -> tuple[list[Place], bool]:
-    """Compile more and more while it passes. Gives what must stay out, and whether the trials sufficed."""
-    left, allowed = list(places), True
-
-    def compiles_well(group: Sequence[Place]) -> bool:
-        nonlocal left, allowed
-        rest = [each for each in left if each not in group]
-        allowed = allowed and trials.allowance.take()
-        restraint = replace(restraint_for(itertools.chain(*rest)), backend=backend)
-        if allowed and rest and trials.passes(restraint):
-            left = rest
-        return left is rest or not allowed
-
-    # A break after a faulty line often hides the fault too, so later lines are given back first.
-    list(holdouts(places[::-1], compiles_well))
-    return left, allowed
-
-
-def _blamed(place: Place, places: list[Place], trials: CompileTrials, backend: str | None) -> list[fx.Node]:
+def _blamed(place: list[fx.Node], others: frozenset[CompileExclusions], knobs: CompileKnobs) -> list[fx.Node]:
     """An op for each module that must leave the line uncompiled, since many may share one line."""
-    ranked = sorted(place, key=computes)
-    owners = {info(node).module: node for node in ranked}
-    others = restraint_for(node for each in places if each is not place for node in each)
-    left = set(owners)
-
-    def compiles_well(group: Sequence[str]) -> bool:
-        rest = left.difference(group)
-        restraint = Restraint(others.lines, others.modules | rest, backend)
-        if passed := bool(rest) and (not trials.allowance.take() or trials.passes(restraint)):
-            left.difference_update(group)
-        return passed
-
-    return [owners[name] for name in itertools.islice(holdouts([*owners], compiles_well), _MOST_PLACES)]
+    owners = {
+        CompileExclusions(modules=frozenset([info(node).module])): node
+        for node in sorted(place, key=computes)
+    }
+    minimiser = Minimiser(knobs, [*others, *owners])
+    if len(owners) > 1:
+        list(itertools.islice(minimiser.needed([[owner] for owner in owners]), _MOST_PLACES))
+    return ([node for owner, node in owners.items() if owner in minimiser.kept] or [*owners.values()])[
+        :_MOST_PLACES
+    ]
 
 
 def _culprit(node: fx.Node, confirmed: bool, evidence: str, result: Result) -> Culprit:

@@ -16,7 +16,7 @@ EAGER = "eager"
 
 
 @dataclass(frozen=True, order=True)
-class Mend:
+class FixRule:
     """One `apply` rule. It names an op as a re-export will, or with no op, a module's own code."""
 
     module: str
@@ -28,13 +28,13 @@ class Mend:
     """The name of an ONNX node, which is all that the rule then says. Such mends sort along the graph."""
 
     @classmethod
-    def of(cls, node: fx.Node, action: str) -> "Mend":
+    def of(cls, node: fx.Node, action: str) -> "FixRule":
         if origin := info(node).onnx:
             return cls(info(node).module, "node", origin.place, action, origin.name)
         return cls(info(node).module, ".".join(op_of(node).split(".")[:2]), info(node).occurrence, action)
 
     @classmethod
-    def of_module(cls, module: str, action: str) -> "Mend":
+    def of_module(cls, module: str, action: str) -> "FixRule":
         return cls(module, "", 0, action)
 
     def table(self) -> dict[str, Any]:
@@ -46,18 +46,18 @@ class Mend:
         return {"role": "apply", "module": self.module, **where, **what}
 
 
-Plan = frozenset[Mend]
+Plan = frozenset[FixRule]
 
 
-def mends(nodes: Iterable[fx.Node], action: str) -> Plan:
-    return frozenset(Mend.of(node, action) for node in nodes if info(node).occurrence >= 0)
+def rules_for(nodes: Iterable[fx.Node], action: str) -> Plan:
+    return frozenset(FixRule.of(node, action) for node in nodes if info(node).occurrence >= 0)
 
 
 def with_plan(policy: Policy, plan: Plan) -> Policy:
     layer = len(policy.files)
     rules = []
-    for index, mend in enumerate(sorted(plan)):
-        table = mend.table()
+    for index, rule in enumerate(sorted(plan)):
+        table = rule.table()
         selectors = {key: (value,) for key, value in table.items() if key in SELECTORS}
         settings: dict[str, Any] = {key: table[key] for key in ("eager", "compute") if key in table}
         rules.append(Rule("apply", selectors, settings, Origin("the fix", 0, f"rule {index + 1}"), layer))

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import OpError
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import op_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.policy.ops import PRODUCTS, op_class
 
 
@@ -26,12 +27,12 @@ class SharedRuns(Interpreter):
         self._size = 0
         self._current: dict[fx.Node, int] = {}
 
-    def __call__(self, program: Program) -> Ran | Stopped:
+    def __call__(self, program: Program) -> Run | Stopped:
         self._current = self._numbered(program)
         try:
             with torch.no_grad():
-                return Ran(tuple(self.run(program, self._sample.tensors)))
-        except Exception as error:
+                return Run(tuple(self.run(program, self._sample.tensors)))
+        except OpError as error:
             return Stopped("run", str(error))
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

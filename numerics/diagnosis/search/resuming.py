@@ -1,4 +1,4 @@
-"""Trials that leave different ops to eager PyTorch, each built only from the first piece that differs."""
+"""OpKnobs that leave different ops to eager PyTorch, each built only from the first piece that differs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from torch import Tensor
 from numerics.model.program.digests import graph_digest, tensors_digest
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
-from numerics.runners.runner import Executor
+from numerics.model.runs import Run, Stopped
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.pieces import PiecewiseSession
 from numerics.runners.sessions.session import Session
 
@@ -19,25 +19,23 @@ class PieceResults:
     """What pieces gave, within a budget of bytes. The last used come last."""
 
     budget: int
-    _kept: dict[object, tuple[Ran, Program]] = field(default_factory=dict)
+    _kept: dict[object, tuple[Run, Program]] = field(default_factory=dict)
     """The piece keeps its weights alive, which the key names by their ids."""
 
-    def of(self, piece: Program, inputs: Sample, run: Callable[[], Ran | Stopped]) -> Ran | Stopped:
+    def of(self, piece: Program, inputs: Sample, run: Callable[[], Run | Stopped]) -> Run | Stopped:
         weights = map(id, piece.weights.values())
         key = piece.output_names, graph_digest(piece), tensors_digest(inputs.tensors), *weights
         ran = self._kept.pop(key)[0] if key in self._kept else run()
-        if isinstance(ran, Ran):
+        if isinstance(ran, Run):
             self._kept[key] = ran, piece
             while sum(_size(each) for each, _ in self._kept.values()) > self.budget:
                 del self._kept[next(iter(self._kept))]
         return ran
 
 
-def run_resuming(
-    executor: Executor, program: Program, sample: Sample, results: PieceResults
-) -> Ran | Stopped:
+def run_resuming(runner: Runner, program: Program, sample: Sample, results: PieceResults) -> Run | Stopped:
     """As `executor.run`. The `results` must all be this executor's."""
-    with executor.open(program, sample) as session:
+    with runner.open(program, sample) as session:
         if isinstance(session, PiecewiseSession):
             opening = session.open
             session.open = lambda piece, inputs: _Remembered(piece, opening, results)
@@ -50,13 +48,13 @@ class _Remembered(Session):
     open: Callable[[Program, Sample], Session]
     results: PieceResults
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
-        def afresh() -> Ran | Stopped:
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
+        def afresh() -> Run | Stopped:
             with self.open(self.piece, sample) as session:
                 return session.run(sample, timed)
 
         return self.results.of(self.piece, sample, afresh)
 
 
-def _size(ran: Ran) -> int:
-    return sum(each.nbytes for each in ran.outputs if isinstance(each, Tensor))
+def _size(run: Run) -> int:
+    return sum(each.nbytes for each in run.outputs if isinstance(each, Tensor))

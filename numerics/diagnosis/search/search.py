@@ -1,21 +1,21 @@
 """From suspects to a plan that passes."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import fx
 
 from numerics._support.formats.floats import HALVES
-from numerics._support.halving import holdouts
 from numerics.diagnosis.locate import boundaries
 from numerics.diagnosis.locate.causes import PRECISION_CAUSES
 from numerics.diagnosis.locate.scan import Scan, Scanner
 from numerics.diagnosis.locate.suspects import Suspect, carried_to, computes, consumers, upstream
-from numerics.diagnosis.search.plans import EAGER, Mend, Plan, mends
+from numerics.diagnosis.search.minimise import Minimiser
+from numerics.diagnosis.search.op_knobs import OpKnobs
+from numerics.diagnosis.search.plans import EAGER, FixRule, Plan, rules_for
 from numerics.diagnosis.search.structures import Structures
-from numerics.diagnosis.search.trials import Trials
 from numerics.model.capture.capture import CaptureError
 from numerics.model.casts.kept_ops import is_cast
 from numerics.model.program.nodes import float_dtypes, info, is_control_flow, is_op, op_of
@@ -29,9 +29,11 @@ _FEEDING_DEPTH = 3
 
 @dataclass
 class Search:
+    """Proposes plans for one scanned sample, the cheapest first."""
+
     program: Program
     scan: Scan
-    trials: Trials
+    trials: OpKnobs
     start: Plan = frozenset()
     """What other samples have been found to need."""
     found_by_bisecting: list[Suspect] = field(default_factory=list)
@@ -61,20 +63,20 @@ class Search:
         return plan | self._uncast(self._dtype_dependent & {each.module for each in plan})
 
     def nearest_plan(self, suspects: Iterable[Suspect]) -> Plan:
-        return frozenset().union(*(self._mend(each, self.scan) for each in suspects))
+        return frozenset().union(*(self._rule(each, self.scan) for each in suspects))
 
     def widened(self, nodes: Iterable[fx.Node]) -> Plan:
         """Half-precision ops in float32, also inside a float32 model, and that model's own in float64."""
-        found: set[Mend] = set()
+        found: set[FixRule] = set()
         for node in (each for each in nodes if computes(each) and not is_control_flow(each)):
             dtypes = {name for each in (node, *carried_to(node)) for name in float_dtypes(each)}
             if dtypes & {*HALVES, self.program.dtype}:
-                found |= mends([node], "float32" if dtypes & set(HALVES) else self.wide)
+                found |= rules_for([node], "float32" if dtypes & set(HALVES) else self.wide)
         return frozenset(found)
 
     def _plans(self) -> Iterator[Plan]:
         """The strategies in order of their cost. Each is worked out only if those before it fail."""
-        fuses, traced = self.trials.executor.backend.facts.fuses, self.trials.subject.source.rejection
+        fuses, traced = self.trials.runner.backend.facts.fuses, self.trials.reference.source.rejection
         yield (nearest := self.nearest_plan(self.scan.suspects))
         yield (near := nearest | self._wrong_ops_in_eager())
         if traced:
@@ -94,7 +96,7 @@ class Search:
 
     def _wrong_ops_in_eager(self) -> Plan:
         wrong = [node for each in self.scan.suspects if each.wrong for node in each.nodes]
-        return Plan() if self._is_eager else mends(wrong, EAGER)
+        return Plan() if self._is_eager else rules_for(wrong, EAGER)
 
     def _enclosing_modules(self, nodes: Iterable[fx.Node]) -> Iterator[Plan]:
         """Widen every op in the modules of `nodes`, then in the modules around those, and so on."""
@@ -109,10 +111,10 @@ class Search:
         return self._uncast(self._dtype_dependent | flows)
 
     def _uncast(self, modules: Iterable[str]) -> Plan:
-        return Plan(Mend.of_module(name, self.wide) for name in modules)
+        return Plan(FixRule.of_module(name, self.wide) for name in modules)
 
     def _modules(self) -> set[str]:
-        return self.trials.subject.source.modules()
+        return self.trials.reference.source.modules()
 
     def _whole_modules(self, near: Plan) -> Iterator[Plan]:
         """What Python read is a constant of a traced graph. Only a run with wider modules changes it."""
@@ -126,16 +128,16 @@ class Search:
 
     @property
     def _is_eager(self) -> bool:
-        return self.trials.executor.backend.facts.is_eager
+        return self.trials.runner.backend.facts.is_eager
 
     def _needs_width(self, suspect: Suspect) -> bool:
         """A compiler's float32 op is best left to eager PyTorch, since float64 is seldom deployable."""
         imprecise = suspect.cause in PRECISION_CAUSES and self.program.dtype in HALVES
         return not suspect.wrong or imprecise or self._is_eager
 
-    def _mend(self, suspect: Suspect, scan: Scan) -> Plan:
+    def _rule(self, suspect: Suspect, scan: Scan) -> Plan:
         if not self._needs_width(suspect):
-            return mends(suspect.nodes, EAGER)
+            return rules_for(suspect.nodes, EAGER)
         amplified = not suspect.wrong and not suspect.out_of_range
         nodes = upstream(suspect.nodes, 1 if amplified else 0)
         # A value that does not fit must stay wide until an op has made it small again.
@@ -162,7 +164,7 @@ class Search:
 
         if self.program.file:  # A saved graph has no code.
             return set()
-        source = self.trials.subject.source
+        source = self.trials.reference.source
         before, after = outline(source.original), outline(source.narrowed)
         return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
 
@@ -176,9 +178,9 @@ class Search:
                 program = self.trials.program(tried)
             except CaptureError:
                 return plan | in_the_way
-            scan = Scanner(program, self.trials.subject, self.trials.executor.policy).without_backend()
-            plan = near.union(*(self._mend(each, scan) for each in scan.suspects))
-            self._revealed |= Plan().union(*(self._mend(e, scan) for e in scan.suspects if e.out_of_range))
+            scan = Scanner(program, self.trials.reference, self.trials.runner.policy).without_backend()
+            plan = near.union(*(self._rule(each, scan) for each in scan.suspects))
+            self._revealed |= Plan().union(*(self._rule(e, scan) for e in scan.suspects if e.out_of_range))
             casts = {info(node).module for node in scan.too_large if is_cast(node)}
             in_the_way = self._uncast(dependent & ({each.module for each in plan} | casts))
         self._revealed |= in_the_way
@@ -189,24 +191,20 @@ class Search:
     def _bisected(self, base: Plan) -> Plan:
         """For a fault that no exposed value shows: run ever more of the graph's start in eager PyTorch."""
         ops = [node for node in self.program.nodes if is_op(node)]
-        if not self.trials(base | mends(ops, EAGER)).passed:
+        if not self.trials(base | rules_for(ops, EAGER)).passed:
             return frozenset()
-        if self._has_narrowing_boundary and not self.trials(base).passed:
-            return base | mends(ops, EAGER)
-        eager = set(ops)
-
-        def compiles_well(group: Sequence[fx.Node]) -> bool:
-            if passed := self.trials(base | mends(eager.difference(group), EAGER)).passed:
-                eager.difference_update(group)
-            return passed
-
-        plan = base
+        if self.trials(base).passed:
+            return base
+        if self._has_narrowing_boundary:
+            return base | rules_for(ops, EAGER)
+        minimiser, plan = Minimiser(self.trials, base | rules_for(ops, EAGER), is_free=True), base
+        nodes = {FixRule.of(node, EAGER): node for node in reversed(ops) if rules_for([node], EAGER) - base}
         text = "no exposed value shows the fault; it goes when this op is taken out of the compiled graph"
-        for node in itertools.islice(holdouts(ops[::-1], compiles_well), _MOST_BISECTIONS):
-            self.found_by_bisecting.append(Suspect(node, "graph_rewrite", text, 0.0, wrong=True))
-            if self.trials(plan := plan | mends([node], EAGER)).passed:
+        for (rule,) in itertools.islice(minimiser.needed([[rule] for rule in nodes]), _MOST_BISECTIONS):
+            self.found_by_bisecting.append(Suspect(nodes[rule], "graph_rewrite", text, 0.0, wrong=True))
+            if self.trials(plan := plan | {rule}).passed:
                 return plan
-        return base | mends(eager, EAGER)
+        return minimiser.kept
 
     @property
     def _has_narrowing_boundary(self) -> bool:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from numerics._support.halving import halves, holdouts
-from numerics.diagnosis.search.plans import Mend, Plan
+from numerics._support.halving import failing_items, halves
+from numerics.diagnosis.search.minimise import Minimiser
+from numerics.diagnosis.search.op_knobs import OpKnobs
+from numerics.diagnosis.search.plans import FixRule, Plan
 from numerics.diagnosis.search.structures import Structures
-from numerics.diagnosis.search.trials import Trials
 
 ROOMY = 0.5
 """An error within this share of the gate leaves room for other inputs."""
@@ -17,49 +18,44 @@ _SHORTEST_RUN = 4
 
 
 def smallest(
-    plan: Plan, trials: Trials, structures: Structures, evident: Plan, wrong: Plan
+    plan: Plan, knobs: OpKnobs, structures: Structures, evident: Plan, wrong: Plan
 ) -> tuple[Plan, bool]:
     """Drop whole structures, then their members, while the plan passes. Says whether it got to the end.
 
-    A structure stays whole once its fault proves widespread. The `evident` mends count as proof.
+    A structure stays whole once its fault proves widespread. The `evident` rules count as proof.
     Those of `wrong` kernels are each tried without once, since a smaller plan cannot make one right.
     """
-    kept, allowed = plan, True
-    settled: set[Mend] = set()
-    limit = max(ROOMY * trials.gate, _NO_WORSE * trials(plan).error)
+    minimiser = Minimiser(knobs, plan, max(ROOMY * knobs.gate, _NO_WORSE * knobs(plan).error))
+    settled: set[FixRule] = set()
 
-    def drops(run: Sequence[Mend]) -> bool:
-        nonlocal kept, allowed
-        if (rest := kept.difference(run)) and settled.isdisjoint(run):
-            allowed = allowed and trials.may_try(rest)
-            if allowed and (outcome := trials(rest)).passed and outcome.error <= limit:
-                kept = rest
-            elif allowed and len(run) == 1:
-                settled.update(wrong.intersection(run))
-        return kept is rest or not allowed
+    def drops(rules: Sequence[FixRule]) -> bool:
+        dropped = settled.isdisjoint(rules) and minimiser.drop(rules)
+        settled.update(wrong.intersection(rules) if not dropped and len(rules) == 1 else ())
+        return dropped or not minimiser.finished
 
     # Each set of modules costs a capture, so they go first, and later trials reuse the captures.
-    for unit in structures.units(each for each in plan if not each.op):
+    for unit in structures.units(rule for rule in plan if not rule.op):
         drops(unit)
-    units = structures.units(each for each in plan if each.op)
-    list(holdouts(units, lambda group: drops([*itertools.chain(*group)]), _runs))
-    whole: list[list[Mend]] = []
-    for unit in (each for each in structures.units(kept) if len(each) > 1):
+    units = structures.units(rule for rule in plan if rule.op)
+    list(failing_items(units, lambda group: drops([*itertools.chain(*group)]), _runs))
+    whole: list[list[FixRule]] = []
+    for unit in (unit for unit in structures.units(minimiser.kept) if len(unit) > 1):
         needed = evident.intersection(unit)
         if not structures.is_widespread(needed):
             needed = Plan()
-            for mend in holdouts(unit, drops, _runs):
-                if structures.is_widespread(needed := needed | {mend}):
+            for rule in failing_items(unit, drops, _runs):
+                if structures.is_widespread(needed := needed | {rule}):
                     break
-        whole += [[each for each in unit if each in kept]] if structures.is_widespread(needed) else []
+        if structures.is_widespread(needed):
+            whole.append([rule for rule in unit if rule in minimiser.kept])
     before = None
-    while before != kept:  # Dropping one mend may make an earlier one needless.
-        before = kept
-        singles = itertools.chain(*structures.units(kept.difference(*whole)))
-        for run in [*([each] for each in singles), *whole]:
-            if kept.issuperset(run):
-                drops(run)
-    return kept, allowed
+    while before != minimiser.kept:  # Dropping one rule may make an earlier one needless.
+        before = minimiser.kept
+        singles = itertools.chain(*structures.units(before.difference(*whole)))
+        for rules in [*([rule] for rule in singles), *whole]:
+            if minimiser.kept.issuperset(rules):
+                drops(rules)
+    return minimiser.kept, minimiser.finished
 
 
 def _runs(run: Sequence[Any]) -> Sequence[Sequence[Any]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from numerics.diagnosis.names import pattern
-from numerics.diagnosis.search.plans import EAGER, Mend, Plan
+from numerics.diagnosis.search.plans import EAGER, FixRule, Plan
 from numerics.model.program.nodes import NodeInfo, info, is_op
 from numerics.model.program.program import Program
 
@@ -15,43 +15,45 @@ _SHARE = 1 / 3
 
 
 class Structures:
+    """Groups a program's fix rules by the structure that they repeat in."""
+
     def __init__(self, program: Program) -> None:
-        self._keys: dict[Mend, Hashable] = {}
+        self._keys: dict[FixRule, Hashable] = {}
         """In the order of the graph. These mends have no action."""
         runs: dict[str, tuple[Hashable, Counter[str]]] = {}
         nodes: dict[Hashable, dict[str, int]] = {}
         for node in filter(is_op, program.nodes):
-            details, mend, stack = info(node), Mend.of(node, ""), node.meta.get("nn_module_stack") or {}
+            details, rule, stack = info(node), FixRule.of(node, ""), node.meta.get("nn_module_stack") or {}
             kinds = dict(stack.values())
-            self._keys |= {Mend.of_module(name, ""): (pattern(name), kind) for name, kind in kinds.items()}
+            self._keys |= {FixRule.of_module(name, ""): (pattern(name), kind) for name, kind in kinds.items()}
             if details.onnx:
-                self._keys.setdefault(mend, _node_key(details, mend, nodes))
+                self._keys.setdefault(rule, _node_key(details, rule, nodes))
                 continue
             visit = details.file, details.line, tuple(stack)
-            if runs.get(mend.module, (None,))[0] != visit:
-                runs[mend.module] = visit, Counter()
-            (counts := runs[mend.module][1])[mend.op] += 1
-            place = pattern(mend.module), kinds.get(mend.module), details.file, details.line
-            self._keys[mend] = (*place, mend.op, counts[mend.op])
-        self._order = {mend: index for index, mend in enumerate(self._keys)}
-        self._members: dict[Hashable, list[Mend]] = {}
-        self._uses: dict[tuple[str, str], list[Mend]] = {}
-        for mend, key in self._keys.items():
-            self._members.setdefault(key, []).append(mend)
-            self._uses.setdefault((mend.module, mend.op), []).append(mend)
+            if runs.get(rule.module, (None,))[0] != visit:
+                runs[rule.module] = visit, Counter()
+            (counts := runs[rule.module][1])[rule.op] += 1
+            place = pattern(rule.module), kinds.get(rule.module), details.file, details.line
+            self._keys[rule] = (*place, rule.op, counts[rule.op])
+        self._order = {rule: index for index, rule in enumerate(self._keys)}
+        self._members: dict[Hashable, list[FixRule]] = {}
+        self._uses: dict[tuple[str, str], list[FixRule]] = {}
+        for rule, key in self._keys.items():
+            self._members.setdefault(key, []).append(rule)
+            self._uses.setdefault((rule.module, rule.op), []).append(rule)
 
-    def units(self, mends: Iterable[Mend]) -> list[list[Mend]]:
+    def units(self, rules_for: Iterable[FixRule]) -> list[list[FixRule]]:
         """The mends along the graph, with those of one structure together."""
-        found: dict[Hashable, list[Mend]] = {}
-        for mend in sorted(mends, key=lambda each: (self._order.get(_place(each), -1), each)):
-            found.setdefault((self._key(mend), mend.action), []).append(mend)
+        found: dict[Hashable, list[FixRule]] = {}
+        for rule in sorted(rules_for, key=lambda each: (self._order.get(_place(each), -1), each)):
+            found.setdefault((self._key(rule), rule.action), []).append(rule)
         return list(found.values())
 
-    def members(self, mend: Mend) -> Plan:
-        places = self._members.get(self._key(mend), [mend])
-        return Plan(replace(each, action=mend.action) for each in places)
+    def members(self, rule: FixRule) -> Plan:
+        places = self._members.get(self._key(rule), [rule])
+        return Plan(replace(each, action=rule.action) for each in places)
 
-    def is_widespread(self, unit: Collection[Mend]) -> bool:
+    def is_widespread(self, unit: Collection[FixRule]) -> bool:
         """A wrong kernel goes by its shapes and not by the data, so its neighbours need not follow it."""
         if len(unit) < 2 or (first := next(iter(unit))).action == EAGER:
             return False
@@ -63,49 +65,49 @@ class Structures:
 
     def for_any_length(self, plan: Plan) -> Plan:
         """An occurrence names one turn of a loop. Where every turn is mended, so is every use of that op."""
-        return plan.union(*(self._all_uses(mend) for mend in self._looping(plan)))
+        return plan.union(*(self._all_uses(rule) for rule in self._looping(plan)))
 
     def tables(self, plan: Plan) -> list[dict[str, Any]]:
         """The plan as rules, with one for each structure."""
         looping = {each for each in self._looping(plan) if self._all_uses(each) <= plan}
         rules: dict[Hashable, tuple[dict[str, Any], dict[str, None]]] = {}
-        for mend in sorted(looping):
-            table = {**mend.table(), "children": False}
+        for rule in sorted(looping):
+            table = {**rule.table(), "children": False}
             del table["occurrence"]
-            rules.setdefault((pattern(mend.module), mend.op, mend.action), (table, {}))[1][mend.module] = None
+            rules.setdefault((pattern(rule.module), rule.op, rule.action), (table, {}))[1][rule.module] = None
         for unit in self.units(plan.difference(*map(self._all_uses, looping))):
             if unit[0].node:
                 escaped = [each.table()["node"] for each in unit]
                 rules[unit[0]] = unit[0].table() | ({"node": escaped} if len(unit) > 1 else {}), {}
                 continue
-            for mend in unit:
-                key = (self._key(mend), mend.occurrence, mend.action) if mend.action != EAGER else mend
-                rules.setdefault(key, (mend.table(), {}))[1][mend.module] = None
+            for rule in unit:
+                key = (self._key(rule), rule.occurrence, rule.action) if rule.action != EAGER else rule
+                rules.setdefault(key, (rule.table(), {}))[1][rule.module] = None
         return [table | ({"module": [*names]} if len(names) > 1 else {}) for table, names in rules.values()]
 
-    def _looping(self, plan: Plan) -> list[Mend]:
+    def _looping(self, plan: Plan) -> list[FixRule]:
         """A mend for each module that runs one line many times, and has all of them mended."""
-        found: list[Mend] = []
+        found: list[FixRule] = []
         for unit in (each for each in self.units(plan) if each[0].action != EAGER):
             turns = Counter(each.module for each in self.members(unit[0]))
             mended = Counter(each.module for each in unit)
             found += {e.module: e for e in unit if mended[e.module] == turns[e.module] > 1}.values()
         return found
 
-    def _all_uses(self, mend: Mend) -> Plan:
-        return Plan(replace(each, action=mend.action) for each in self._uses[mend.module, mend.op])
+    def _all_uses(self, rule: FixRule) -> Plan:
+        return Plan(replace(each, action=rule.action) for each in self._uses[rule.module, rule.op])
 
-    def _key(self, mend: Mend) -> Hashable:
-        return self._keys.get(_place(mend), _place(mend))
+    def _key(self, rule: FixRule) -> Hashable:
+        return self._keys.get(_place(rule), _place(rule))
 
 
-def _node_key(details: NodeInfo, mend: Mend, seen: dict[Hashable, dict[str, int]]) -> Hashable:
+def _node_key(details: NodeInfo, rule: FixRule, seen: dict[Hashable, dict[str, int]]) -> Hashable:
     """An ONNX node is like the one that has its type and its place in a like module. `seen` counts them."""
     assert details.onnx
     kind = details.file, details.line, details.onnx.op_type
-    places = seen.setdefault((mend.module, kind), {})
-    return pattern(mend.module), kind, places.setdefault(mend.node, len(places))
+    places = seen.setdefault((rule.module, kind), {})
+    return pattern(rule.module), kind, places.setdefault(rule.node, len(places))
 
 
-def _place(mend: Mend) -> Mend:
-    return replace(mend, action="")
+def _place(rule: FixRule) -> FixRule:
+    return replace(rule, action="")

@@ -22,7 +22,7 @@ from numerics.model.capture.as_called import export_module
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import CPU, exported_for
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 _RESIZINGS: tuple[tuple[Callable[[int], int], ...], ...] = (
     (lambda size: size + 3, lambda size: 2 * size),
@@ -56,8 +56,8 @@ def flat_module(exported: ExportedProgram) -> fx.GraphModule:
     )
 
 
-def call_of(exported: ExportedProgram, example: Example) -> Call:
-    return Call(exported, Sample(*tree_unflatten(example.copies(), exported.call_spec.in_spec)))
+def call_of(exported: ExportedProgram, example: Example) -> Target:
+    return Target(exported, Sample(*tree_unflatten(example.copies(), exported.call_spec.in_spec)))
 
 
 def user_inputs(exported: ExportedProgram) -> list[fx.Node]:
@@ -154,9 +154,9 @@ def _resized(value: Any, shape: list[int]) -> Any:
 
 
 def _accepts(exported: ExportedProgram, example: Example) -> bool:
-    call = call_of(exported, example)
+    target = call_of(exported, example)
     try:
-        private_copy(exported).module()(*call.sample.args, **call.sample.kwargs)
+        private_copy(exported).module()(*target.sample.args, **target.sample.kwargs)
     except Exception:
         return False
     return True

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from numerics._support.errors import NumericsError, summarize
 from numerics._support.files import check_writable, write_atomically
-from numerics._support.halving import holdouts
+from numerics._support.halving import failing_items
 from numerics._support.logs import Progress, quietly
 from numerics.comparison.reference import NoReferenceError
 from numerics.linting.findings import lint_program
@@ -30,7 +30,7 @@ from numerics.model.capture.capture import CaptureError
 from numerics.model.program.locations import source_line
 from numerics.model.program.nodes import op_of
 from numerics.model.program.state import contained
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE
 
@@ -44,7 +44,7 @@ PASSES: dict[str, Finder] = {
 
 
 def fix_program(
-    call: Call,
+    call: Target,
     dtype: str | None,
     policy: Policy,
     seed: int,
@@ -119,7 +119,7 @@ class _Fixer:
             accepted += () if problem else tuple(keys)
             return not problem
 
-        for key in holdouts([key for key in found if key not in reasons], accepts):
+        for key in failing_items([key for key in found if key not in reasons], accepts):
             reasons[key] = str(problem)
         edits = [_edit(name, rewrite, reasons.get(key)) for key, rewrite in found.items()]
         self.kept += [each for each in edits if not each.reason]

@@ -18,14 +18,14 @@ from numerics.linting.records import Finding
 from numerics.model.capture.capture import CaptureError
 from numerics.model.casts.kept_ops import is_cast, keep_ops
 from numerics.model.program.nodes import float_dtypes, info, is_op, site_of
+from numerics.model.program.outputs import ValueKind, is_returned, output_name
 from numerics.model.program.program import Program
 from numerics.model.source import Source, open_source
 from numerics.policy.catalog.lint_rules import SEVERITIES
 from numerics.policy.lookup import Policy
 from numerics.reference.expectation import Expectation
-from numerics.reference.judge.judge import NAN_TRUTH
-from numerics.reference.judge.outputs import OutputJudge, malformed
-from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, OutputResult
+from numerics.reference.judge.records import FAIL, PASS, OutputResult
+from numerics.reference.judge.rewrites import judge_change
 from numerics.reference.truth import Truth
 
 
@@ -55,7 +55,7 @@ class Original:
         """Each output and each write of a flat module. Raises what the module raises."""
         for example, expectation, before in zip(self.examples, self._expectations, self._before, strict=True):
             after = self._observe(module, example)
-            if (count := sum(name.startswith("output") for name in after)) != len(self._outputs):
+            if (count := sum(is_returned(name) for name in after)) != len(self._outputs):
                 yield OutputResult("the result", FAIL, f"it has {count} values, and had {len(self._outputs)}")
                 return
             for name, old in before.items():
@@ -76,9 +76,17 @@ class Original:
     def _observe(self, module: fx.GraphModule, example: Example) -> dict[str, Any]:
         """The outputs, and the inputs and weights that the call changed. Those are put back."""
         inputs = example.copies()
-        held = {f"input {name}": each for name, each in zip(self._inputs, inputs, strict=True)}
-        held |= {f"buffer {name}": each for name, each in module.named_buffers(remove_duplicate=False)}
-        held |= {f"parameter {name}": each for name, each in module.named_parameters(remove_duplicate=False)}
+        held: dict[str, Any] = {
+            output_name(ValueKind.INPUT, name): each for name, each in zip(self._inputs, inputs, strict=True)
+        }
+        held |= {
+            output_name(ValueKind.BUFFER, name): each
+            for name, each in module.named_buffers(remove_duplicate=False)
+        }
+        held |= {
+            output_name(ValueKind.PARAMETER, name): each
+            for name, each in module.named_parameters(remove_duplicate=False)
+        }
         saved = {name: copy_of(each) for name, each in held.items() if isinstance(each, Tensor)}
         returned = tree_flatten(module(*inputs))[0]
         names = [*self._outputs, *(f"output {index}" for index in range(len(self._outputs), len(returned)))]
@@ -97,7 +105,7 @@ def _expectation(source: Source, policy: Policy) -> Expectation:
     tensors = {name: node for name, node in outputs if info(node).dtypes[0]}
     program.nodes[-1].args = (tuple(tensors.values()),)
     program = replace(program, output_names=tuple(tensors))
-    sample = program.feed(source.call.sample)
+    sample = program.feed(source.target.sample)
     return Expectation(_as_allowed(program, policy), sample, Truth.of(program, sample), policy, source.seed)
 
 
@@ -113,32 +121,6 @@ def _as_allowed(program: Program, policy: Policy) -> Program:
     if any(each.value == "float64" for each in required):
         return program
     return keep_ops(program, dict.fromkeys(wide, "float32"), program)
-
-
-def judge_change(expectation: Expectation, name: str, after: Any, before: Tensor) -> OutputResult:
-    """Judge an output after a rewrite. A fault that it had before is not the rewrite's, but hides it."""
-    if after is None and not name.startswith("output"):
-        return OutputResult(name, FAIL, "it is no longer written to")
-    if problem := malformed(after, before.shape, before.dtype):
-        return OutputResult(name, FAIL, problem)
-    truth, judge = expectation.truth.outputs[name].value, OutputJudge(name, expectation)
-    if truth.numel() and bool(truth.isnan().all()) and identical(after, before):
-        return OutputResult(name, INCONCLUSIVE, NAN_TRUTH)
-    new = judge.judge(after)
-    if new.verdict == PASS or (old := judge.judge(before)).verdict == PASS:
-        return new
-    if identical(after, before) and bool(after.isfinite().all()):
-        return replace(new, verdict=PASS, reason=None)
-    ours, theirs = new.measurement, old.measurement
-    if ours is None or theirs is None or ours.nonfinite_mismatches > theirs.nonfinite_mismatches:
-        return new
-    is_noise = new.conformant and math.isfinite(ours.relative_l2)
-    is_better = ours.nonfinite_mismatches < theirs.nonfinite_mismatches
-    is_worse = ours.finite_relative_l2 > 2 * theirs.finite_relative_l2
-    if is_noise or is_better or identical(after, before) or not is_worse:
-        reason = f"it already failed before the rewrite: {old.reason}"
-        return replace(new, verdict=INCONCLUSIVE, reason=reason)
-    return new
 
 
 def new_findings(before: Sequence[Finding], after: Sequence[Finding]) -> list[Finding]:

@@ -14,7 +14,6 @@ from numerics._support.formats.floats import FLOATS, FORMATS
 from numerics._support.tensors import copy_of, identical, results_of
 from numerics.linting.passes.exports import Example
 from numerics.linting.passes.nodes import module_of, value_of
-from numerics.linting.passes.original import judge_change
 from numerics.linting.passes.rewrites import Key, Rewrite
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import INFO, NodeInfo, float_dtypes
@@ -24,6 +23,7 @@ from numerics.model.program.weights import Weights
 from numerics.policy.lookup import Policy
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.records import FAIL, OutputResult
+from numerics.reference.judge.rewrites import judge_change
 from numerics.reference.truth import Truth
 
 _ROUNDINGS = 32

@@ -27,6 +27,8 @@ State = ExportedProgram | fx.GraphModule
 
 @dataclass(frozen=True)
 class Pass:
+    """A user's compiler pass, with the form of graph that it takes."""
+
     function: Callable[..., Any]
     takes: str | None
     """None where nothing says."""

@@ -24,7 +24,7 @@ from numerics.linting.records import ERROR, WARNING, Finding
 from numerics.model.capture.as_called import export_as_called
 from numerics.model.capture.capture import CaptureError
 from numerics.model.program.state import contained
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.load import PolicyLike
 from numerics.policy.lookup import Policy
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, worst_verdict
@@ -53,13 +53,13 @@ def verify_pass(
     """
     if callable(args) or isinstance(args, ExportedProgram):
         rewrite, model, args = model, args, rewrite
-    request = Request.of("cpu", dtype, policy, seed)
-    passes, call = passes_of(rewrite, takes), Call.checked(model, args, kwargs)
+    request = Request.of("cpu", dtype=dtype, policy=policy, seed=seed)
+    passes, target = passes_of(rewrite, takes), Target.checked(model, args, kwargs)
     # The project's default dtype is for models. An exported program has its own.
     cast = None if dtype is None and isinstance(model, ExportedProgram) else request.precision.dtype
     with contained(request.seed):
         try:
-            exported = export_as_called(call, cast, dynamic_shapes)
+            exported = export_as_called(target, cast, dynamic_shapes)
             result = _verify(exported, passes, request.policy, request.seed)
         except (CaptureError, NoReferenceError) as error:
             result = Verification(INCONCLUSIVE, getattr(error, "stage", "capture"), str(error))

@@ -61,8 +61,8 @@ def add_op(builder: GraphBuilder, node: Node, given: Mapping[str, Any]) -> Node:
     node.options = {**node.options, **plain_options(given)}
     name = family(node.aten)
     values = data_arguments(node.aten, given)
-    subject = next(nodes_in(list(given.values())), None)
-    shape = subject.shape if subject else None
+    reference = next(nodes_in(list(given.values())), None)
+    shape = reference.shape if reference else None
     if kind == "size":
         dims = given.get("dim")
         size = extent(shape, dims) if dims is not None or "numel" in name else None
@@ -71,7 +71,7 @@ def add_op(builder: GraphBuilder, node: Node, given: Mapping[str, Any]) -> Node:
     node.terms = _terms(node, kind, shape, given)
 
     # A number is rounded to the dtype that the op computes in, which for a comparison is its operand's.
-    inner = subject.dtype if subject and node.dtype == "bool" else node.dtype
+    inner = reference.dtype if reference and node.dtype == "bool" else node.dtype
     inner = None if node.scalar else inner
 
     def operand(value: Any, dtype: str | None = inner) -> Node:
@@ -95,8 +95,8 @@ def add_op(builder: GraphBuilder, node: Node, given: Mapping[str, Any]) -> Node:
         node.inputs = [start, end, step]
     elif kind == "linspace" and (ramp := _as_range(given)):
         node.span = ramp
-    elif kind == "clamp" and subject:
-        return builder.clamp(node, subject, optional("min"), optional("max"))
+    elif kind == "clamp" and reference:
+        return builder.clamp(node, reference, optional("min"), optional("max"))
     elif name in _FILLED:
         node.inputs = [operand(_FILLED[name])]
     else:

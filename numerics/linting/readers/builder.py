@@ -19,6 +19,8 @@ def nodes_in(value: Any) -> Iterator[Node]:
 
 
 class GraphBuilder:
+    """Collects the nodes that a reader makes."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.notes: list[str] = []

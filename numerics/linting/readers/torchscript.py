@@ -42,10 +42,10 @@ def read_script_file(path: Path, dtype: str | None, inputs: Path | None) -> Grap
         return read_script(script, (), {}, dtype)
     from numerics.model.inputs.input_files import with_inputs
     from numerics.model.program.sample import Sample
-    from numerics.model.target import Call
+    from numerics.model.target import Target
 
-    call = with_inputs(Call(script, Sample()), inputs, replace_all=True)
-    return read_script(script, call.sample.args, call.sample.kwargs, dtype)
+    target = with_inputs(Target(script, Sample()), inputs, replace_all=True)
+    return read_script(script, target.sample.args, target.sample.kwargs, dtype)
 
 
 def read_script(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: str | None) -> Graph:

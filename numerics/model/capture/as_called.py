@@ -15,25 +15,25 @@ from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import OnCpu
 from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.flat import Flat
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
-def export_as_called(call: Call, dtype: str | None, dynamic_shapes: Any = None) -> ExportedProgram:
+def export_as_called(target: Target, dtype: str | None, dynamic_shapes: Any = None) -> ExportedProgram:
     """The model in `dtype`. Raises `CaptureError` where torch.export rejects it."""
-    run_eagerly(call, 0)
-    if isinstance(call.model, ExportedProgram):
-        if dtype not in (None, call.dtype()) or dynamic_shapes is not None:
+    run_eagerly(target, 0)
+    if isinstance(target.model, ExportedProgram):
+        if dtype not in (None, target.dtype()) or dynamic_shapes is not None:
             raise NumericsError(
-                f"the program is already exported, in {call.dtype()}, and its dtype and dynamic shapes are "
+                f"the program is already exported, in {target.dtype()}, and its dtype and dynamic shapes are "
                 "part of it. Export it as you want it, or give the model itself."
             )
-        result = with_graphs(call.model, copied_graphs(call.model.graph_module))
-        result.example_inputs = call.sample.args, dict(call.sample.kwargs)
+        result = with_graphs(target.model, copied_graphs(target.model.graph_module))
+        result.example_inputs = target.sample.args, dict(target.sample.kwargs)
         return result
-    model: Any = Flat(call, Copier(Precision(dtype))).model
-    if isinstance(call.model, types.FunctionType | types.MethodType):
+    model: Any = Flat(target, Copier(Precision(dtype))).model
+    if isinstance(target.model, types.FunctionType | types.MethodType):
         model.forward = _as_forward(model.function)
-    sample = Copier(Precision(dtype)).sample(call.sample)
+    sample = Copier(Precision(dtype)).sample(target.sample)
     return export_module(model, sample.args, sample.kwargs, dynamic_shapes)
 
 

@@ -25,7 +25,7 @@ from numerics.model.capture.retype import retyped
 from numerics.model.capture.trace import trace
 from numerics.model.program.program import Program, dynamic_shapes
 from numerics.model.program.state import seeded
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
 class CaptureError(Exception):
@@ -33,7 +33,7 @@ class CaptureError(Exception):
 
 
 def capture(
-    call: Call,
+    target: Target,
     precision: Precision = AS_IS,
     seed: int = 0,
     prepare: Preparation | None = None,
@@ -47,30 +47,30 @@ def capture(
     With `share`, the program holds the model's own memory for each weight that is not cast. The model's
     autocast regions are added to `regions`.
     """
-    stored = precision.dtype or call.dtype()
+    stored = precision.dtype or target.dtype()
     autocasting = Autocasting(precision, stored)
     try:
         with seeded(seed), autocasting.running():
-            if call.gradients:
-                program = trace_joint(lambda: Flat(call.runnable(), Copier(precision), prepare))
-            elif isinstance(call.model, ExportedProgram):
-                program = _adopt(call.ordered(), precision)
+            if target.gradients:
+                program = trace_joint(lambda: Flat(target.runnable(), Copier(precision), prepare))
+            elif isinstance(target.model, ExportedProgram):
+                program = _adopt(target.ordered(), precision)
             elif traced:
                 copying = functools.partial(Copier, precision, [nn.Parameter] * share, deferral="lazy")
-                program = trace(lambda: Flat(call, copying(), prepare), whole=not precision.autocast)
+                program = trace(lambda: Flat(target, copying(), prepare), whole=not precision.autocast)
             else:
                 copier = Copier(precision, share=(nn.Parameter, Tensor) if share else (), deferral="blank")
-                program = _export(Flat(call, copier, prepare), call.varying)
+                program = _export(Flat(target, copier, prepare), target.varying)
                 _fill_deferred(program, copier)
     except Exception as error:
-        step = "tracing the backward" if call.gradients else "torch.export"
+        step = "tracing the backward" if target.gradients else "torch.export"
         raise CaptureError(f"{step} failed: {summarize(error)}") from error
     if not program.outputs:
         raise TargetError("the model returns no tensor, so there is nothing to check. Return its results.")
     if regions is not None:
         regions += autocasting.regions
-    program = replace(program, dtype=stored, has_open_sizes=any(call.varying))
-    is_lowered = precision.autocast and (call.autocast or stored not in HALVES) and stored != "float64"
+    program = replace(program, dtype=stored, has_open_sizes=any(target.varying))
+    is_lowered = precision.autocast and (target.autocast or stored not in HALVES) and stored != "float64"
     return (
         replace(program, dtype=precision.autocast or stored, stored_dtype=stored) if is_lowered else program
     )
@@ -91,21 +91,21 @@ def _fill_deferred(program: Program, copier: Copier) -> None:
             program.weights[name] = copier.deferred[value.data_ptr()][1]
 
 
-def _adopt(call: Call, precision: Precision) -> Program:
-    exported = exported_for(call.model, CPU, Copier().tensor)
-    if call.autocast or has_regions(exported):
-        exported = _with_casts(call)
-    inputs, layout = tree_flatten((call.sample.args, call.sample.kwargs))[0], exported.call_spec.out_spec
+def _adopt(target: Target, precision: Precision) -> Program:
+    exported = exported_for(target.model, CPU, Copier().tensor)
+    if target.autocast or has_regions(exported):
+        exported = _with_casts(target)
+    inputs, layout = tree_flatten((target.sample.args, target.sample.kwargs))[0], exported.call_spec.out_spec
     outputs = [name for name, _ in named_leaves(tree_unflatten([0] * layout.num_leaves, layout), "output")]
-    program = replace(flatten(exported, inputs, None, outputs, None), dtype=call.dtype())
-    return retyped(program, precision, call.sample) if precision.dtype else program
+    program = replace(flatten(exported, inputs, None, outputs, None), dtype=target.dtype())
+    return retyped(program, precision, target.sample) if precision.dtype else program
 
 
-def _with_casts(call: Call) -> ExportedProgram:
+def _with_casts(target: Target) -> ExportedProgram:
     """An exported program holds its regions, and not what they cast. So it is exported again."""
-    if any(call.varying):
+    if any(target.varying):
         raise ValueError("an exported program's autocast is captured for one shape at a time")
-    on_cpu = replace(call, model=exported_for(call.model, CPU, Copier().tensor))
-    module, sample = on_cpu.runnable().model, Copier().sample(call.sample)
-    with exporting_casts(), called_under(call.autocast):
+    on_cpu = replace(target, model=exported_for(target.model, CPU, Copier().tensor))
+    module, sample = on_cpu.runnable().model, Copier().sample(target.sample)
+    with exporting_casts(), called_under(target.autocast):
         return torch.export.export(module, sample.args, dict(sample.kwargs), strict=False)

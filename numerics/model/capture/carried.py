@@ -9,17 +9,17 @@ from numerics._support.errors import TargetError
 from numerics._support.formats.precision import Precision
 from numerics._support.tensors import identical, named_leaves
 from numerics.model.capture.eager import EagerRun, run_eagerly
-from numerics.model.target import Call, Carried
+from numerics.model.target import Carried, Target
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
-def carried_by(call: Call, eager: EagerRun, precision: Precision, seed: int) -> Carried:
+def carried_by(target: Target, eager: EagerRun, precision: Precision, seed: int) -> Carried:
     """Each tensor that `eager` left, with the one that the cast model leaves in its place."""
-    before, after = _attributes(call.model), _attributes(eager.model)
-    if call.carried or not all(identical(each, before.get(path)) for path, each in after.items()):
+    before, after = _attributes(target.model), _attributes(eager.model)
+    if target.carried or not all(identical(each, before.get(path)) for path, each in after.items()):
         with contextlib.suppress(TargetError):
-            cast = _attributes(run_eagerly(call, seed, precision).model)
+            cast = _attributes(run_eagerly(target, seed, precision).model)
             pairs = ((each, cast[path]) for path, each in after.items() if path in cast)
             return tuple(pair for pair in pairs if pair[0].shape == pair[1].shape)
     return ()

@@ -19,11 +19,13 @@ from numerics.model.capture.devices import OnCpu
 from numerics.model.capture.effects import Effects, observe_call
 from numerics.model.capture.flat import copy_model, input_names
 from numerics.model.program.state import seeded
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
 @dataclass(frozen=True)
 class EagerRun:
+    """One call of the model in eager PyTorch."""
+
     effects: Effects
     model: Any
     """The copy that ran, in the state in which the call left it."""
@@ -55,13 +57,13 @@ class _ReadOnly(DispatchMode):
         return op(*args, **kwargs)
 
 
-def run_eagerly(call: Call, seed: int, precision: Precision = AS_IS) -> EagerRun:
+def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> EagerRun:
     """Run a copy of the model. Its parameters are copied only if it cannot run on the user's own."""
-    call, stored = call.runnable(), precision.dtype or call.dtype()
+    target, stored = target.runnable(), precision.dtype or target.dtype()
 
     def run(share: bool) -> EagerRun:
         copier = Copier(precision, share=[nn.Parameter] * share)
-        (model, modules), guard, on_cpu = copy_model(call, copier), _ReadOnly(copier.shared), OnCpu()
+        (model, modules), guard, on_cpu = copy_model(target, copier), _ReadOnly(copier.shared), OnCpu()
         guarding = guard if copier.shared else contextlib.nullcontext()
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -69,7 +71,9 @@ def run_eagerly(call: Call, seed: int, precision: Precision = AS_IS) -> EagerRun
                 return model(*args, **kwargs)
 
         with Autocasting(precision, stored).running():
-            effects = observe_call(replace(call, sample=copier.sample(call.sample)), guarded, modules, model)
+            effects = observe_call(
+                replace(target, sample=copier.sample(target.sample)), guarded, modules, model
+            )
         if guard.stopped:
             raise RuntimeError("the model went on after it was stopped")
         return EagerRun(effects, model, share, copier.met_compiled, on_cpu.met_cuda)
@@ -79,7 +83,7 @@ def run_eagerly(call: Call, seed: int, precision: Precision = AS_IS) -> EagerRun
     try:
         return run(share=False)
     except Exception as error:
-        inputs = zip(input_names(call), call.sample.tensors, strict=True)
+        inputs = zip(input_names(target), target.sample.tensors, strict=True)
         shapes = [f"{name} {name_of(tensor.dtype)}{list(tensor.shape)}" for name, tensor in inputs]
         raise TargetError(
             f"the model raised in eager PyTorch on its inputs ({', '.join(shapes) or 'none'}): "

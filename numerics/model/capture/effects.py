@@ -14,7 +14,8 @@ from numerics._support.arrays import from_bits
 from numerics._support.tensors import copy_of, identical
 from numerics._support.torch_internals import write_count
 from numerics.model.capture.flat import input_names, with_assigned
-from numerics.model.target import Call
+from numerics.model.program.outputs import ValueKind, kind_of, output_name
+from numerics.model.target import Target
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,21 @@ class Effects:
 
 
 def observe_call(
-    call: Call, function: Callable[..., Any], modules: Mapping[str, nn.Module], made_from: Any = None
+    target: Target, function: Callable[..., Any], modules: Mapping[str, nn.Module], made_from: Any = None
 ) -> Effects:
     """Call `function` on the call's own sample, which it may change. `modules` hold its weights."""
-    inputs = {
-        f"input {name}": each for name, each in zip(input_names(call), call.sample.tensors, strict=True)
+    inputs: dict[str, Tensor] = {
+        output_name(ValueKind.INPUT, name): each
+        for name, each in zip(input_names(target), target.sample.tensors, strict=True)
     }
     held = inputs | _weights(modules)
     # A parameter is too large to keep a copy of, so only its count of writes is watched.
     before = {
-        name: write_count(each) if name.startswith("parameter") else copy_of(each)
+        name: write_count(each) if kind_of(name) is ValueKind.PARAMETER else copy_of(each)
         for name, each in held.items()
     }
     start = time.perf_counter()
-    outputs = dict(with_assigned(call, function, made_from))
+    outputs = dict(with_assigned(target, function, made_from))
     seconds, held = time.perf_counter() - start, inputs | _weights(modules)
     written = {name: copy_of(each) for name, each in held.items() if _has_changed(each, before.get(name))}
     owned = {name: owned_copy(each) for name, each in outputs.items()}
@@ -62,9 +64,12 @@ def owned_copy(value: Any) -> Any:
 
 def _weights(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     return {
-        f"{kind} {f'{path}.{name}'.removeprefix('.')}": tensor
+        output_name(kind, f"{path}.{name}".removeprefix(".")): tensor
         for path, module in modules.items()
-        for kind, named in (("buffer", module.named_buffers), ("parameter", module.named_parameters))
+        for kind, named in (
+            (ValueKind.BUFFER, module.named_buffers),
+            (ValueKind.PARAMETER, module.named_parameters),
+        )
         for name, tensor in named(recurse=False)
         if _is_plain(tensor) and not tensor.is_inference()
     }

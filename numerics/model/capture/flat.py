@@ -15,8 +15,9 @@ from numerics.model.capture.autocast import called_under
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import OnCpu
 from numerics.model.capture.gradients import Leaves, differentiated
+from numerics.model.program.outputs import ValueKind, output_name
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 Preparation = Callable[[dict[str, nn.Module], Copier], None]
 """Changes the copied modules, given by name, before they are captured."""
@@ -31,47 +32,47 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def copy_model(call: Call, copier: Copier) -> tuple[Any, dict[str, nn.Module]]:
+def copy_model(target: Target, copier: Copier) -> tuple[Any, dict[str, nn.Module]]:
     """A copy of the model, and its modules. Those of a function go by the names that it has for them."""
-    for tensor, cast in call.carried:
+    for tensor, cast in target.carried:
         copier.cast_as(tensor, cast)
-    model = copier.model(call.model)
+    model = copier.model(target.model)
     if isinstance(model, nn.Module):
         return model, dict(model.named_modules())
     referred = (root.named_modules(prefix=name) for name, root in copier.modules.items())
     return model, {"": _Function(model, list(copier.modules.values())), **dict(itertools.chain(*referred))}
 
 
-def with_assigned(call: Call, function: Callable[..., Any], made_from: Any) -> Iterator[tuple[str, Any]]:
+def with_assigned(target: Target, function: Callable[..., Any], made_from: Any) -> Iterator[tuple[str, Any]]:
     """Call `function`. Gives each leaf of its result, and each tensor that it put into an argument.
 
     `made_from` is the copy of the model that `function` was made from, whose parameters it may use.
     """
 
     def held() -> dict[str, Any]:
-        return {path: leaf for name, value in _arguments(call) for path, leaf in named_leaves(value, name)}
+        return {path: leaf for name, value in _arguments(target) for path, leaf in named_leaves(value, name)}
 
     def forward(sample: Sample) -> Leaves:
-        with called_under(call.autocast):
+        with called_under(target.autocast):
             return list(named_leaves(function(*sample.args, **sample.kwargs), "output"))
 
     before = held()
-    if call.gradients:
+    if target.gradients:
         owners = made_from, function
-        yield from differentiated(call.gradients, forward, call.sample, list(input_names(call)), owners)
+        yield from differentiated(target.gradients, forward, target.sample, list(input_names(target)), owners)
     else:
-        yield from forward(call.sample)
+        yield from forward(target.sample)
     for path, leaf in held().items():
         if isinstance(leaf, Tensor) and leaf is not before.get(path):
-            yield f"assigned {path}", leaf
+            yield output_name(ValueKind.ASSIGNED, path), leaf
 
 
 class Flat(nn.Module):
     """A private copy of a call, which takes flat tensors and returns flat tensors."""
 
-    def __init__(self, call: Call, copier: Copier, prepare: Preparation | None = None) -> None:
+    def __init__(self, target: Target, copier: Copier, prepare: Preparation | None = None) -> None:
         super().__init__()
-        modules = copy_model(call, copier)[1]
+        modules = copy_model(target, copier)[1]
         self.model, self.shared = modules[""], copier.shared
         theirs = {id(module): name for name, module in modules.items()}
         if prepare:
@@ -79,15 +80,15 @@ class Flat(nn.Module):
         paths = self.named_modules(remove_duplicate=False)
         self.module_names = {path: theirs[id(each)] for path, each in paths if id(each) in theirs}
 
-        leaves, self._layout = tree_flatten((call.sample.args, dict(call.sample.kwargs)))
-        self.input_names = list(input_names(call))
+        leaves, self._layout = tree_flatten((target.sample.args, dict(target.sample.kwargs)))
+        self.input_names = list(input_names(target))
         # Held in closures, since torch.export takes a module's attributes for its state and resets them.
         returned: list[str] = []
         self.output_names = lambda: returned
-        inputs = tuple(copier.tensor(leaf).detach() for leaf in call.sample.tensors)
+        inputs = tuple(copier.tensor(leaf).detach() for leaf in target.sample.tensors)
         others = [Tensor if isinstance(leaf, Tensor) else copier.value(leaf) for leaf in leaves]
-        self.inputs, self._others, self._call = (lambda: inputs), (lambda: others), (lambda: call)
-        blocks = blocks_of(call.sample.tensors) if call.keeps_memory else []
+        self.inputs, self._others, self._call = (lambda: inputs), (lambda: others), (lambda: target)
+        blocks = blocks_of(target.sample.tensors) if target.keeps_memory else []
         uneven = [each for each in blocks if [inputs[index].numel() for index in each.views] != [each.size]]
         self._blocks = lambda: uneven
 
@@ -115,15 +116,15 @@ class Flat(nn.Module):
         return tuple(outputs.values())
 
 
-def _arguments(call: Call) -> list[tuple[str, Any]]:
-    positional = [*call.parameter_names(), *[None] * len(call.sample.args)]
-    named = [(positional[index] or f"args{index}", value) for index, value in enumerate(call.sample.args)]
-    return [*named, *call.sample.kwargs.items()]
+def _arguments(target: Target) -> list[tuple[str, Any]]:
+    positional = [*target.parameter_names(), *[None] * len(target.sample.args)]
+    named = [(positional[index] or f"args{index}", value) for index, value in enumerate(target.sample.args)]
+    return [*named, *target.sample.kwargs.items()]
 
 
-def input_names(call: Call) -> Iterator[str]:
+def input_names(target: Target) -> Iterator[str]:
     """A name for each tensor: that of its argument, with a number where the argument holds several."""
-    for name, value in _arguments(call):
+    for name, value in _arguments(target):
         count = sum(isinstance(leaf, Tensor) for leaf in tree_flatten(value)[0])
         yield from [name] if isinstance(value, Tensor) else (f"{name}[{index}]" for index in range(count))
 

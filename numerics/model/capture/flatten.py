@@ -22,11 +22,16 @@ from numerics._support.torch_internals import (
 )
 from numerics.model.program.locations import module_stack, source_line
 from numerics.model.program.nodes import INFO, NodeInfo, is_op, op_of, placed
+from numerics.model.program.outputs import ValueKind, output_name
 from numerics.model.program.program import Program
 from numerics.model.program.weights import Weights
 from numerics.policy.ops import family
 
-_MUTATIONS = {"BUFFER_MUTATION": "buffer", "PARAMETER_MUTATION": "parameter", "USER_INPUT_MUTATION": "input"}
+_MUTATIONS = {
+    "BUFFER_MUTATION": ValueKind.BUFFER,
+    "PARAMETER_MUTATION": ValueKind.PARAMETER,
+    "USER_INPUT_MUTATION": ValueKind.INPUT,
+}
 _WRAPPERS = {"higher_order.wrap_with_set_grad_enabled": 1, "higher_order.wrap_with_autocast": 4}
 """Ops that only hold a region of the graph, with the position of that region among their arguments."""
 _CHECKS = ("aten._assert", "aten.sym_constrain_range")
@@ -73,7 +78,7 @@ def flatten(
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs[next(names)] = value
         elif spec.kind.name in _MUTATIONS:
-            mutated[f"{_MUTATIONS[spec.kind.name]} {labels[str(spec.target)]}"] = value
+            mutated[output_name(_MUTATIONS[spec.kind.name], labels[str(spec.target)])] = value
     tensors = {name: node for name, node in (outputs | mutated).items() if isinstance(node, fx.Node)}
     program = builder.finish(tuple(tensors.values()))
     return replace(program, output_names=tuple(tensors))

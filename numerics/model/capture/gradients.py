@@ -17,7 +17,7 @@ from numerics._support.torch_internals import (
 )
 from numerics._support.torch_internals.autograd import leaves_of
 from numerics.model.capture.parameters import parameters_of
-from numerics.model.program.program import GRADIENT
+from numerics.model.program.outputs import ValueKind, is_returned, output_name
 from numerics.model.program.sample import Sample
 
 LABEL = "numerics_label"
@@ -107,7 +107,7 @@ def _backward(
     wanted: Gradients, leaves: Leaves, inputs: Mapping[str, Tensor], options: Mapping[str, list[Tensor]]
 ) -> Leaves:
     """A parameter that the backward misses has a gradient of zero, unless it may be in use unseen."""
-    floating = {name: each for name, each in leaves if name.startswith("output") and is_inexact(each)}
+    floating = {name: each for name, each in leaves if is_returned(name) and is_inexact(each)}
     by_name = set(floating) <= set(wanted.outputs)
     outputs = {
         wanted.outputs.index(name) if by_name else place: each
@@ -124,10 +124,13 @@ def _backward(
     strangers = set(map(id, reached)) - set(map(id, known))
     if used and not strangers:
         used = {name: used.get(name, found[0]) for name, found in options.items() if found}
-    sources = {f"input {name}": each for name, each in inputs.items()}
-    sources |= {f"parameter {name}": each for name, each in used.items()}
+    sources = {output_name(ValueKind.INPUT, name): each for name, each in inputs.items()}
+    sources |= {output_name(ValueKind.PARAMETER, name): each for name, each in used.items()}
     return [
-        (GRADIENT + name, given[id(each)].to_dense().clone() if id(each) in given else torch.zeros_like(each))
+        (
+            output_name(ValueKind.GRADIENT, name),
+            given[id(each)].to_dense().clone() if id(each) in given else torch.zeros_like(each),
+        )
         for name, each in sources.items()
     ]
 

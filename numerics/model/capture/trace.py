@@ -31,6 +31,7 @@ from numerics.model.capture.flat import Flat
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.locations import calling_line
 from numerics.model.program.nodes import INFO, NodeInfo, info, op_of
+from numerics.model.program.outputs import ValueKind, output_name
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
@@ -218,6 +219,8 @@ def _sized_by_data(op: Any, args: Args) -> bool:
 
 
 class ReadWatcher(TorchFunctionMode):
+    """Tells the tracer when Python reads a tensor's values."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
@@ -304,7 +307,8 @@ def _functional(program: Program, inputs: Sample) -> Program:
     outputs = dict(zip(program.output_names, map(tracer.node_of, results), strict=True))
     for leaf, value in tracer.written.items():
         if not str(leaf.target).startswith("lifted_tensor"):
-            outputs[f"{'input' if leaf.op == 'placeholder' else 'buffer'} {info(leaf).label}"] = value
+            kind = ValueKind.INPUT if leaf.op == "placeholder" else ValueKind.BUFFER
+            outputs[output_name(kind, str(info(leaf).label))] = value
     tracer.graph.output(tuple(outputs.values()))
     weights = Weights(tracer.weights | program.weights)
     return replace(program, graph=tracer.graph, weights=weights, output_names=tuple(outputs))

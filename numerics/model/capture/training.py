@@ -8,25 +8,27 @@ from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.flat import input_names
 from numerics.model.capture.gradients import Gradients
 from numerics.model.capture.parameters import parameters_of
-from numerics.model.program.program import is_gradient
+from numerics.model.program.outputs import is_gradient, is_returned
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
-def with_gradients(call: Call, seed: int) -> Call:
+def with_gradients(target: Target, seed: int) -> Target:
     """For each floating input and each parameter that is not frozen. If all are, they all count."""
-    if isinstance(call.model, SavedGraph):
-        raise TargetError(f"{call.model.name} has no backward. Give the PyTorch model to judge gradients.")
-    held = parameters_of(call.runnable().model)
+    if isinstance(target.model, SavedGraph):
+        raise TargetError(f"{target.model.name} has no backward. Give the PyTorch model to judge gradients.")
+    held = parameters_of(target.runnable().model)
     names = tuple(name for name, each in held.items() if each.requires_grad) or tuple(held)
     inputs = {
-        name for name, each in zip(input_names(call), call.sample.tensors, strict=True) if is_inexact(each)
+        name
+        for name, each in zip(input_names(target), target.sample.tensors, strict=True)
+        if is_inexact(each)
     }
 
-    def without(fixed: set[str]) -> Call:
-        return replace(call, gradients=Gradients(seed, names, fixed_inputs=frozenset(fixed)))
+    def without(fixed: set[str]) -> Target:
+        return replace(target, gradients=Gradients(seed, names, fixed_inputs=frozenset(fixed)))
 
-    def runs(each: Call) -> bool:
+    def runs(each: Target) -> bool:
         try:
             return bool(run_eagerly(each, seed))
         except TargetError:
@@ -37,7 +39,7 @@ def with_gradients(call: Call, seed: int) -> Call:
     except TargetError as error:
         found = without({name for name in inputs if not runs(without(inputs - {name}))})
         if not runs(found):
-            run_eagerly(call, seed)  # A forward that raises has its own message.
+            run_eagerly(target, seed)  # A forward that raises has its own message.
             cause = str(error).partition("): ")[2].rpartition(" Check")[0]
             raise TargetError(
                 f"the model cannot be differentiated: {cause} Leave out --gradients."
@@ -49,5 +51,5 @@ def with_gradients(call: Call, seed: int) -> Call:
             "inference_mode, or leave out --gradients."
         )
     assert found.gradients is not None
-    floating = (name for name, each in run.outputs.items() if name.startswith("output") and is_inexact(each))
+    floating = (name for name, each in run.outputs.items() if is_returned(name) and is_inexact(each))
     return replace(found, gradients=replace(found.gradients, outputs=tuple(floating)))

@@ -15,22 +15,23 @@ from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import OnCpu, following_device
 from numerics.model.program.nodes import info
+from numerics.model.program.outputs import is_write, label_of
 from numerics.model.program.program import Program
 from numerics.model.program.state import contained
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.load import PolicyLike, load_policy
 
 
 class WithCasts(nn.Module):
     """Takes the model's arguments, in the old dtype or the new, and gives the model's structure back."""
 
-    def __init__(self, program: Program, call: Call, example_output: Any) -> None:
+    def __init__(self, program: Program, target: Target, example_output: Any) -> None:
         super().__init__()
         self.graph_module = following_device(program.module(copy_of))
-        self._names, self._positional = program.output_names, call.parameter_names()
-        self._inputs, self._shapes = list(map(info, program.placeholders)), call.sample.shapes
-        self._count, self._keywords = len(call.sample.args), list(call.sample.kwargs)
+        self._names, self._positional = program.output_names, target.parameter_names()
+        self._inputs, self._shapes = list(map(info, program.placeholders)), target.sample.shapes
+        self._count, self._keywords = len(target.sample.args), list(target.sample.kwargs)
         leaves, self._layout = tree_flatten(example_output)
         # An object that cannot be rebuilt, such as a cache, comes back as a tuple of its tensors.
         counts = [sum(isinstance(each, Tensor) for _, each in named_leaves(leaf)) for leaf in leaves]
@@ -62,8 +63,8 @@ class WithCasts(nn.Module):
         held |= {
             details.label: each for each, details in zip(tensors, self._inputs, strict=True) if details.label
         }
-        for name in [name for name in results if not name.startswith(("output", "assigned"))]:
-            if (target := held.get(name.partition(" ")[2])) is not None:
+        for name in filter(is_write, results):
+            if (target := held.get(label_of(name))) is not None:
                 target.copy_(results[name])
         feed = iter(results.values())
         leaves = [
@@ -99,18 +100,18 @@ def apply_policy(
     the casts of that autocast are written out too, so the result is called outside any.
     It is on CUDA if the model or its inputs are, and `to` moves it.
     """
-    call, loaded = Call.checked(model, args, kwargs), load_policy(policy)
+    target, loaded = Target.checked(model, args, kwargs), load_policy(policy)
     with contained(0):
         try:
-            source = open_source(call, Precision.of(dtype, autocast), 0, may_trace=False)
+            source = open_source(target, Precision.of(dtype, autocast), 0, may_trace=False)
             rewritten = source.rewritten(loaded, backend)
         except CaptureError as error:
             raise NumericsError(f"{error}. apply_policy needs a model that torch.export accepts.") from error
-        sample = Copier().sample(call.sample)
-        own = Copier().model(call.runnable().model)
-        with called_under(source.call.autocast), OnCpu():
+        sample = Copier().sample(target.sample)
+        own = Copier().model(target.runnable().model)
+        with called_under(source.target.autocast), OnCpu():
             example = own(*sample.args, **sample.kwargs)
-        module = WithCasts(rewritten.program, call, example).eval()
+        module = WithCasts(rewritten.program, target, example).eval()
     if eager := [
         str(each.origin) for each in rewritten.applied if each.action == "run in eager" and each.ops
     ]:
@@ -118,4 +119,4 @@ def apply_policy(
             f"{', '.join(eager)}: a module cannot say to run an op in eager; tell your compiler.",
             stacklevel=2,
         )
-    return module.cuda() if call.has_cuda_weights() or call.has_cuda_inputs() else module
+    return module.cuda() if target.has_cuda_weights() or target.has_cuda_inputs() else module

@@ -16,40 +16,39 @@ from numerics._support.tensors import tensors_in
 from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics.model.capture.flat import input_names
 from numerics.model.inputs import polygraphy
-from numerics.model.inputs.conversion import converted
-from numerics.model.inputs.tensor_files import JSON, SUFFIXES, from_numpy, read_tensors
+from numerics.model.inputs.tensor_files import JSON, SUFFIXES, converted, from_numpy, read_tensors
 from numerics.model.program.sample import Sample
 from numerics.model.saved_graph import SavedGraph
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 _POSITIONAL = re.compile(r"(?:arr_)?(\d+)")
 _NESTED = re.compile(r".+\[\d+\]")
 
 
-def with_inputs(call: Call, path: Path, replace_all: bool = False) -> Call:
+def with_inputs(target: Target, path: Path, replace_all: bool = False) -> Target:
     """`call` with the file's inputs in place of its own. The others stay, unless `replace_all`."""
-    samples = samples_in(call, path, replace_all)
+    samples = samples_in(target, path, replace_all)
     first = next(samples)
     if more := sum(1 for _ in samples):
         raise TargetError(f"{path} holds {counted(more + 1, 'sample')}, not one. Give it to --samples.")
-    return replace(call, sample=first)
+    return replace(target, sample=first)
 
 
-def samples_in(call: Call, path: Path, replace_all: bool = False) -> Iterator[Sample]:
+def samples_in(target: Target, path: Path, replace_all: bool = False) -> Iterator[Sample]:
     """The calls that a file holds. Only Polygraphy's can hold more than one."""
     if path.suffix.lower() not in SUFFIXES:
         raise TargetError(
             f"{path}: inputs are read from {', '.join(SUFFIXES)} files. Save them as one of these."
         )
     if path.suffix.lower() != JSON:
-        yield sample_of(call, read_tensors(path), str(path), replace_all)
+        yield sample_of(target, read_tensors(path), str(path), replace_all)
         return
     for iteration in polygraphy.saved_inputs(path):
-        yield sample_of(call, _renamed(call, polygraphy.decoded(iteration, path)), str(path), replace_all)
+        yield sample_of(target, _renamed(target, polygraphy.decoded(iteration, path)), str(path), replace_all)
 
 
 def sample_of(
-    call: Call, content: Any, where: str, replace_all: bool = False, any_keyword: bool = False
+    target: Target, content: Any, where: str, replace_all: bool = False, any_keyword: bool = False
 ) -> Sample:
     """The call's arguments with those in `content`: a tensor, a tuple, a dict, or `(args, kwargs)`.
 
@@ -57,10 +56,10 @@ def sample_of(
     With `any_keyword`, a model that has `**kwargs` takes any name.
     """
     given = _by_place_or_name(content, where)
-    if isinstance(call.model, SavedGraph):
-        return call.model.sample_of(given, where)
-    names, parameters = call.parameter_names(), _parameters(call)
-    args, kwargs = dict(enumerate(call.sample.args)), dict(call.sample.kwargs)
+    if isinstance(target.model, SavedGraph):
+        return target.model.sample_of(given, where)
+    names, parameters = target.parameter_names(), _parameters(target)
+    args, kwargs = dict(enumerate(target.sample.args)), dict(target.sample.kwargs)
     later = names[len(args) :]
     by_keyword = [name for name in later if name in kwargs]
     slots: list[int | str] = [
@@ -70,7 +69,7 @@ def sample_of(
     ]
     is_open = any_keyword and any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     filled: dict[int | str, Any] = {}
-    for key, value in _nested(call, given, where).items():
+    for key, value in _nested(target, given, where).items():
         slot = slots[key] if isinstance(key, int) and key < len(slots) else key
         if isinstance(slot, int):
             skips = slot > len(args) and slot - 1 not in filled
@@ -85,7 +84,7 @@ def sample_of(
         if slot in filled:
             raise TargetError(f'{where} has input "{name}" both by place and by name. Remove one.')
         example = args.get(slot) if isinstance(slot, int) else kwargs.get(slot)
-        filled[slot] = _like(example, value, f'{where}: input "{name}"', call)
+        filled[slot] = _like(example, value, f'{where}: input "{name}"', target)
 
     def is_spare(slot: int | str, value: Any) -> bool:
         name = names[slot] if isinstance(slot, int) and slot < len(names) else str(slot)
@@ -102,11 +101,11 @@ def sample_of(
     )
 
 
-def in_declared_order(call: Call) -> dict[str, Tensor]:
+def in_declared_order(target: Target) -> dict[str, Tensor]:
     """The call's tensors by name, in the order of the model's parameters, which is an exporter's order."""
-    rank = {name: index for index, name in enumerate(_parameters(call))}
-    keywords = sorted(call.sample.kwargs.items(), key=lambda item: rank.get(item[0], len(rank)))
-    ordered = replace(call, sample=Sample(call.sample.args, dict(keywords)))
+    rank = {name: index for index, name in enumerate(_parameters(target))}
+    keywords = sorted(target.sample.kwargs.items(), key=lambda item: rank.get(item[0], len(rank)))
+    ordered = replace(target, sample=Sample(target.sample.args, dict(keywords)))
     return dict(zip(input_names(ordered), ordered.sample.tensors, strict=True))
 
 
@@ -123,12 +122,12 @@ def _by_place_or_name(content: Any, where: str) -> dict[int | str, Any]:
     return {place: content[places[place]] for place in sorted(places)} | named
 
 
-def _renamed(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _renamed(target: Target, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give the names that an exporter made up to the inputs that are not named, in order."""
-    if isinstance(call.model, SavedGraph):
+    if isinstance(target.model, SavedGraph):
         return tensors
-    ours = in_declared_order(call)
-    foreign = [name for name in tensors if name not in ours and name not in _parameters(call)]
+    ours = in_declared_order(target)
+    foreign = [name for name in tensors if name not in ours and name not in _parameters(target)]
     free = [name for name in ours if name not in tensors]
     if [tensors[name].dim() for name in foreign] != [ours[name].dim() for name in free]:
         return tensors
@@ -136,12 +135,12 @@ def _renamed(call: Call, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
-def _nested(call: Call, given: dict[int | str, Any], where: str) -> dict[int | str, Any]:
+def _nested(target: Target, given: dict[int | str, Any], where: str) -> dict[int | str, Any]:
     """Gather names such as `past[0]`, for the tensors inside an argument, into that argument."""
     if not any(_NESTED.fullmatch(str(key)) for key in given):
         return given
     given = dict(given)
-    own = {**dict(zip(call.parameter_names(), call.sample.args, strict=False)), **call.sample.kwargs}
+    own = {**dict(zip(target.parameter_names(), target.sample.args, strict=False)), **target.sample.kwargs}
     for name, value in own.items():
         leaves, layout = tree_flatten(value)
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -154,8 +153,8 @@ def _nested(call: Call, given: dict[int | str, Any], where: str) -> dict[int | s
     return given
 
 
-def _parameters(call: Call) -> Mapping[str, inspect.Parameter]:
-    model = call.runnable().model
+def _parameters(target: Target) -> Mapping[str, inspect.Parameter]:
+    model = target.runnable().model
     try:
         return inspect.signature(getattr(model, "forward", model)).parameters
     except (TypeError, ValueError):
@@ -167,7 +166,7 @@ def _is_keyword_only(parameter: inspect.Parameter | None) -> bool:
     return parameter is not None and parameter.kind == parameter.KEYWORD_ONLY
 
 
-def _like(example: Any, value: Any, what: str, call: Call) -> Any:
+def _like(example: Any, value: Any, what: str, target: Target) -> Any:
     """`value` in the types of the argument that it replaces."""
     if isinstance(value, np.ndarray) and not isinstance(example, np.ndarray):
         value = from_numpy(value)
@@ -176,12 +175,12 @@ def _like(example: Any, value: Any, what: str, call: Call) -> Any:
         if layout.is_leaf() or layout != expected:
             return value
         return tree_unflatten(
-            [_like(*pair, what, call) for pair in zip(examples, leaves, strict=True)], layout
+            [_like(*pair, what, target) for pair in zip(examples, leaves, strict=True)], layout
         )
     if isinstance(example, Tensor):
         return converted(value, example.dtype, what)
     if isinstance(example, bool | int | float) and value.dim() == 0:
         return value.item()
-    if value.dtype == torch.float64 and call.sample.tensors:
-        return converted(value, getattr(torch, call.dtype()), what)
+    if value.dtype == torch.float64 and target.sample.tensors:
+        return converted(value, getattr(torch, target.dtype()), what)
     return value

@@ -16,13 +16,13 @@ from numerics.model.inputs.input_files import sample_of, samples_in
 from numerics.model.inputs.tensor_files import SUFFIXES, files_in
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import RandomState, seeded
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 _PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _END = object()
 
 
-def read_samples(spec: str, call: Call, target: str, seed: int = 0) -> Iterator[Sample]:
+def read_samples(spec: str, call: Target, target: str, seed: int = 0) -> Iterator[Sample]:
     """Whole calls of `call.model`, at least one. A function draws its random numbers under `seed`."""
     path, call = Path(spec), call.runnable()
     pretrained = target.removeprefix("hf:") if target.startswith("hf:") else None
@@ -71,7 +71,7 @@ def _lines(path: Path) -> list[str]:
     return lines
 
 
-def _from_function(spec: str, call: Call, seed: int) -> Iterator[Sample]:
+def _from_function(spec: str, target: Target, seed: int) -> Iterator[Sample]:
     """The function has generators of its own, so that it gives the same whatever runs between its items."""
     items = _items(spec)
     with seeded(seed):
@@ -82,7 +82,7 @@ def _from_function(spec: str, call: Call, seed: int) -> Iterator[Sample]:
             item, state = next(items, _END), RandomState.now()
         if item is _END:
             break
-        yield sample_of(call, item, f"sample {index} of {spec}", replace_all=True, any_keyword=True)
+        yield sample_of(target, item, f"sample {index} of {spec}", replace_all=True, any_keyword=True)
     if not index:
         raise TargetError(f"{spec} gave no samples. It must give at least one.")
 

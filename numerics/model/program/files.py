@@ -11,6 +11,8 @@ from torch import fx
 
 @dataclass(frozen=True)
 class OnnxJob:
+    """An ONNX file, with how its inputs and outputs map to a program's."""
+
     path: Path
     inputs: Mapping[str, int]
     """The place among the program's inputs of each of the file's."""
@@ -33,9 +35,15 @@ class OnnxJob:
         return OnnxJob, (self.path, self.inputs, self.outputs, self.data)
 
 
-class Filed(Protocol):
+class CutError(Exception):
+    """A piece of a program that no ONNX graph can stand for."""
+
+
+class OnnxFile(Protocol):
+    """The ONNX graph behind a program."""
+
     def job(self, graph: fx.Graph) -> OnnxJob:
         """The file for the graph that was read from it, or a cut of it for a piece of that graph."""
 
-    def is_same(self, other: "Filed | None") -> bool:
+    def is_same(self, other: "OnnxFile | None") -> bool:
         """Whether both were read from one file, so that one build serves them."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from numerics._support.errors import call_op
 from numerics._support.tensors import map_tensors
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics._support.torch_internals.deferred import realized
@@ -16,7 +17,7 @@ class Interpreter:
     """Runs a program in eager PyTorch. Subclasses change how ops are computed."""
 
     def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        return op(*args, **kwargs)
+        return call_op(op, args, kwargs)
 
     def seen(self, node: fx.Node, value: Any) -> Any:
         """Called with each node's value, and gives the value to go on with."""
@@ -54,7 +55,9 @@ class Interpreter:
         target: Callable[..., Any] = node.target  # type: ignore[assignment]
         args, kwargs = map_tensors(realized, (args, kwargs))
         return (
-            self.op(node, target, args, kwargs) if isinstance(target, OpOverload) else target(*args, **kwargs)
+            self.op(node, target, args, kwargs)
+            if isinstance(target, OpOverload)
+            else call_op(target, args, kwargs)
         )
 
     def _body(self, program: Program) -> Callable[..., Any]:

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from numerics._support.tensors import copy_of
+from numerics._support.torch_internals import OpOverload, named_arguments
 from numerics._support.torch_internals.graph_edits import graph_modules
-from numerics.model.program.files import Filed
-from numerics.model.program.nodes import INFO, info, is_op, move_graph, reshape_for_view
+from numerics.model.program.files import OnnxFile
+from numerics.model.program.nodes import INFO, info, is_op, move_graph, op_of, reshape_for_view
+from numerics.model.program.outputs import is_returned, is_state, label_of
 from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
+from numerics.policy.ops import op_class
 
 T = TypeVar("T")
-GRADIENT = "gradient of "
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Program:
     default_dtype: torch.dtype = torch.float32
     has_open_sizes: bool = False
     """Whether it serves a range of shapes, so that its pieces must work out their own sizes."""
-    file: Filed | None = None
+    file: OnnxFile | None = None
     """The ONNX graph that it was read from, which runtimes are given in place of an export."""
     stored_dtype: str | None = None
     """Where `dtype` is that of an autocast, the dtype of the weights and of the ops that it leaves alone."""
@@ -145,6 +147,25 @@ def _with_sizes(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     return sorted(found)
 
 
+def fed_by_inputs(program: Program) -> set[fx.Node]:
+    """The nodes whose values depend on an input."""
+    fed = set(program.placeholders)
+    for node in program.nodes:
+        fed.update(node.users if node in fed else ())
+    return fed
+
+
+def state_that_shows(program: Program) -> set[str]:
+    """The outputs that are new values of weights on which the returned ones depend."""
+    behind = {
+        node for name, node in zip(program.output_names, program.outputs, strict=True) if is_returned(name)
+    }
+    for node in reversed(program.nodes):
+        behind.update(node.all_input_nodes if node in behind else ())
+    labels = {info(node).label for node in behind if node.op == "get_attr"}
+    return {name for name in program.output_names if is_state(name) and label_of(name) in labels}
+
+
 def is_number(node: fx.Node) -> bool:
     return node.op == "call_function" and not any(info(node).dtypes) and not info(node).several
 
@@ -173,7 +194,7 @@ def _attach(root: nn.Module, name: str, value: Tensor | nn.Module) -> None:
 
 def with_state(program: Program, outputs: Mapping[str, Tensor], cast: bool) -> Program:
     """The program for the next call, with the weights that `outputs` say were written to."""
-    state = {name.partition(" ")[2]: each for name, each in outputs.items() if is_state(name)}
+    state = {label_of(name): each for name, each in outputs.items() if is_state(name)}
     weights = Weights(program.weights)
     for node in program.nodes if state else ():
         if node.op == "get_attr" and (value := state.get(info(node).label or "")) is not None:
@@ -181,10 +202,20 @@ def with_state(program: Program, outputs: Mapping[str, Tensor], cast: bool) -> P
     return replace(program, weights=weights) if state else program
 
 
-def is_gradient(output: str) -> bool:
-    return output.startswith(GRADIENT)
+def is_random(op: OpOverload, arguments: dict[str, object]) -> bool:
+    """Whether this call draws numbers. Dropout does not in eval mode, nor with a probability of 0."""
+    if op_class(str(op)) != "random" and torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    if arguments.get("train") is False or arguments.get("training") is False:
+        return False
+    rates = ("dropout", "dropout_p", "p") if "dropout" in str(op) else ("dropout", "dropout_p")
+    return not any(isinstance(rate := arguments.get(name), int | float) and rate == 0 for name in rates)
 
 
-def is_state(output: str) -> bool:
-    """Whether an output of this name is the new value of a weight."""
-    return output.startswith(("buffer ", "parameter "))
+def random_ops(program: Program) -> list[str]:
+    return sorted({op_of(node) for node in program.ops() if _draws(node)})
+
+
+def _draws(node: fx.Node) -> bool:
+    op = node.target
+    return isinstance(op, OpOverload) and is_random(op, named_arguments(op, node.args, node.kwargs))

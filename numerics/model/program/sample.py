@@ -12,6 +12,8 @@ from numerics._support.torch_internals import tree_flatten
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """Positional and keyword arguments."""
+
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 

@@ -18,6 +18,8 @@ _ALIKE, _NEAR = 0.5, 0.25
 
 @dataclass(frozen=True, eq=False)
 class FloatWeight:
+    """A weight of the float model, with the op that reads it."""
+
     name: str
     value: Tensor
     reader: fx.Node
@@ -25,6 +27,8 @@ class FloatWeight:
 
 
 class FloatWeights:
+    """Finds the float weight that some quantised values came from."""
+
     def __init__(self, program: Program) -> None:
         self._by_shape: dict[torch.Size, list[FloatWeight]] = {}
         self._found: dict[tuple[Any, ...], list[FloatWeight]] = {}

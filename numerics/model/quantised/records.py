@@ -1,6 +1,7 @@
 """What is known of a quantised op, whichever library made it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -16,6 +17,8 @@ class QuantisedOp:
     module: str = ""
     file: str | None = None
     line: int | None = None
+    op_type: str | None = None
+    """That of an ONNX node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Departure:
+class KernelFault:
     """A result that is not what the quantised graph says."""
 
     op: QuantisedOp
@@ -56,19 +59,19 @@ class Audit:
     """The narrowest that it is quantised to, which picks the gate."""
     used: float = 0.0
     """The largest share of any allowance."""
-    departures: tuple[Departure, ...] = ()
+    kernel_faults: tuple[KernelFault, ...] = ()
     """The worst first."""
     is_checked: bool = False
     """Whether anything could be held against its own arithmetic."""
     note: str | None = None
-    """What was not checked."""
+    """Why less could be than was meant."""
+    is_whole: bool = False
+    """Whether the whole call was, from its inputs to its outputs."""
+    unquantised: Mapping[str, Tensor] = field(default_factory=dict)
+    """What a callable gives with its quantisers left out, where that was asked."""
 
-    def unchecked(self) -> str | None:
-        unseen = "only the gate was checked: it shows no quantised graph or integer kernel to hold it against"
-        return self.note or (None if self.is_checked else unseen)
 
-
-def worst_first(departures: list[Departure]) -> tuple[Departure, ...]:
+def worst_first(kernel_faults: list[KernelFault]) -> tuple[KernelFault, ...]:
     """One for each op."""
-    ranked = sorted(departures, key=lambda each: each.used)
+    ranked = sorted(kernel_faults, key=lambda each: each.used)
     return tuple(sorted({each.op: each for each in ranked}.values(), key=lambda each: -each.used))

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from numerics.onnx.ops.dtypes import as_dtype, torch_dtype
-from numerics.onnx.ops.refusals import choose
-from numerics.onnx.ops.registry import NodeCall, op
+from numerics.onnx.ops.registry import NodeCall, choose, op
 
 
 def split_heads(x: Tensor, count: int) -> Tensor:

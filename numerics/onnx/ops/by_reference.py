@@ -9,8 +9,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
-from numerics.onnx.ops.refusals import Unsupported
-from numerics.onnx.ops.registry import NodeCall, op
+from numerics.onnx.ops.registry import NodeCall, Unsupported, op
 
 
 @torch.library.custom_op("numerics::onnx_reference", mutates_args=(), tags=(torch.Tag.dynamic_output_shape,))

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from numerics.onnx.ops.dtypes import torch_dtype
-from numerics.onnx.ops.refusals import Unsupported
-from numerics.onnx.ops.registry import NodeCall, listed, op, ops, single
+from numerics.onnx.ops.registry import NodeCall, Unsupported, listed, op, ops, single
 
 
 @op("If")

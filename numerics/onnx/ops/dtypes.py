@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from torch import Tensor
 
 from numerics._support.torch_internals import without_dispatch_modes
-from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import Unsupported
 
 _RENAMED = {
     "FLOAT": "float32",

@@ -13,8 +13,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from numerics.onnx.ops.dtypes import tensor_of
-from numerics.onnx.ops.refusals import UnknownOp, Unsupported
-from numerics.onnx.ops.registry import OPS, NodeCall, Translation, fixed_tensor
+from numerics.onnx.ops.registry import OPS, NodeCall, Translation, UnknownOp, Unsupported, fixed_tensor
 from numerics.onnx.ops.schemas import expansion, schema_of
 from numerics.onnx.ops.unsigned import with_signed
 

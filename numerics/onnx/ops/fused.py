@@ -10,8 +10,7 @@ from torch.nn import functional
 from numerics.onnx.ops.dtypes import as_dtype
 from numerics.onnx.ops.pointwise import activated
 from numerics.onnx.ops.products import conv, gemm, plus
-from numerics.onnx.ops.refusals import Unsupported, choose
-from numerics.onnx.ops.registry import NodeCall, op, ops
+from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, op, ops
 
 
 def _with_sum(y: Tensor, total: Tensor, at: NodeCall) -> tuple[Any, ...]:

@@ -16,8 +16,7 @@ from numerics.onnx.ops.attention import (
     rotated,
     split_heads,
 )
-from numerics.onnx.ops.refusals import Unsupported, choose, refuse
-from numerics.onnx.ops.registry import NodeCall, op, single
+from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, op, refuse, single
 
 
 def _masks(mask: Tensor | None, q: Tensor, keys: int, fill: float, causal: int) -> list[Tensor | None]:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.refusals import choose
-from numerics.onnx.ops.registry import Ints, NodeCall, listed, op, ops, single
+from numerics.onnx.ops.registry import Ints, NodeCall, choose, listed, op, ops, single
 
 
 @op("Flatten")

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from numerics.onnx.ops.dtypes import as_dtype, torch_dtype
-from numerics.onnx.ops.refusals import Unsupported
-from numerics.onnx.ops.registry import NodeCall, op
+from numerics.onnx.ops.registry import NodeCall, Unsupported, op
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.refusals import choose
-from numerics.onnx.ops.registry import OPS, NodeCall, op, ops
+from numerics.onnx.ops.registry import OPS, NodeCall, choose, op, ops
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Greater IsNaN Less Log Log1p Mul "

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.refusals import Unsupported
-from numerics.onnx.ops.registry import NodeCall, listed, op, ops
+from numerics.onnx.ops.registry import NodeCall, Unsupported, listed, op, ops
 from numerics.onnx.ops.windows import SlidingWindow, padded
 
 

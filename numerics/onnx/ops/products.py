@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from numerics.onnx.ops.dtypes import as_dtype
-from numerics.onnx.ops.refusals import choose
-from numerics.onnx.ops.registry import op, ops
+from numerics.onnx.ops.registry import choose, op, ops
 from numerics.onnx.ops.windows import SPARE_FIRST, SlidingWindow, padded
 
 ops(

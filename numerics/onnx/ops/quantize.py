@@ -9,8 +9,7 @@ from torch.nn import functional
 
 from numerics.onnx.ops.casts import cast
 from numerics.onnx.ops.dtypes import ONNX_DTYPES, as_dtype, torch_dtype
-from numerics.onnx.ops.refusals import Unsupported
-from numerics.onnx.ops.registry import NodeCall, op
+from numerics.onnx.ops.registry import NodeCall, Unsupported, op
 
 
 def spread_over(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:

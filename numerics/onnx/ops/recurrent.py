@@ -12,8 +12,7 @@ from torch.nn import functional
 from numerics.onnx.ops.indexing import reversed_steps
 from numerics.onnx.ops.pointwise import activated
 from numerics.onnx.ops.quantize import dequantized, quantize_dynamically
-from numerics.onnx.ops.refusals import choose
-from numerics.onnx.ops.registry import NodeCall, listed, op
+from numerics.onnx.ops.registry import NodeCall, choose, listed, op
 
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _TORCH_ORDER = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}

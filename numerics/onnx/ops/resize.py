@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.refusals import Unsupported, choose
-from numerics.onnx.ops.registry import NodeCall, listed, op
+from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, listed, op
 
 _NEAREST: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics.onnx.ops.refusals import Unsupported
-from numerics.onnx.ops.registry import NodeCall, single
+from numerics.onnx.ops.registry import NodeCall, Unsupported, single
 from numerics.onnx.ops.schemas import schema_of
 
 _WIDE = (torch.uint16, torch.uint32, torch.uint64)

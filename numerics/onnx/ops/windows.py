@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import choose
 
 SPARE_FIRST = {"SAME_UPPER": 0, "SAME_LOWER": 1}
 """Whether the odd one of an automatic padding goes at the start."""
@@ -14,6 +14,8 @@ SPARE_FIRST = {"SAME_UPPER": 0, "SAME_LOWER": 1}
 
 @dataclass(frozen=True)
 class SlidingWindow:
+    """The kernel, strides and padding of one node."""
+
     kernel: list[int]
     strides: list[int]
     dilations: list[int]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from numerics._support.errors import is_out_of_memory, summarize
 from numerics._support.tensors import identical
-from numerics.model.quantised.records import SATURATION, WRONG_KERNEL, Audit, Departure, worst_first
+from numerics.model.quantised.records import SATURATION, WRONG_KERNEL, Audit, KernelFault, worst_first
 from numerics.model.quantised.saturation import ORT_REMEDY, TIE, can_saturate, clamps_pairs, pair_evidence
 from numerics.onnx.model import OnnxModel
 from numerics.onnx.quantised.constants import (
@@ -27,10 +27,10 @@ from numerics.onnx.quantised.constants import (
     QUANTISERS,
 )
 from numerics.onnx.quantised.graph import QuantisedGraph
-from numerics.onnx.quantised.runtime import Feeds, Runner
+from numerics.onnx.quantised.runtime import Feeds, GraphFunction
 from numerics.onnx.quantised.walk import PRODUCTS, SHOWN, QuantisedWalk, Seen
 
-Opener = Callable[[OnnxModel, str | None], Runner]
+Opener = Callable[[OnnxModel, str | None], GraphFunction]
 """Gives the runtime on another graph, perhaps with one more of ONNX Runtime's session entries."""
 _FACTOR = 3.0
 _FLOOR = 1e-4
@@ -38,6 +38,8 @@ _FLOOR = 1e-4
 
 
 class Auditor:
+    """Audits the calls of one quantised graph on one runtime."""
+
     def __init__(
         self, graph: QuantisedGraph, opener: Opener | None, has_entries: bool = False, tf32: bool = False
     ) -> None:
@@ -47,7 +49,7 @@ class Auditor:
         """
         self._graph, self._opener, self._has_entries = graph, opener, has_entries
         self._walk = QuantisedWalk(graph, tf32)
-        self._runners: dict[str | None, Runner] = {}
+        self._runners: dict[str | None, GraphFunction] = {}
         self._note: str | None = None
         self._ours: dict[str, Seen] = {}
 
@@ -61,11 +63,13 @@ class Auditor:
         ):
             used |= self._used(feeds, outputs, is_forced=False)
             shown = {**shown, **outputs}
-        departures = [self._departure(name, share, shown[name]) for name, share in used.items() if share > 1]
-        if any(each.cause == SATURATION for each in departures) and self._has_entries:
-            departures = self._with_remedy(feeds, departures, outputs)
+        kernel_faults = [
+            self._departure(name, share, shown[name]) for name, share in used.items() if share > 1
+        ]
+        if any(each.cause == SATURATION for each in kernel_faults) and self._has_entries:
+            kernel_faults = self._with_remedy(feeds, kernel_faults, outputs)
         most = max(used.values(), default=0.0)
-        return Audit(self._graph.format, most, worst_first(departures), True, self._note)
+        return Audit(self._graph.format, most, worst_first(kernel_faults), True, self._note)
 
     @cached_property
     def _showing(self) -> OnnxModel | None:
@@ -119,7 +123,7 @@ class Auditor:
         self._ours = plain
         return used
 
-    def _departure(self, name: str, used: float, theirs: Tensor) -> Departure:
+    def _departure(self, name: str, used: float, theirs: Tensor) -> KernelFault:
         graph, value = self._graph, name.removesuffix(SHOWN)
         maker = ir.convenience.create_value_mapping(graph.spelled.graph)[value].producer()
         assert maker is not None
@@ -136,13 +140,13 @@ class Auditor:
         evidence = f"{value} is off what the quantised graph says by {apart:.3g} in relative L2"
         if risky:
             evidence += f": {pair_evidence(risky[0][1])}"
-        return Departure(
+        return KernelFault(
             graph.described(str(blamed.name)), SATURATION if risky else WRONG_KERNEL, evidence, used
         )
 
     def _with_remedy(
-        self, feeds: Feeds, found: list[Departure], outputs: Mapping[str, Any]
-    ) -> list[Departure]:
+        self, feeds: Feeds, found: list[KernelFault], outputs: Mapping[str, Any]
+    ) -> list[KernelFault]:
         """The entry changes nothing but these sums, so it tells whether they are the cause."""
         shown = self._shown(feeds, ORT_REMEDY)
         if shown and max(self._used(feeds, shown, is_forced=True).values()) <= 1:

@@ -29,6 +29,8 @@ _FOLDED = frozenset({*QUANTISERS, *DEQUANTISERS, *VIEWS, "Cast", "Mul", "Div"})
 
 
 class Constants:
+    """Computes such values when they are first asked for."""
+
     def __init__(self, model: ir.Model) -> None:
         self.evaluator, self._model = Evaluator(model), model
 

@@ -47,6 +47,8 @@ class QuantisedInput:
 
 
 class QuantisedGraph:
+    """A quantised file, also spelled out as float ops between Q and DQ nodes."""
+
     def __init__(self, model: OnnxModel) -> None:
         self.model = model
         self._grids: Grids = {}
@@ -123,7 +125,7 @@ class QuantisedGraph:
     def described(self, name: str) -> QuantisedOp:
         node = self.model.nodes.get(name) or self.nodes[name]
         module, file, line, _ = self.model.place_of(node)
-        return QuantisedOp(name, f"onnx.{node.op_type}", module or "", file, line)
+        return QuantisedOp(name, f"onnx.{node.op_type}", module or "", file, line, node.op_type)
 
     @cached_property
     def format(self) -> str:

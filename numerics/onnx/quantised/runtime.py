@@ -15,7 +15,7 @@ from numerics._support.arrays import from_bits
 from numerics.onnx.model import OnnxModel
 
 Feeds = Mapping[str, Tensor]
-Runner = Callable[[Feeds], dict[str, Any]]
+GraphFunction = Callable[[Feeds], dict[str, Any]]
 
 
 def plain_session(model: ir.Model) -> Any:
@@ -32,7 +32,7 @@ def plain_session(model: ir.Model) -> Any:
     return onnxruntime.InferenceSession(os.fspath(saved), options, ["CPUExecutionProvider"])
 
 
-def runner(session: Any) -> Runner:
+def runner(session: Any) -> GraphFunction:
     inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
 
     def run(feeds: Feeds) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def runner(session: Any) -> Runner:
     return run
 
 
-def session_like(session: Any, model: OnnxModel, entry: str | None = None) -> Runner:
+def session_like(session: Any, model: OnnxModel, entry: str | None = None) -> GraphFunction:
     """Another graph under a user's session's settings, and perhaps one more entry."""
     import onnxruntime
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -32,9 +34,13 @@ from numerics.onnx.reading import name_all
 
 _ACTIVATIONS: tuple[Bounds, ...] = ((0.0, math.inf), (0.0, 6.0), OPEN)
 _NO_ERROR = 1e-5
+_WIDEST_STEP = {"int8": 1 / 32}
+"""As a share of the largest weight. Any other format has a quarter."""
 
 
 class GraphTrials:
+    """Runs a quantised graph with any of its ops in float."""
+
     def __init__(self, graph: QuantisedGraph, weights: FloatWeights) -> None:
         self.graph, self._floats = graph, weights
         self._rounded: dict[QuantisedInput, Tensor] = {}
@@ -175,6 +181,22 @@ class GraphTrials:
                 given[f"{name}_{end}"] = torch.tensor(bound, dtype=TORCH_DTYPES[self._scale_type(each)])
         return given
 
+    def unquantised(self, feeds: Feeds) -> dict[str, Any]:
+        """The outputs with every op in float. An `altered` weight stays as it is."""
+        return self.run(feeds, self.graph.ops, self.altered)
+
+    @cached_property
+    def altered(self) -> set[str]:
+        """The ops with a weight that is further from the float model's than a step of the format."""
+        step = _WIDEST_STEP.get(self.graph.format, 1 / 4)
+        pairs = ((reading, rounded, self._restored[reading]) for reading, rounded in self._rounded.items())
+        far = (
+            reading
+            for reading, own, exact in pairs
+            if own.numel() and (own - exact).abs().max() > step * exact.abs().max()
+        )
+        return {name for reading in far for name in reading.owners}
+
     def fixed(self, kept: Collection[str]) -> OnnxModel:
         return self.graph.left_in_float(kept, self._restored, self.bounds)
 
@@ -186,7 +208,7 @@ class GraphTrials:
         if place is None:
             return op
         file, line = (op.file, op.line) if op.file else (place.file, place.line)
-        return QuantisedOp(op.node, op.op, place.module or op.module, file, line)
+        return replace(op, module=place.module or op.module, file=file, line=line)
 
     def operands(self, feeds: Feeds) -> dict[str, list[Operand]]:
         """Those of each op, with all in float, so that one op's loss does not disguise the next one's."""

@@ -31,6 +31,8 @@ Seen = tuple[Tensor, Tensor, Tensor | None]
 
 
 class QuantisedWalk(Evaluator):
+    """Evaluates the spelled-out graph, and may go on from a runtime's own roundings."""
+
     def __init__(self, graph: QuantisedGraph, tf32: bool) -> None:
         super().__init__(graph.spelled)
         self._of, self._tf32 = graph, tf32

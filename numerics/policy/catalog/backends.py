@@ -9,6 +9,8 @@ ON_CUDA = "@cuda"
 
 @dataclass(frozen=True)
 class Facts:
+    """What is known of a backend without running it."""
+
     adapter: str = ""
     """Its class, as `module:name` inside this package."""
     basis: str = "measured"

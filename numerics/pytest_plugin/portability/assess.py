@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from numerics._support.formats.floats import FORMATS
-from numerics._support.halving import holdouts
-from numerics.policy.ops import op_class
+from numerics._support.formats.floats import FORMATS, HALVES
+from numerics._support.halving import failing_items
+from numerics.policy.ops import PRODUCTS, SUMMING, family, op_class
+from numerics.pytest_plugin.portability.guarded_flags import GuardedFlag
 from numerics.pytest_plugin.portability.records import (
     INSENSITIVE,
     MAY_DIFFER,
@@ -17,7 +18,6 @@ from numerics.pytest_plugin.portability.records import (
     UNKNOWN,
     Assessment,
 )
-from numerics.pytest_plugin.portability.remedies import remedy
 from numerics.pytest_plugin.portability.scenarios import (
     CHOSEN,
     CONTROL,
@@ -56,18 +56,20 @@ class OnCuda:
 
 @dataclass(frozen=True)
 class Trial:
+    """The outcome of one rerun, and what it simulated."""
+
     passed: bool
     uses: Mapping[Use, tuple[dict[str, str], ...]] = field(default_factory=dict)
     """The simulated ops in the order of their first use, each with the evidence for its rules."""
     unmodelled: frozenset[str] = frozenset()
-    ran: frozenset[str] = frozenset()
+    run: frozenset[str] = frozenset()
     """Its ops, whether they were simulated or not."""
     stood_in: frozenset[str] = frozenset()
     """Ops with no model that were given another result than the CPU's."""
     inherited: frozenset[str] = frozenset()
     """The ops behind tensors that it found ready, and that the CPU had computed."""
-    unset: str | None = None
-    """The line of a flag that a GPU run would set, and that it could not."""
+    guarded: GuardedFlag | None = None
+    """A precision flag that only a run on a GPU would set."""
 
 
 Rerun = Callable[[Scenario], Trial]
@@ -137,19 +139,23 @@ def _doubt(touched: Touched, trial: Trial) -> Assessment | None:
     if unmodelled := sorted(trial.unmodelled):
         reason = f"it uses {', '.join(unmodelled)}, which is not modelled"
         return Assessment(UNKNOWN, reason=reason, op=unmodelled[0])
-    if trial.unset:
-        return _unfollowed(trial.unset)
+    if trial.guarded and not trial.guarded.only_tightens and any(map(_follows_flags, trial.uses)):
+        return _unfollowed(trial.guarded)
     if trial.inherited:
         op = min(trial.inherited)
         return Assessment(UNKNOWN, reason=f"it reads a result of {op} that was cached before it ran", op=op)
-    if gone := sorted((touched.differing | touched.unmodelled) - trial.ran - trial.unmodelled):
+    if gone := sorted((touched.differing | touched.unmodelled) - trial.run - trial.unmodelled):
         reason = f"{gone[0]} did not run again, so its result may be cached"
         return Assessment(UNKNOWN, reason=reason, op=gone[0])
     return None
 
 
-def _unfollowed(line: str) -> Assessment:
-    return Assessment(UNKNOWN, reason=f"it sets a torch flag only on a GPU, and {line} cannot be run here")
+def _follows_flags(use: Use) -> bool:
+    return op_class(use.op) in (*PRODUCTS, "composite")
+
+
+def _unfollowed(flag: GuardedFlag) -> Assessment:
+    return Assessment(UNKNOWN, reason=f"it sets a precision flag only on a GPU, at {flag.place}")
 
 
 def _out_of_sight(touched: Touched) -> Assessment:
@@ -158,8 +164,6 @@ def _out_of_sight(touched: Touched) -> Assessment:
 
 def _blamed(finding: Assessment, scenario: Scenario, trial: Trial, rerun: Rerun) -> Assessment:
     """Make sure that the arithmetic flipped the outcome, and find the op that did it."""
-    if trial.unset:
-        return _unfollowed(trial.unset)
     flipped = trial.passed
     for _ in range(_CONFIRMATIONS):
         if rerun(CONTROL).passed == flipped or rerun(scenario).passed != flipped:
@@ -179,7 +183,9 @@ def _blamed(finding: Assessment, scenario: Scenario, trial: Trial, rerun: Rerun)
     # The later ops are left out first, so that of several which would each flip it, the earliest is blamed.
     # Before them go the ops with no model, since a flip that needs none of those is certain.
     order = sorted(uses, key=lambda each: each.op in trial.stood_in)[::-1]
-    use, *context = holdouts(order, flips_without)
+    use, *context = failing_items(order, flips_without)
+    if trial.guarded and scenario.order is None and any(map(_follows_flags, (use, *context))):
+        return _unfollowed(trial.guarded)
     if use.op in trial.stood_in:
         reason = f"its outcome depends on the last bits, or the signs, of {use.op}, which is not modelled"
         return Assessment(UNKNOWN, reason=reason, op=use.op, file=use.file, line=use.line)
@@ -224,3 +230,27 @@ def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Assessment:
         line=uses[0].line,
         remedy="sum thousands of values of one sign, and compare with float64 at a tolerance of a few ULP",
     )
+
+
+_DERIVE = "compare with a float64 reference by numerics.assert_close(actual, expected, op={name!r}, args=...)"
+
+
+def remedy(use: Use, reordered: bool = False) -> str:
+    name, kind = family(use.op), op_class(use.op)
+    derive = _DERIVE.format(name=use.op.split(".")[1])
+    if name in ("topk", "sort"):
+        return "ties may come in any order: compare the values, make them distinct, or use sort(stable=True)"
+    if name == "scatter" or (name == "index_put" and use.dtype not in HALVES and not reordered):
+        return "where an index is repeated, any write may win: make the indices distinct"
+    if kind == "cast":
+        return "a cast of NaN or of a value out of range is undefined: use nan_to_num and clamp first"
+    if reordered:
+        return f"no order of summation is promised: {derive}, or use values whose sums are exact"
+    if kind in ("convolution", "matmul") and use.dtype == "float32":
+        flag = "cudnn" if kind == "convolution" else "cuda.matmul"
+        return f"CUDA can use TF32: set torch.backends.{flag}.allow_tf32 = False, or allow an error of 1e-3"
+    if use.dtype in HALVES and kind in (*SUMMING, "interpolation", "range"):
+        return f"the devices round {use.dtype} at different points: compute this op in float32, or {derive}"
+    if kind == "scatter":
+        return f"CUDA's atomics race: call torch.use_deterministic_algorithms(True), or {derive}"
+    return f"the devices differ in the last bits here: {derive}"

@@ -11,6 +11,8 @@ _NOT_THE_USERS = frozenset((*sys.stdlib_module_names, "torch", "numerics", "symp
 
 
 class Caches:
+    """Finds such caches, and empties them for a rerun."""
+
     def __init__(self) -> None:
         self._modules: set[str] = set()
         self._by_code: dict[int, Any] = {}

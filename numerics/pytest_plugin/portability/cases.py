@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from numerics.model.program.interpreter import Interpreter
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.pytest_plugin.portability import assess
 from numerics.pytest_plugin.portability.assess import NoAnswerError, OnCuda, Trial
 from numerics.pytest_plugin.portability.records import Assessment
@@ -17,7 +17,7 @@ from numerics.runners.backends.base import Backend
 from numerics.runners.backends.cpu import Cpu
 from numerics.runners.backends.cuda import Cuda
 from numerics.runners.backends.simulated import Sim
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.engine import Simulation
 from numerics.runners.simulation.simulate import evidence_of
@@ -31,27 +31,27 @@ def trial_of(passed: bool, simulation: Simulation) -> Trial:
 
 
 class CapturedCase:
+    """Reruns one program under each scenario."""
+
     def __init__(
         self,
         expectation: Expectation,
-        executor: Executor,
+        runner: Runner,
         cuda: Device,
         recorded: Backend | None = None,
     ) -> None:
         """`recorded` is a recording of CUDA, which stands in for a missing GPU before the simulation does."""
-        self._expectation, self._executor, self._cuda = expectation, executor, cuda
+        self._expectation, self._runner, self._cuda = expectation, runner, cuda
         self._recorded = recorded
 
-    def _run(self, backend: Backend) -> Ran | Stopped:
-        return replace(self._executor, backend=backend).run(
-            self._expectation.program, self._expectation.sample
-        )
+    def _run(self, backend: Backend) -> Run | Stopped:
+        return replace(self._runner, backend=backend).run(self._expectation.program, self._expectation.sample)
 
-    def _passes(self, backend: Backend, ran: Ran | Stopped | None = None) -> bool:
-        ran = ran or self._run(backend)
-        if isinstance(ran, Stopped):
-            raise NoAnswerError(f"{backend.label} gave no result: {ran.reason}", backend.facts.basis)
-        return judge(self._expectation, ran).verdict != FAIL
+    def _passes(self, backend: Backend, run: Run | Stopped | None = None) -> bool:
+        run = run or self._run(backend)
+        if isinstance(run, Stopped):
+            raise NoAnswerError(f"{backend.label} gave no result: {run.reason}", backend.facts.basis)
+        return judge(self._expectation, run).verdict != FAIL
 
     def _rerun(self, scenario: Scenario) -> Trial:
         if scenario.spoilt:  # A case is always judged on its values.
@@ -82,11 +82,11 @@ class CapturedCase:
         real = self._recorded if Cuda().unavailable() else Cuda()
         if real is None:
             return assess.portability(*self._on_cpu, self._rerun)
-        ran = self._run(real)
-        if real is self._recorded and isinstance(ran, Stopped) and ran.stage == "load":
+        run = self._run(real)
+        if real is self._recorded and isinstance(run, Stopped) and run.stage == "load":
             finding = assess.portability(*self._on_cpu, self._rerun)
-            unused = f"CUDA was simulated, since {ran.reason}"
+            unused = f"CUDA was simulated, since {run.reason}"
             return replace(finding, reason="; ".join(filter(None, (finding.reason, unused))))
         return assess.portability(
-            *self._on_cpu, self._rerun, OnCuda(self._passes(real, ran), real.facts.basis)
+            *self._on_cpu, self._rerun, OnCuda(self._passes(real, run), real.facts.basis)
         )

@@ -39,6 +39,8 @@ def _badness(finding: Assessment) -> tuple[bool, ...]:
 
 
 class Portability:
+    """The hooks that assess each test after it has run."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._questions = options.questions(config)
         self._runs = Runs(cuda_device(config))

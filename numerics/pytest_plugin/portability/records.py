@@ -10,6 +10,8 @@ FLAGS = (NON_PORTABLE, ORDER_SENSITIVE, INSENSITIVE)
 
 @dataclass(frozen=True)
 class Assessment:
+    """A test's portability or sensitivity, with the op that decides it."""
+
     verdict: str
     basis: str = "simulated"
     reason: str | None = None

@@ -37,6 +37,8 @@ _ONE_BLOCK = 512
 
 
 class RerunMode(Simulation):
+    """A simulation of one scenario."""
+
     def __init__(
         self, scenario: Scenario, cuda: Device, differences: Differences, placement: Placement | None
     ) -> None:
@@ -45,7 +47,7 @@ class RerunMode(Simulation):
         self._alike: dict[Hashable, bool] = {}
         """Whether the CPU's kernel serves each kind of pointwise call."""
         self._racing, self._repeating = self._generator, torch.Generator()
-        self.ran: set[str] = set()
+        self.run: set[str] = set()
         self.lacking: set[str] = set()
         """Ops with neither a model nor a stand-in."""
         self.stood_in: set[str] = set()
@@ -59,7 +61,7 @@ class RerunMode(Simulation):
             return op(*args, **kwargs)
         if is_tracing():
             return traced(op, args, kwargs)
-        self.ran.update(role.names)
+        self.run.update(role.names)
         memories = memories_in((*args, *kwargs.values()) if kwargs else args)
         if self._placement and self._placement.runs_on_host(op, memories):
             result = NotImplemented if role.is_exact else decomposed(self, op, args, kwargs)

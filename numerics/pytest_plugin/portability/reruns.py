@@ -40,7 +40,6 @@ class _Order(NamedTuple):
     asks: bool
     """Whether to find out if the test names its device."""
     states: States
-    fixtures: list[str]
 
 
 class _Outcome(NamedTuple):
@@ -59,6 +58,8 @@ class _Test:
 
 
 class Reruns:
+    """Runs tests again, in a fork where there can be one."""
+
     def __init__(self, runs: Runs) -> None:
         self._runs, self._flags = runs, GuardedFlags()
         self._devices: dict[bool, Device] = {}
@@ -73,12 +74,11 @@ class Reruns:
         """Under `scenario`, or with no dispatch mode at all."""
         trial = self._trial(item, first, scenario)
         unread = first.touched.unmodelled - first.read.unmodelled
-        return replace(trial, unmodelled=trial.unmodelled - unread)
+        return replace(trial, unmodelled=trial.unmodelled - unread, guarded=self._flags.of(item))
 
     def _trial(self, item: pytest.Item, first: FirstRun, scenario: Scenario | None) -> Trial:
         if self._test is None or self._test.first is not first:
             self._test = _Test(item, first, None if devices.mentions_device(item.path) else False, {})
-            self._flags.find(item.config.pluginmanager.get_plugins())
         test = self._test
         if test.places is not None or scenario is None:
             return self._outcome(test, scenario, bool(test.places and scenario)).trial
@@ -107,8 +107,7 @@ class Reruns:
 
     def _outcome(self, test: _Test, scenario: Scenario | None, places: bool) -> _Outcome:
         first = test.first
-        fixtures = [getattr(each.func, "__name__", "") for each in first.fixtures]
-        order = _Order(id(test.item), scenario, places, test.places is None, first.states, fixtures)
+        order = _Order(id(test.item), scenario, places, test.places is None, first.states)
         if not can_fork():
             return self._serve(test, order)
         timeout = _LEAST_SECONDS + _SLOWDOWN * sum(each.duration for each in first.reports)
@@ -167,8 +166,7 @@ class Reruns:
             )
         )
         modes: Modes = [each for each in (mode, placement) if each]
-        with self._flags.in_force(order.fixtures) if mode else contextlib.nullcontext():
-            passed = self._runs.again(item, first, modes)
+        passed = self._runs.again(item, first, modes)
         if passed is None:
             raise NoAnswerError("it skipped when it was run again")
         if mode is None:
@@ -177,10 +175,9 @@ class Reruns:
         trial = replace(
             trial_of(passed, mode),
             unmodelled=frozenset(mode.lacking),
-            ran=frozenset(mode.ran),
+            run=frozenset(mode.run),
             stood_in=frozenset(mode.stood_in),
             inherited=frozenset(inherited.differing | inherited.unmodelled),
-            unset=self._flags.failed,
         )
         return _Outcome(trial, bool(placement and placement.is_named))
 
@@ -204,4 +201,4 @@ class Reruns:
 def _is_whole(trial: Trial, first: FirstRun, scenario: Scenario | None) -> bool:
     """Whether it did all that the first run did, so that nothing left over in the fork can have helped it."""
     ops = first.read.differing | first.read.unmodelled
-    return scenario is None or (ops <= trial.ran and not trial.inherited)
+    return scenario is None or (ops <= trial.run and not trial.inherited)

@@ -16,6 +16,8 @@ _BY_VALUE = frozenset((torch.Tag.data_dependent_output, torch.Tag.dynamic_output
 
 
 class Role(NamedTuple):
+    """What one op does with its values."""
+
     op: OpOverload
     names: tuple[str, str]
     """Its own, and that of its form which writes to no argument."""

@@ -34,11 +34,11 @@ _MOST_KEYS = 10_000
 class Tracks:
     """Sets of effects, as bits."""
 
-    ran: int = 0
+    run: int = 0
     read: int = 0
 
     def add(self, other: "Tracks") -> None:
-        self.ran |= other.ran
+        self.run |= other.run
         self.read |= other.read
 
 
@@ -96,10 +96,10 @@ class Trail(Interceptor):
         if own and is_inside_torch_testing():
             own = 0
         if own:
-            self.tracks.ran |= own
+            self.tracks.run |= own
             self._caches.note(own)
         if types:  # A subclass may hold any tensor.
-            self.tracks.read |= self.tracks.ran
+            self.tracks.read |= self.tracks.run
         if given and (role.reads or (role.may_index and _has_computed_indices(args))):
             self._note(given, read=True)
         if bits := given | own:
@@ -107,7 +107,7 @@ class Trail(Interceptor):
         return result
 
     def _note(self, bits: int, read: bool) -> None:
-        self.tracks.ran |= bits
+        self.tracks.run |= bits
         if read:
             self.tracks.read |= bits
 

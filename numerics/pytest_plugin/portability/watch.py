@@ -32,6 +32,8 @@ class Effect(NamedTuple):
 
 @dataclass(frozen=True)
 class Touched:
+    """The ops of a run whose results may depend on the device."""
+
     effects: frozenset[Effect] = frozenset()
     unseen: frozenset[str] = frozenset()
     """Where ops ran that could not be watched."""
@@ -85,6 +87,8 @@ class Differences:
 
 
 class Watch(Interceptor):
+    """The dispatch mode of a test's first run."""
+
     def __init__(self, differences: Differences) -> None:
         super().__init__(differences.cuda.policy)
         self._differences = differences

@@ -18,7 +18,7 @@ from numerics.policy.rules import Site
 from numerics.reference.bounds import allowance
 from numerics.reference.judge.elements import excess
 from numerics.reference.judge.measure import as_tensor, measure
-from numerics.reference.judge.scales import typical_sizes
+from numerics.reference.scales import typical_sizes
 from numerics.reference.spreads import spreads_of
 from numerics.reference.spreads.spread import Spread, WideCall, rounded, size_of, summed
 from numerics.reference.wide import run_wide, wide_call, widen

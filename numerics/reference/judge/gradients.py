@@ -5,26 +5,22 @@ gradient is a sum of terms of either sign, which may cancel by luck or by the mo
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from numerics._support.formats.floats import FORMATS
-from numerics.model.program.program import GRADIENT, is_gradient
+from numerics.model.program.outputs import ValueKind, is_gradient, kind_of, label_of
+from numerics.reference.judge.checks import OutputChecks
 from numerics.reference.judge.limits import Check, share, worst_check
 from numerics.reference.judge.measure import real_parts
 from numerics.reference.judge.noise import Noise
-from numerics.reference.judge.outputs import OutputJudge
 from numerics.reference.judge.records import Measurement
 from numerics.reference.spreads.spread import rms
 from numerics.reference.truth import Truth
 
-NO_BACKWARD = "it has no backward, so no gradient was checked"
-_PARAMETER = f"{GRADIENT}parameter "
 _LUCK = 1e-3
 """The chance that n sums are all below a share s of their usual size is about s to the n."""
 _ROUNDS = 0, 1, 4
@@ -32,19 +28,6 @@ _ROUNDS = 0, 1, 4
 _LONGER = 0.1
 _ZERO = 2.0**-36
 """A truth this far below the model's largest gradient is float64's own rounding."""
-
-
-def unseen_gradients(names: Sequence[str], values: Sequence[Any]) -> str | None:
-    """Why a call that was to give gradients cannot pass, if it gave too few."""
-    given = {name: each is not None for name, each in zip(names, values, strict=True) if is_gradient(name)}
-    if not (missing := [name for name, is_there in given.items() if not is_there]):
-        return None
-    if len(missing) == len(given):
-        return f"{NO_BACKWARD}. Its outputs pass"
-    return (
-        f"the {missing[0]}{f' and {len(missing) - 1:,} more' * (len(missing) > 1)} could not be found. "
-        "Have the candidate use the model that it is given, or a module with the same parameter names"
-    )
 
 
 def gradient_sizes(truth: Truth) -> dict[str, float]:
@@ -68,7 +51,9 @@ class _Flips:
     stretch: float
 
 
-class GradientJudge(OutputJudge):
+class GradientChecks(OutputChecks):
+    """The limits of one gradient."""
+
     _flipped = 0.0
     """The root mean square error that was put down to flips."""
 
@@ -109,13 +94,13 @@ class GradientJudge(OutputJudge):
     def _gate(self) -> float:
         return float(self._size * self.tables[f"gate.{self.lineage.gate}.relative_l2"].value)
 
-    def _sizes(self, prefix: str) -> list[float]:
+    def _other_sizes(self) -> dict[str, float]:
         sizes = self._expectation.memo.kept("gradient sizes", lambda: gradient_sizes(self._expectation.truth))
-        return [each for name, each in sizes.items() if name.startswith(prefix) and name != self.name]
+        return {name: size for name, size in sizes.items() if name != self.name}
 
     @cached_property
     def _largest(self) -> float:
-        return max(self._sizes(GRADIENT), default=0.0)
+        return max(self._other_sizes().values(), default=0.0)
 
     @cached_property
     def _is_zero(self) -> bool:
@@ -125,11 +110,15 @@ class GradientJudge(OutputJudge):
     @cached_property
     def _size(self) -> float:
         """What the gate is a share of. A few elements may be small by luck, beside those of their module."""
-        own, path = rms(self.expected.value), self.name.removeprefix(_PARAMETER).split(".")[:-1]
-        if not self.name.startswith(_PARAMETER) or own < FORMATS[self.lineage.gate].smallest_normal:
+        own, path = rms(self.expected.value), _parameter_path(self.name)
+        if not path or own < FORMATS[self.lineage.gate].smallest_normal:
             return own
+        others = [
+            (theirs, size) for name, size in self._other_sizes().items() if (theirs := _parameter_path(name))
+        ]
         around = (
-            self._sizes(_PARAMETER + "".join(f"{p}." for p in path[:n])) for n in range(len(path), -1, -1)
+            [size for theirs, size in others if theirs[:-1][:depth] == path[:depth]]
+            for depth in reversed(range(len(path)))
         )
         usual = max(next(filter(None, around), [0.0]))
         return max(own, min(usual, own * _LUCK ** (-1 / self.expected.value.numel())))
@@ -155,7 +144,7 @@ class GradientJudge(OutputJudge):
             return super()._float_conformance(actual, truth, noise, draws)
         actual, truth = real_parts(actual.to(truth.dtype), truth)
         error = (actual - truth).nan_to_num_(0, 0, 0)
-        worst, self._flipped = self._against(noise, error, truth), 0.0
+        worst, self._flipped = self.against(noise, error, truth), 0.0
         if not worst.holds and (flips := self._flips(min(draws, _ROUNDS[-1]))).overall:
             worst, self._flipped = self._beside(flips, noise, error, truth), flips.overall
         return Check(
@@ -181,10 +170,16 @@ class GradientJudge(OutputJudge):
         worst = worst_check(checks)
         return replace(worst, text=f"beyond what close decisions explain, {worst.text}")
 
-    def _resolution(self, noise: Noise | None) -> float | None:
-        if self._is_zero or (plain := super()._resolution(noise)) is None:
+    def resolution(self, noise: Noise | None) -> float | None:
+        if self._is_zero or (plain := super().resolution(noise)) is None:
             return None
         return math.hypot(plain, self._flipped / rms(self.expected.value))
+
+
+def _parameter_path(gradient: str) -> list[str]:
+    """The parts of the parameter's name. There are none for the gradient of an input."""
+    source = label_of(gradient)
+    return label_of(source).split(".") if kind_of(source) is ValueKind.PARAMETER else []
 
 
 def _along(error: Tensor, truth: Tensor) -> float:

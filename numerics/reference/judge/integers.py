@@ -7,7 +7,7 @@ from torch import Tensor
 
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.limits import Check
-from numerics.reference.judge.scales import without_fill
+from numerics.reference.scales import without_fill
 from numerics.reference.spreads.spread import size_of
 from numerics.reference.ties import Selection
 from numerics.reference.truth import Expected
@@ -42,7 +42,7 @@ def _prominence(selection: Selection) -> Tensor:
 def integer_conformance(actual: Tensor, name: str, expectation: Expectation, draws: int) -> Check:
     """An amount may differ as far as the allowed rounding moves it, and an index only in a near tie."""
     expected, lineage = expectation.truth.outputs[name], expectation.lineage[name]
-    truth, factor = expected.value, expectation.policy.tables["conformance.factor"].value
+    truth, factor = expected.value, _factor(expectation)
     wrong, valid = actual != truth, torch.ones_like(actual, dtype=torch.bool)
     if selection := expected.selection:
         places, valid = selection.places_of(actual, truth)
@@ -66,6 +66,11 @@ def integer_conformance(actual: Tensor, name: str, expectation: Expectation, dra
     return Check(0.0, "", _CHAINED.format(count=int(doubtful.sum())) if bool(doubtful.any()) else None)
 
 
+def _factor(expectation: Expectation) -> float:
+    """A real quantiser's steps may be twice those that are assumed for it, as with `reduce_range`."""
+    return float(expectation.policy.tables["conformance.factor"].value * (2 if expectation.quantised else 1))
+
+
 def _are_near_ties(
     selection: Selection, places: Tensor, name: str, expectation: Expectation, draws: int
 ) -> Tensor:
@@ -83,4 +88,4 @@ def _are_near_ties(
     if expectation.lineage[name].exact:  # Only the cast of the inputs can have made ties.
         return near | ((sound[0] == 0) & selection.is_open)
     noise = torch.stack([size_of(each - gaps) for each in sound]).square().mean(0).sqrt()
-    return near | (gaps.abs() < expectation.policy.tables["conformance.factor"].value * noise)
+    return near | (gaps.abs() < _factor(expectation) * noise)

@@ -1,135 +1,175 @@
 """`judge`: the one definition of a pass. It runs no backend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from numerics.model.runs import Ran, Stopped
+from numerics.model.program.outputs import is_gradient, is_returned
+from numerics.model.program.program import state_that_shows
+from numerics.model.runs import Run, Stopped
 from numerics.reference.expectation import Expectation
-from numerics.reference.judge.file_outputs import output_judge
-from numerics.reference.judge.gradients import unseen_gradients
-from numerics.reference.judge.measure import measure
-from numerics.reference.judge.outputs import malformed
-from numerics.reference.judge.quantised_outputs import QuantisedJudge
+from numerics.reference.judge.checks import malformed
+from numerics.reference.judge.claims import (
+    GRADIENTS_CLAIM,
+    OPS_CLAIM,
+    PRECISION_CLAIM,
+    concluded,
+    failing,
+    output_claim,
+)
+from numerics.reference.judge.outputs import checks_for, judge_output
 from numerics.reference.judge.records import (
+    EXPORT,
     FAIL,
     INCONCLUSIVE,
     PASS,
     PRECISION,
+    RUNTIME,
     OpResult,
     OutputResult,
     Result,
-    worst_verdict,
+    Unchecked,
 )
-from numerics.reference.judge.wider_runs import discount_wider_run
-from numerics.runners.sessions.observations import ObservationError
+from numerics.reference.judge.wider_runs import wider_run
 
-NAN_TRUTH = "the truth is NaN throughout. Check the inputs and weights"
 UNNAMED = Result("", "", "", None, INCONCLUSIVE, "capture", "")
+NO_BACKWARD = "it has no backward, so no gradient was checked"
 
 
 def judge(
-    expectation: Expectation, ran: Ran | Stopped, blank: Result = UNNAMED, gated: bool = True
+    expectation: Expectation, run: Run | Stopped, blank: Result = UNNAMED, gated: bool = True
 ) -> Result:
     """Hold one call against its expectation. `blank` names the case and the backend.
 
-    Unless `gated`, it need only be conformant. An output that is None is one that a candidate does not show.
+    Unless `gated`, it need not be adequate. An output that is None is one that the run does not show.
     """
-    audit = ran.audit if isinstance(ran, Ran) else None
-    blank = replace(blank, dtype=audit.format if audit else expectation.program.dtype)
-    if isinstance(ran, Stopped):
-        return replace(blank, stage=ran.stage, reason=ran.reason)
+    if isinstance(run, Stopped):
+        return stopped(replace(blank, dtype=expectation.program.dtype), run)
+    names, audit = expectation.program.output_names, run.audit
+    dtype = audit.format if audit else expectation.program.dtype
+    ran_dtype = dtype if audit else run.ran_dtype or dtype
     result = replace(
-        blank,
-        stage="compare",
-        ran_dtype=blank.dtype if audit else ran.ran_dtype or blank.dtype,
-        details=ran.reported(),
-        seconds=ran.seconds,
+        blank, dtype=dtype, stage="compare", ran_dtype=ran_dtype, details=run.reported(), seconds=run.seconds
     )
-    judges = [
-        QuantisedJudge(name, expectation, audit) if audit else output_judge(name, expectation)
-        for name in expectation.program.output_names
-    ]
-    if len(ran.outputs) != len(judges):
-        reason = f"it gave {len(ran.outputs)} outputs, and the graph has {len(judges)}"
-        return replace(result, verdict=FAIL, reason=reason)
-    shown = {each: actual for each, actual in zip(judges, ran.outputs, strict=True) if actual is not None}
-    judges, outputs = list(shown), tuple(each.judge(actual) for each, actual in shown.items())
-    outputs = outputs if gated else tuple(map(_conformance_only, outputs))
-    result = replace(result, outputs=outputs, verdict=worst_verdict(each.verdict for each in outputs))
-    worst = max(outputs, key=lambda each: (each.verdict == FAIL, each.tolerance_used))
-    result = replace(result, tolerance_used=worst.tolerance_used, **_figures(outputs))
-    result = replace(
-        result, resolution=max((each.resolution for each in outputs if each.resolution), default=None)
-    )
+    if len(run.outputs) != len(names):
+        return failing(result, f"it gave {len(run.outputs)} outputs, and the graph has {len(names)}", RUNTIME)
+    expectation = replace(expectation, quantised=audit.format) if audit else expectation
+    shown = {name: actual for name, actual in zip(names, run.outputs, strict=True) if actual is not None}
+    outputs = [judge_output(name, expectation, actual, audit) for name, actual in shown.items()]
+    result = _with_outputs(result, outputs if gated else list(map(_ungated, outputs)))
+    if run.changed_inputs:
+        result = failing(
+            result, f"it wrote to input {run.changed_inputs[0]}, which the graph only reads", RUNTIME
+        )
+    if run.side_effects:
+        result = failing(result, run.side_effects[0], RUNTIME)
     if result.verdict == FAIL:
-        return replace(result, reason=f"{worst.name}: {worst.reason}", blame=worst.blame)
-    if ran.changed_inputs:
-        reason = f"it wrote to input {ran.changed_inputs[0]}, which the graph only reads"
-        return replace(result, verdict=FAIL, reason=reason)
-    if ran.side_effects:
-        return replace(result, verdict=FAIL, reason=ran.side_effects[0])
-    if unjudged := next((each for each in outputs if each.verdict == INCONCLUSIVE), None):
-        return replace(result, reason=f"{unjudged.name}: {unjudged.reason}")
-    if unseen := unseen_gradients(expectation.program.output_names, ran.outputs):
-        return replace(result, verdict=INCONCLUSIVE, reason=unseen)
-    truths = [each.expected.value for each in judges]
-    if any(each.numel() for each in truths) and all(bool(each.isnan().all()) for each in truths):
-        return replace(result, verdict=INCONCLUSIVE, reason=NAN_TRUTH)
-    if ran.unmodelled:
-        reason = f"the policy does not model {', '.join(ran.unmodelled)}, which ran in eager PyTorch"
-        return replace(result, verdict=INCONCLUSIVE, reason=reason)
-    if not any(each.measurement and each.measurement.elements for each in outputs):
-        return replace(result, reason="every output is empty, so only shapes and dtypes were checked")
-    return discount_wider_run(result, judges) if gated and not (ran.is_deployed or audit) else result
+        return result
+    unchecked = list(_unchecked_outputs(expectation, result.outputs, run))
+    if run.unmodelled:
+        reason = f"the policy does not model {', '.join(run.unmodelled)}, which ran in eager PyTorch"
+        unchecked += [Unchecked(f"op:{op}", reason) for op in run.unmodelled]
+    if gated and not audit and (wider := wider_run(expectation, run, result.outputs)):
+        result = replace(result, ran_dtype=wider.dtype)
+        unchecked.append(Unchecked(PRECISION_CLAIM, wider.reason))
+    return concluded(result, unchecked)
 
 
-def _conformance_only(output: OutputResult) -> OutputResult:
-    return (
-        replace(output, verdict=PASS, reason=None, blame=None)
-        if output.verdict == FAIL
-        and (output.conformant or (output.conformant is None and output.blame == PRECISION))
-        else output
+def stopped(blank: Result, outcome: Stopped) -> Result:
+    """The result of a call that gave no outputs."""
+    result = replace(blank, stage=outcome.stage, reason=outcome.reason)
+    if outcome.lacks_backward:
+        return replace(result, unchecked=(Unchecked(GRADIENTS_CLAIM, outcome.reason),))
+    return failing(result, outcome.reason, EXPORT) if outcome.is_unfaithful else result
+
+
+def _with_outputs(result: Result, outputs: Sequence[OutputResult]) -> Result:
+    if not outputs:
+        return result
+    worst = max(outputs, key=lambda output: (output.verdict == FAIL, output.tolerance_used))
+    resolution = max((output.resolution for output in outputs if output.resolution), default=None)
+    result = replace(
+        result,
+        outputs=tuple(outputs),
+        tolerance_used=worst.tolerance_used,
+        resolution=resolution,
+        **_figures(outputs),
     )
+    blames = {output.blame for output in outputs}
+    blame = next((name for name in (EXPORT, RUNTIME, PRECISION) if name in blames), None)
+    blamed = max(
+        (output for output in outputs if output.blame == blame), key=lambda output: output.tolerance_used
+    )
+    return failing(result, f"{blamed.name}: {blamed.reason}", blame) if blame else result
 
 
-def with_ops(result: Result, ops: Sequence[OpResult], unexposed: ObservationError | None) -> Result:
+def _unchecked_outputs(
+    expectation: Expectation, outputs: Sequence[OutputResult], run: Run
+) -> Iterator[Unchecked]:
+    """Every output of the truth that has not been seen to pass."""
+    judged, claimed = {output.name: output for output in outputs}, expectation.truth.outputs
+    has_backward = any(map(is_gradient, judged))
+    for name in claimed:
+        if name in judged:
+            if judged[name].verdict != PASS:
+                yield Unchecked(output_claim(name), f"{name}: {judged[name].reason}")
+        elif is_gradient(name) and not has_backward:
+            yield Unchecked(GRADIENTS_CLAIM, NO_BACKWARD)
+        elif is_gradient(name):
+            remedy = (
+                "Have the candidate use the model that it is given, or a module with the same parameter names"
+            )
+            yield Unchecked(output_claim(name), f"the {name} could not be found. {remedy}")
+        elif not (
+            run.effects and name in expectation.program.derived(state_that_shows)
+        ):  # The next call shows it.
+            what = "gives no" if is_returned(name) else "does not show what it does to the"
+            yield Unchecked(output_claim(name), f"it {what} {name}")
+
+
+def _ungated(output: OutputResult) -> OutputResult:
+    return replace(output, verdict=PASS, reason=None, blame=None) if output.blame == PRECISION else output
+
+
+def with_ops(result: Result, ops: Sequence[OpResult], unexposed: str | None) -> Result:
     """Add the verdicts on single ops. `unexposed` is why the rest of them could not be judged."""
-    if unexposed and result.verdict != FAIL:
-        result = replace(result, verdict=INCONCLUSIVE, stage=unexposed.stage, reason=str(unexposed))
-    verdict = worst_verdict([result.verdict, *(each.verdict for each in ops)])
-    if verdict != result.verdict and verdict != PASS:
-        first = next(each for each in ops if each.verdict == verdict)
-        result = replace(result, reason=f"{first.op} in {first.module or 'the model'}: {first.reason}")
-    used = max([result.tolerance_used, *(each.tolerance_used for each in ops if each.verdict == FAIL)])
-    return replace(result, verdict=verdict, ops=tuple(ops), tolerance_used=used)
+    reasons = {op.verdict: f"{op.op} in {op.module or 'the model'}: {op.reason}" for op in reversed(ops)}
+    used = max([result.tolerance_used, *(op.tolerance_used for op in ops if op.verdict == FAIL)])
+    result = replace(result, ops=tuple(ops), tolerance_used=used)
+    result = failing(result, reasons[FAIL], RUNTIME) if FAIL in reasons else result
+    doubt = unexposed or reasons.get(INCONCLUSIVE)
+    return concluded(result, [Unchecked(OPS_CLAIM, doubt)] if doubt else [])
 
 
-def gate_error(expectation: Expectation, outputs: Sequence[Any]) -> tuple[float, bool]:
-    """The worst relative L2, and whether all outputs are adequate. A pass needs that, and it is cheap."""
+def gate_error(expectation: Expectation, outputs: Sequence[Any], partly: bool = False) -> tuple[float, bool]:
+    """The worst relative L2, and whether all outputs are adequate. A pass needs that, and it is cheap.
+
+    With `partly`, outputs that are None are left out.
+    """
     names, error, adequate = expectation.program.output_names, 0.0, True
     if len(outputs) != len(names):
         return math.inf, False
     for name, output in zip(names, outputs, strict=True):
-        each = output_judge(name, expectation)
-        if malformed(output, each.expected.value.shape, each.lineage.dtype):
+        if partly and output is None:
+            continue
+        checks = checks_for(name, expectation)
+        if malformed(output, checks.expected.value.shape, checks.lineage.dtype):
             return math.inf, False
-        found = measure(output, each.truth_for(output))
-        error, adequate = (
-            max(error, each.reported(output, found).relative_l2),
-            adequate and each.adequacy(output, found).holds,
-        )
+        found = checks.measured(output)
+        error = max(error, checks.reported(output, found).relative_l2)
+        adequate = adequate and checks.adequacy(output, found).holds
     return error, adequate
 
 
 def _figures(outputs: Sequence[OutputResult]) -> dict[str, Any]:
     """The worst of each figure. A malformed output has none, and must not hide behind a good one."""
-    found = [each.measurement for each in outputs if each.measurement]
+    found = [output.measurement for output in outputs if output.measurement]
     if len(found) < len(outputs):
         return {}
     errors = {
-        key: max(getattr(each, key) for each in found) for key in ("relative_l2", "max_abs_error", "max_ulp")
+        key: max(getattr(measurement, key) for measurement in found)
+        for key in ("relative_l2", "max_abs_error", "max_ulp")
     }
-    cosines = [each.cosine for each in found]
+    cosines = [measurement.cosine for measurement in found]
     return errors | {"cosine": math.nan if any(map(math.isnan, cosines)) else min(cosines)}

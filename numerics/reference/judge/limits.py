@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Check:
+    """One comparison with a limit."""
+
     used: float
     """The share of the limit; above 1 fails."""
     text: str

@@ -26,6 +26,8 @@ _CHUNK = 2**21
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric's name, and its bound if it has one."""
+
     name: str
     """`top1`, `kl`, `tokens` or `file.py:fn`."""
     relation: str | None = None

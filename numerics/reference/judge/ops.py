@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
-from numerics._support.errors import summarize
+from numerics._support.errors import OpError, summarize
 from numerics._support.formats.floats import format_of
 from numerics._support.formats.rounding import ulp
 from numerics._support.tensors import is_inexact, results_of, tensors_in
@@ -16,8 +16,8 @@ from numerics.model.program.observations import Observation
 from numerics.policy.lookup import Tolerance
 from numerics.policy.ops import EXACT_CLASSES, families, family
 from numerics.reference.exact_op import ExactOp
+from numerics.reference.judge.checks import malformed
 from numerics.reference.judge.elements import Excess, excess
-from numerics.reference.judge.outputs import malformed
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, OpResult
 from numerics.reference.judge.truncation import TRUNCATED, truncation
 from numerics.reference.spreads.spread import rms, size_of
@@ -44,7 +44,7 @@ def judge_op(seen: Observation, tolerance: Tolerance, fused: bool) -> OpResult:
         if exact_op.only_moved_to(seen.results):
             return blank
         exact_op.results  # noqa: B018
-    except (RuntimeError, IndexError) as error:
+    except OpError as error:
         return replace(
             blank, verdict=INCONCLUSIVE, reason=f"its inputs are already invalid: {summarize(error, 120)}"
         )

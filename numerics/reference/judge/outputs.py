@@ -1,282 +1,73 @@
-"""Judging one output of a whole model: is it conformant, and is it adequate?"""
+"""The verdict on one output, from three checks. The first that fails takes the blame."""
 
-import math
-from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from numerics._support.formats.floats import HALVES, format_of, name_of
-from numerics._support.formats.rounding import roundoff, ulp
-from numerics._support.tensors import is_inexact
-from numerics.reference.bounds import underflow
+from numerics._support.formats.floats import name_of
+from numerics.model.program.outputs import is_gradient
+from numerics.model.quantised.records import Audit
 from numerics.reference.expectation import Expectation
-from numerics.reference.judge.integers import integer_conformance, material_differences
-from numerics.reference.judge.limits import Check, share, worst_check
-from numerics.reference.judge.measure import measure, real_parts
-from numerics.reference.judge.noise import Noise
-from numerics.reference.judge.patterns import pattern_checks
-from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Measurement, OutputResult
-from numerics.reference.judge.scales import by_scale, without_fill
-from numerics.reference.judge.truncation import TRUNCATED, truncation
-from numerics.reference.spreads.spread import rms, size_of
-
-_DRAWS = 1, 12
-"""How many draws are looked at first, and before any failure is declared."""
-_MANY = 100
-"""With this many elements, an error is seldom small by luck."""
-_NOISE = 30
-"""A truth within this many times the rounding noise of float64 is zero."""
-_FEW_FLIPS = 16
-"""Where one sound run flips up to this many decisions, another may well flip none."""
-
-_ALL_NAN = "the truth is NaN throughout. Check the inputs and weights"
-_UNCHECKED = (
-    "it comes from code that the graph does not show, such as a wrapped engine, and would be held against "
-    "itself. Give the PyTorch model as the target, and the engine as a candidate"
+from numerics.reference.judge.checks import OutputChecks, malformed
+from numerics.reference.judge.faithfulness import faithfulness, other_form, own_checks
+from numerics.reference.judge.gradients import GradientChecks
+from numerics.reference.judge.quantised import QuantisedChecks, quantised_checks
+from numerics.reference.judge.records import (
+    EXPORT,
+    FAIL,
+    INCONCLUSIVE,
+    PASS,
+    PRECISION,
+    RUNTIME,
+    OutputResult,
 )
 
 
-def malformed(actual: Any, shape: torch.Size, dtype: torch.dtype | None) -> str | None:
-    """How a result differs in kind, shape or dtype from what the graph gives."""
-    if not isinstance(actual, Tensor):
-        return f"got a {actual} in place of a tensor"
-    if actual.shape != shape:
-        return f"wrong shape: got {list(actual.shape)}, expected {list(shape)}"
-    if actual.dtype != dtype:
-        return f"wrong dtype: got {name_of(actual.dtype)}, expected {name_of(dtype)}"
-    return None
+def checks_for(name: str, expectation: Expectation) -> OutputChecks:
+    kind = GradientChecks if is_gradient(name) else QuantisedChecks if expectation.quantised else OutputChecks
+    return kind(name, expectation)
 
 
-class OutputJudge:
-    """Holds any backend's value for one output against the truth."""
+def judge_output(
+    name: str, expectation: Expectation, actual: Any, audit: Audit | None = None
+) -> OutputResult:
+    """Is it faithful, conformant and adequate? They blame the export, the runtime and the precision."""
+    checks, graph = checks_for(name, expectation), expectation.graph
+    own = own_checks(name, expectation) if graph else checks
+    if graph and (problem := other_form(checks, own)):
+        return OutputResult(name, FAIL, f"the {graph.step} is wrong: {problem}", blame=EXPORT, faithful=False)
+    if problem := malformed(actual, checks.expected.value.shape, checks.lineage.dtype):
+        return OutputResult(name, FAIL, problem, blame=RUNTIME)
 
-    def __init__(self, name: str, expectation: Expectation) -> None:
-        self.name, self.expected, self._expectation = name, expectation.truth.outputs[name], expectation
-        self.lineage = expectation.lineage[name]
-        self.gate = self.lineage.gate
-        """The name of the gate that it must meet."""
-        self.tables = expectation.policy.tables
-        self.factor = self.tables["conformance.factor"].value
-        self._live = without_fill(self.expected.value) if is_inexact(self.expected.value) else None
+    found = checks.measured(actual)
+    adequate = checks.adequacy(actual, found)
+    faithful, noise = None, None
+    if audit:
+        faithful, conformant = quantised_checks(checks, expectation, actual, audit, adequate.holds)
+    else:
+        faithful = faithfulness(checks, own, expectation, adequate.holds) if graph else None
+        conformant, noise = own.conformance(actual, None if graph else found, adequate.holds)
 
-    def judge(self, actual: Any) -> OutputResult:
-        if problem := malformed(actual, self.expected.value.shape, self.lineage.dtype):
-            return OutputResult(self.name, FAIL, problem)
-        truth = self.truth_for(actual)
-        found = measure(actual, truth)
-        adequate = self.adequacy(actual, found)
-        out_of_range = not adequate.holds and self.is_out_of_range()
-        if out_of_range:  # No backend is to blame for an infinity where the truth rounds to one.
-            truth = torch.where(truth.to(actual.dtype).isinf(), truth.to(actual.dtype), truth)
-        apart = measure(actual, truth) if out_of_range else found
-        if apart.nonfinite_mismatches and self._overflows_anyway(truth):
-            conformant, noise = self._beside_overflows(actual, truth), None
-        else:
-            conformant, noise = self._conformance(actual, truth, apart, adequate.holds)
-        reasons = [check.text for check in (adequate, conformant) if not check.holds and check.text]
-        reasons += [f"no {name_of(actual.dtype)} result can meet the gate"] * out_of_range
-        baseline = self.baseline()
-        result = OutputResult(
-            name=self.name,
-            verdict=PASS if adequate.holds and conformant.holds else FAIL,
-            reason="; ".join(reasons) or None,
-            measurement=self.reported(actual, found),
-            conformant=None if conformant.doubt else conformant.holds,
-            adequate=adequate.holds,
-            tolerance_used=max(adequate.used, conformant.used),
-            baseline_relative_l2=None
-            if baseline is None
-            else measure(baseline, self.truth_for(baseline)).relative_l2,
-        )
-        if result.verdict == FAIL:
-            return result
-        if doubt := self._lack_of_truth() or conformant.doubt:
-            return replace(result, verdict=INCONCLUSIVE, reason=doubt)
-        return replace(result, resolution=self._resolution(noise or self._noise(truth, 0)))
-
-    def conformance(self, value: Tensor) -> Check:
-        """Whether sound arithmetic explains a value's error, overflows included, whatever the gate says."""
-        truth = self.truth_for(value)
-        found = measure(value, truth)
-        if found.nonfinite_mismatches and self._overflows_anyway(truth):
-            return Check(0.0, "")
-        return self._conformance(value, truth, found, adequate=True)[0]
-
-    def _overflows_anyway(self, truth: Tensor) -> bool:
-        """Whether sound arithmetic has a NaN or inf that the truth lacks."""
-        baseline = self.baseline()
-        return baseline is not None and bool(measure(baseline, truth).nonfinite_mismatches)
-
-    def _beside_overflows(self, actual: Tensor, truth: Tensor) -> Check:
-        """The conformance of the finite elements, if the others are those that sound arithmetic loses too."""
-        baseline, finite = self.baseline(), actual.isfinite()
-        if baseline is None or not torch.equal(finite, baseline.isfinite()):
-            return Check(0.0, "", doubt="sound arithmetic overflows too, in other elements")
-        rest = torch.where(finite, actual, truth.to(actual.dtype))
-        return self._conformance(rest, truth, measure(rest, truth), adequate=False)[0]
-
-    def reported(self, actual: Tensor, found: Measurement) -> Measurement:
-        return found
-
-    def _lack_of_truth(self) -> str | None:
-        """Why agreement with the truth shows nothing, if so."""
-        selection = self.expected.selection
-        values = selection.scores if selection else self.expected.value
-        if values.numel() and bool(values.isnan().all()):
-            return _ALL_NAN
-        return _UNCHECKED if self.lineage.unchecked else None
-
-    def _resolution(self, noise: Noise | None) -> float | None:
-        """The relative L2 error from which this output fails, as far as the runs so far tell."""
-        if noise is None or not (size := rms(noise.size)):
-            return None
-        # A failure must stand against draws too. They round at random, which doubles the variance.
-        allowed = noise.allowed(self.factor * (math.sqrt(2) if len(noise.errors) == 1 else 1))
-        return float(min(allowed / size, self.tables[f"gate.{self.lineage.gate}.relative_l2"].value))
-
-    def is_out_of_range(self) -> bool:
-        """Whether even the truth misses the gate once it is rounded to the output's dtype."""
-        best = self.expected.value.to(self.lineage.dtype)
-        return is_inexact(best) and not self.adequacy(best, measure(best, self.expected.value)).holds
-
-    def truth_for(self, actual: Tensor) -> Tensor:
-        selection, truth = self.expected.selection, self.expected.value
-        return selection.reconcile(actual, truth) if selection else truth
-
-    def baseline(self) -> Tensor | None:
-        value = self._expectation.baseline()[self.name]
-        return value if value.shape == self.expected.value.shape else None
-
-    def baseline_adequacy(self) -> Check:
-        """Whether a sound backend meets the gate at the requested precision."""
-        baseline = self.baseline()
-        if baseline is None:
-            return Check(math.inf, "it changes shape")
-        return self.adequacy(baseline, measure(baseline, self.truth_for(baseline)))
-
-    def baseline_is_unlucky(self) -> bool:
-        """Whether the baseline misses the gate only since a few close decisions went the other way."""
-        (steady,) = self._expectation.steady_runs(0)
-        value = steady.outputs[self.name]
-        if not 0 < steady.flips <= _FEW_FLIPS or value.shape != self.expected.value.shape:
-            return False
-        limit = self.tables[f"gate.{self.lineage.gate}.relative_l2"].value
-        close = all(
-            own.shape == exact.shape and measure(own, exact).relative_l2 <= limit
-            for key, call in self._expectation.held_run().calls.items()
-            for own, exact in zip(steady.weighed.get(key, ()), call.weighed, strict=False)
-        )
-        return close and self.adequacy(value, measure(value, self.truth_for(value))).holds
-
-    def adequacy(self, actual: Tensor, found: Measurement) -> Check:
-        gate = f"gate.{self.gate}"
-        limit, cosine = self.tables[f"{gate}.relative_l2"], self.tables[f"{gate}.cosine"]
-        if found.nonfinite_mismatches:
-            where = f"{found.nonfinite_mismatches:,} of {found.elements:,} elements"
-            return Check(math.inf, f"not adequate: NaN or inf differs from the truth in {where}")
-        if format_of(actual.dtype) is None:
-            wrong = material_differences(actual, self.expected, limit.value)
-            text = (
-                f"not adequate: {wrong:,} of {found.elements:,} elements differ, "
-                f"and {limit.origin} allows a share of {limit.value:g}"
-            )
-            return Check(share(wrong, limit.value * found.elements), text)
-        checks = [
-            Check(
-                share(found.relative_l2, limit.value),
-                f"not adequate: relative L2 is {found.relative_l2:.3g}, "
-                f"and {limit.origin} allows {limit.value:g}",
-            ),
-            Check(
-                # The root makes this a share of the angle, as the other is of the length.
-                math.sqrt(share(max(1 - found.cosine - 2.0**-50, 0), 1 - cosine.value)),
-                f"not adequate: cosine is {found.cosine:.9g}, "
-                f"and {cosine.origin} asks for {cosine.value:.12g}",
-            ),
-        ]
-        if self._live is not None:
-            error = measure(actual[self._live], self.expected.value[self._live]).relative_l2
-            text = (
-                f"relative L2 apart from the mask's fill is {error:.3g}, "
-                f"and {limit.origin} allows {limit.value:g}"
-            )
-            checks.append(Check(share(error, limit.value), f"not adequate: {text}"))
-        worst = worst_check(checks)
-        if not worst.holds and found.max_abs_error <= limit.value and self._truth_is_zero():
-            return Check(share(found.max_abs_error, limit.value), "")
-        return worst
-
-    def _truth_is_zero(self) -> bool:
-        """A result such as `x - x.mean()` summed has no size for an error to be relative to."""
-        truth = self.expected.value
-        noise = [rms(each - truth) for each in self._samples(_DRAWS[-1])]
-        return rms(truth) <= _NOISE * max(noise, default=0.0) * roundoff("float64") / roundoff(
-            self.lineage.gate
-        )
-
-    def _samples(self, draws: int) -> list[Tensor]:
-        values = [run.outputs[self.name] for run in self._expectation.steady_runs(draws)]
-        truth = self.expected.value
-        return [each.to(truth.dtype) for each in values if each.shape == truth.shape]
-
-    def _noise(self, truth: Tensor, draws: int) -> Noise | None:
-        """None for integers, and where no sound run has the truth's shape."""
-        form = format_of(self.lineage.dtype)
-        if form is None or not (samples := self._samples(draws)):
-            return None
-        size = size_of(real_parts(truth, truth)[0])
-        steps = 0 if self.lineage.exact else self.tables["conformance.floor_ulp"].value
-        errors = [torch.sub(*real_parts(each, truth)).nan_to_num_(0, 0, 0) for each in samples]
-        return Noise(size, steps * ulp(size, form).clamp_(min=underflow(form)), errors)
-
-    def _conformance(
-        self, actual: Tensor, truth: Tensor, found: Measurement, adequate: bool
-    ) -> tuple[Check, Noise | None]:
-        """The check, and the noise that it rests on. Draws are made only until it holds."""
-        if found.nonfinite_mismatches or not found.max_abs_error:
-            return Check(math.inf if found.nonfinite_mismatches else 0.0, ""), None
-        many = found.elements >= _MANY
-        # In 16 bits, rounding the results is most of the error, and the baseline alone describes that.
-        for draws in [0] * (self.lineage.gate in HALVES and many) + list(_DRAWS):
-            noise = self._noise(truth, draws)
-            if is_inexact(actual):
-                check = self._float_conformance(actual, truth, noise, draws)
-            else:
-                check = integer_conformance(actual, self.name, self._expectation, draws)
-            if check.holds and not check.doubt:
-                break
-            # An output that fails anyway is spared the last round, unless flips may be why.
-            if draws and noise and many and not adequate and not self._expectation.reach(self.name, draws):
-                break
-        if check.holds and not self.lineage.may_truncate and (cut := truncation(actual, truth)):
-            check = Check(TRUNCATED, f"not conformant: {cut}")
-        return check, noise
-
-    def _float_conformance(self, actual: Tensor, truth: Tensor, noise: Noise | None, draws: int) -> Check:
-        if noise is None:
-            return Check(math.inf, "not conformant: the baseline has another shape")
-        actual, truth = real_parts(actual.to(truth.dtype), truth)
-        error = (actual - truth).nan_to_num_(0, 0, 0)
-        worst = self._against(noise, error, truth)
-        if not worst.holds and (reach := self._expectation.reach(self.name, draws)):
-            worst = self._against(noise, reach.beyond(error), truth)
-            worst = replace(worst, text=f"beyond what close decisions explain, {worst.text}")
-        origin = self.tables["conformance.factor"].origin
-        return Check(worst.used, f"not conformant: {worst.text} by {origin}")
-
-    def _against(self, noise: Noise, error: Tensor, truth: Tensor) -> Check:
-        checks = [noise.overall(error, self.factor), noise.peak(error, self.factor)]
-        # Small elements have their own noise. Functions such as sigmoid are only good to an absolute error.
-        least = 2 * roundoff(self.lineage.gate) * min(float(noise.size.max()), 1.0)
-        for sizes, (own, floors, *others) in by_scale(noise.size, [error, noise.floor, *noise.errors], least):
-            among = f"among values up to {float(sizes.max()):.3g}, "
-            band = Noise(sizes, floors.clamp(min=least), others)
-            found = band.overall(own, 2 * self.factor), band.peak(own, 2 * self.factor)
-            checks += [Check(each.used, among + each.text) for each in found]
-        worst = worst_check(checks)
-        # In float32 the noise is that of a kernel's own algorithm, which may well be uneven or biased.
-        if worst.holds and self.lineage.gate in HALVES and error.numel() >= _MANY:
-            return worst_check([worst, *pattern_checks(error, truth, noise.to_nearest(), self.factor, least)])
-        return worst
+    faults = {}
+    if graph and faithful and not faithful.holds:
+        faults[EXPORT] = f"the {graph.step} is wrong: {faithful.text}"
+    if not conformant.holds:
+        against = "the runtime is wrong: against the file's own graph, it is "
+        faults[RUNTIME] = against + (conformant.text or "NaN or inf differs") if graph else conformant.text
+    if not adequate.holds:
+        faults[PRECISION] = adequate.text
+        if checks.is_out_of_range():
+            faults[PRECISION] += f"; no {name_of(actual.dtype)} result can meet the gate"
+    doubt = checks.lack_of_truth() or own.lack_of_truth() or conformant.doubt
+    baseline = None if audit else checks.baseline()
+    return OutputResult(
+        name=name,
+        verdict=FAIL if faults else INCONCLUSIVE if doubt else PASS,
+        reason="; ".join(filter(None, faults.values())) or doubt,
+        measurement=checks.reported(actual, found),
+        conformant=False if EXPORT in faults else None if conformant.doubt else conformant.holds,
+        adequate=adequate.holds,
+        tolerance_used=max(adequate.used, conformant.used, faithful.used if faithful else 0.0),
+        baseline_relative_l2=None if baseline is None else checks.measured(baseline).relative_l2,
+        resolution=None if faults or doubt else (checks if audit else own).resolution(noise),
+        blame=next(iter(faults), None),
+        faithful=faithful.holds if faithful else None,
+    )

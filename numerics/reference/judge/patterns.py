@@ -14,7 +14,7 @@ from torch import Tensor
 
 from numerics.reference.judge.limits import Check, share
 from numerics.reference.judge.noise import Noise, typical
-from numerics.reference.judge.scales import STEP
+from numerics.reference.scales import STEP
 from numerics.reference.spreads.spread import rms
 
 _SHARE = 0.5
@@ -30,7 +30,7 @@ Dims = tuple[int, ...]
 
 def pattern_checks(error: Tensor, truth: Tensor, noise: Noise, factor: float, least: float) -> list[Check]:
     """`least` is the absolute error that is allowed to slices of small values."""
-    ways = list(_slicings(error.shape))
+    ways = list(slicings(error.shape))
     squares = [each.square() for each in (error, noise.size, noise.floor, *noise.errors)]
     small = float(noise.size.max()) / STEP
     checks = [noise.overall(error, factor)]
@@ -44,7 +44,7 @@ def pattern_checks(error: Tensor, truth: Tensor, noise: Noise, factor: float, le
     return checks
 
 
-def _slicings(shape: torch.Size) -> Iterator[Dims]:
+def slicings(shape: torch.Size) -> Iterator[Dims]:
     """The dimensions that a slice spans: any one, all but any one, and an image's last two."""
     dims = tuple(dim for dim, size in enumerate(shape) if size > 1)
     ways = [

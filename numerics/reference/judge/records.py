@@ -1,5 +1,6 @@
 """The frozen records of a comparison. The terminal, JSON and pytest all show these."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,8 @@ def worst_verdict(verdicts: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Element:
+    """One element of an output, beside its truth."""
+
     index: tuple[int, ...]
     actual: float
     expected: float
@@ -45,7 +48,19 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Unchecked:
+    """Something that a call claims to do, and that no comparison has checked."""
+
+    item: str
+    """Its name, as `--waive` takes it."""
+    reason: str
+    waived: bool = False
+
+
+@dataclass(frozen=True)
 class OutputResult:
+    """The verdict on one output, one write or one gradient."""
+
     name: str
     verdict: str
     reason: str | None = None
@@ -58,7 +73,9 @@ class OutputResult:
     resolution: float | None = None
     """The smallest relative L2 error that would have failed, wherever it lay."""
     blame: str | None = None
-    """Where an ONNX candidate fails: `export`, `runtime` or `precision`."""
+    """Where it fails: `export`, `runtime` or `precision`."""
+    faithful: bool | None = None
+    """Whether the candidate's own graph is the model's function. None if it shows no graph."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +142,16 @@ class Result:
     """What the failing samples have in common."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    """What the verdict leaves unchecked, and what the metrics found."""
+    """What the metrics found, and other facts that leave the verdict true."""
     blame: str | None = None
-    """That of its worst output."""
+    """For a failure: `export`, `runtime` or `precision`."""
+    unchecked: tuple[Unchecked, ...] = ()
+
+    @property
+    def severity(self) -> tuple[int, float]:
+        """A key by which worse results sort later."""
+        rank = (PASS, INCONCLUSIVE, FAIL).index(self.verdict)
+        return rank, math.inf if math.isnan(self.relative_l2) else self.relative_l2
 
     @property
     def label(self) -> str:

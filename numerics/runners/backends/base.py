@@ -21,9 +21,9 @@ from numerics.model.program.nodes import reshape_for_view
 from numerics.model.program.program import Program, dynamic_shapes
 from numerics.model.program.sample import Sample, size_ranges, varying_dims
 from numerics.policy.catalog.backends import ON_CUDA, Facts
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.backends.host import host_processor, missing_gpu
-from numerics.runners.backends.options import Options
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.survey import Survey
 
 
@@ -34,7 +34,7 @@ class Job:
     program: Program
     example: Sample
     """The flat inputs to build it for."""
-    options: Options = field(default_factory=Options)
+    options: RuntimeFlags = field(default_factory=RuntimeFlags)
     serves: Sequence[Sample] = ()
     """Inputs of other shapes, which the one compiled form must take too."""
     file: OnnxJob | None = None
@@ -72,6 +72,8 @@ class NotCompiledError(RuntimeError):
 
 @dataclass(frozen=True)
 class Compiled:
+    """What a backend has built."""
+
     run: Callable[..., Sequence[Tensor]]
     ran_dtype: str | None = None
     """The precision that the runtime chose, where that may differ from the program's."""
@@ -102,6 +104,9 @@ class Backend:
     """Where those are."""
     takes_flags = True
     """Whether the policy then sets torch's flags for CUDA. What the user built keeps the user's."""
+
+    is_inference_only = False
+    """Whether it has no backward, though it could be given a traced one."""
 
     @classmethod
     def named(cls, spec: str) -> Sequence["Backend"]:
@@ -151,7 +156,7 @@ class Backend:
         """The other ways in which the same backend may run `program`, by name."""
         return {}
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         """Source that defines `run(model, inputs)` with only torch and the runtime, for a bug report."""
         return None
 
@@ -171,7 +176,7 @@ class Backend:
         raise NotImplementedError
 
 
-class Shipping(Backend):
+class CallableBackend(Backend):
     """A backend that can be called as the model is, with no captured graph in between."""
 
     wraps = False
@@ -181,7 +186,7 @@ class Shipping(Backend):
     keeps_compiles = False
     """Whether the parts that the user has compiled stay so in that copy."""
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
         """Build or load it, and give a callable with the model's signature.
 
         This runs in a worker unless `facts.isolated` is off. The callable returns what the model does, in

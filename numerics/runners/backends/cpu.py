@@ -4,7 +4,8 @@ import torch
 
 from numerics.model.program.interpreter import Interpreter
 from numerics.policy.catalog.backends import BUILT_IN
-from numerics.runners.backends.base import Backend, Compiled, Job, Options
+from numerics.runners.backends.base import Backend, Compiled, Job
+from numerics.runners.backends.options import RuntimeFlags
 
 REPRO = """\
 def run(model, inputs):
@@ -12,10 +13,12 @@ def run(model, inputs):
 
 
 class Cpu(Backend):
+    """The `cpu` backend."""
+
     name = "cpu"
     facts = BUILT_IN[name]
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return REPRO
 
     def compile(self, job: Job) -> Compiled:

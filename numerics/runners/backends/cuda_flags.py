@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from numerics.runners.backends.options import Options
+from numerics.runners.backends.options import RuntimeFlags
 
 _TF32 = {"cuda.matmul.allow_tf32": "cuda.matmul", "cudnn.allow_tf32": "cudnn.conv"}
 """Reading either raises once the new API has been used, so it is read from this owner's `fp32_precision`."""
 
 
-def _wanted(options: Options) -> dict[str, bool]:
+def _wanted(options: RuntimeFlags) -> dict[str, bool]:
     return {
         "cuda.matmul.allow_tf32": options.tf32_matmul,
         "cudnn.allow_tf32": options.tf32_convolution,
@@ -37,18 +37,18 @@ def _write(flags: Mapping[str, bool]) -> None:
 def current_flags() -> dict[str, bool]:
     return {
         path: _read(_TF32[path]).fp32_precision == "tf32" if path in _TF32 else _read(path)
-        for path in _wanted(Options())
+        for path in _wanted(RuntimeFlags())
     }
 
 
-def set_flags(options: Options) -> dict[str, bool]:
+def set_flags(options: RuntimeFlags) -> dict[str, bool]:
     """Allow what the policy allows, and give the flags as they then stand."""
     _write(_wanted(options))
     return current_flags()
 
 
 @contextlib.contextmanager
-def flags_for(options: Options) -> Iterator[None]:
+def flags_for(options: RuntimeFlags) -> Iterator[None]:
     before = current_flags()
     _write(changes := {path: value for path, value in _wanted(options).items() if value != before[path]})
     try:
@@ -57,7 +57,7 @@ def flags_for(options: Options) -> Iterator[None]:
         _write({path: before[path] for path in changes})
 
 
-def flags_source(options: Options) -> str:
+def flags_source(options: RuntimeFlags) -> str:
     return "".join(f"torch.backends.{path} = {value}\n" for path, value in _wanted(options).items())
 
 

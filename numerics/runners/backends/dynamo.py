@@ -13,8 +13,9 @@ from numerics._support.torch_internals import dynamo_backend, fresh_dynamo
 from numerics._support.torch_internals.dynamo import Activity
 from numerics._support.torch_internals.shapes import mark_varying, open_sizes
 from numerics.policy.catalog.backends import BUILT_IN, PREFIXED
-from numerics.runners.backends.base import Backend, Compiled, Job, Options, Shipping
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.base import Backend, CallableBackend, Compiled, Job
+from numerics.runners.backends.build_request import BuildRequest
+from numerics.runners.backends.options import RuntimeFlags
 
 FELL_BACK = "torch.compile fell back to eager PyTorch; check that it is not disabled"
 REPRO = """\
@@ -22,7 +23,9 @@ def run(model, inputs):
     return torch.compile(model, backend={!r}, fullgraph=True)(*inputs)"""
 
 
-class Dynamo(Shipping):
+class Dynamo(CallableBackend):
+    """The `dynamo:NAME` backends."""
+
     wraps = casts = can_move = True
 
     def __init__(self, compiler: str) -> None:
@@ -39,12 +42,12 @@ class Dynamo(Shipping):
         if self.compiler not in known:
             raise NumericsError(unknown("torch.compile backend", self.compiler, known))
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return REPRO.format(self.compiler)
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
         return torch.compile(
-            shipment.call.model, backend="inductor" if self.compiler == "inductor" else self._strictly
+            request.target.model, backend="inductor" if self.compiler == "inductor" else self._strictly
         )
 
     def _strictly(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:

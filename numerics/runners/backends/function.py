@@ -17,7 +17,8 @@ from numerics._support.user_code import load_attribute
 from numerics.model.capture.effects import owned_copy
 from numerics.model.program.nodes import info
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.base import Backend, Compiled, Job, Options
+from numerics.runners.backends.base import Backend, Compiled, Job
+from numerics.runners.backends.options import RuntimeFlags
 
 Compiler = Callable[..., Any]
 REPRO = """\
@@ -83,7 +84,7 @@ class Imported(Function):
     def __init__(self, spec: str) -> None:
         self.name = self._spec = spec
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         location, _, name = self._spec.rpartition(":")
         path = Path(location).resolve()
         folder, module = (

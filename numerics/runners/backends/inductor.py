@@ -21,6 +21,8 @@ _NOT_SETTINGS = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
 
 
 class Inductor(Dynamo, AheadOfTime):
+    """The `inductor` backend."""
+
     def __init__(self) -> None:
         super().__init__("inductor")
         self.name = "inductor"

@@ -11,8 +11,9 @@ from torch import Tensor
 from numerics._support.arrays import from_bits, to_bits
 from numerics.model.program.nodes import info
 from numerics.policy.catalog.backends import BUILT_IN
-from numerics.runners.backends.base import AheadOfTime, BackendError, Compiled, Job, Options
+from numerics.runners.backends.base import AheadOfTime, BackendError, Compiled, Job
 from numerics.runners.backends.mlir_lowering import first_error, lower
+from numerics.runners.backends.options import RuntimeFlags
 
 REPRO = """\
 def run(model, inputs):
@@ -35,6 +36,8 @@ _SIGNED = {getattr(torch, f"uint{bits}"): getattr(torch, f"int{bits}") for bits 
 
 
 class Mlir(AheadOfTime):
+    """The `mlir` backend."""
+
     name = "mlir"
     facts = BUILT_IN[name]
     packages: ClassVar = {
@@ -48,7 +51,7 @@ class Mlir(AheadOfTime):
         """Lower the graph. What IREE then makes of it is not asked."""
         lower(job)
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return REPRO.format(_FLAGS)
 
     def target(self) -> dict[str, Any]:

@@ -21,9 +21,10 @@ from numerics._support.formats.floats import HALVES
 from numerics._support.worker_process import scratch_folder
 from numerics.model.program.nodes import info
 from numerics.policy.catalog.backends import BUILT_IN
-from numerics.runners.backends.base import AheadOfTime, Backend, BackendError, Compiled, Job, Options
+from numerics.runners.backends.base import AheadOfTime, Backend, BackendError, Compiled, Job
 from numerics.runners.backends.onnx_export import export_onnx, input_index
 from numerics.runners.backends.onnxruntime_settings import CPU, SessionSettings
+from numerics.runners.backends.options import RuntimeFlags
 
 REPRO = """\
 def run(model, inputs):
@@ -37,6 +38,8 @@ _WIDENING_CAST = "InsertedPrecisionFreeCast"
 
 
 class OnnxRuntime(AheadOfTime):
+    """The `onnxruntime` backend, under one choice of settings."""
+
     name = "onnxruntime"
     facts = BUILT_IN[name]
     packages: ClassVar = {"onnxruntime": "onnxruntime", "onnx": "onnx", "onnxscript": "onnxscript"}
@@ -56,7 +59,7 @@ class OnnxRuntime(AheadOfTime):
     def for_cuda(self) -> Backend:
         return self.named(f"{self.settings}:CUDA")[0] if self.settings.provider == CPU else self
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return REPRO
 
     def target(self) -> dict[str, Any]:

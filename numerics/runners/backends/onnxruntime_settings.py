@@ -34,6 +34,8 @@ _SUFFIX = "ExecutionProvider"
 
 @dataclass(frozen=True)
 class SessionSettings:
+    """A provider, an optimisation level, passes to leave out and session entries."""
+
     provider: str = CPU
     """In any case of letters, until it is looked up among those that are installed."""
     level: str = "all"

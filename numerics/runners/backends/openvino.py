@@ -14,7 +14,8 @@ from numerics._support.formats.floats import float_name
 from numerics.model.program.nodes import info
 from numerics.model.program.program import Program
 from numerics.policy.catalog.backends import BUILT_IN
-from numerics.runners.backends.base import AheadOfTime, Compiled, Job, Options
+from numerics.runners.backends.base import AheadOfTime, Compiled, Job
+from numerics.runners.backends.options import RuntimeFlags
 
 REPRO = """\
 def run(model, inputs):
@@ -31,11 +32,13 @@ _BLOB = "model.blob"
 
 
 class OpenVino(AheadOfTime):
+    """The `openvino` backend."""
+
     name = "openvino"
     facts = BUILT_IN[name]
     packages: ClassVar = {"openvino": "openvino"}
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return REPRO
 
     def compile(self, job: Job) -> Compiled:

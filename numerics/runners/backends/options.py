@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
+class RuntimeFlags:
+    """The TF32 and accumulation flags, which hold for a whole graph."""
+
     tf32_matmul: bool = False
     tf32_convolution: bool = False
     half_accumulation: tuple[str, ...] = ()

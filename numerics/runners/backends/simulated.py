@@ -13,7 +13,8 @@ from numerics.model.program.nodes import info, op_of, site_of
 from numerics.model.program.program import Program
 from numerics.policy.catalog.backends import PREFIXED
 from numerics.runners.backends import cpu
-from numerics.runners.backends.base import Backend, BackendError, Compiled, Job, Options
+from numerics.runners.backends.base import Backend, BackendError, Compiled, Job
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.simulation.device import Device, device_for
 from numerics.runners.simulation.engine import Adjustment, Simulation
 from numerics.runners.simulation.interception import Use
@@ -70,6 +71,8 @@ class ExportingInterpreter(SimulatedInterpreter):
 
 
 class Sim(Backend):
+    """A `sim:` backend: one device, with some of its choices taken."""
+
     facts = PREFIXED["sim"]
 
     def __init__(
@@ -82,6 +85,7 @@ class Sim(Backend):
     ) -> None:
         """Unless `settled`, the device may still take any of its policy's choices."""
         self.name, self.device, self.settled, self._adjust, self._only = name, device, settled, adjust, only
+        self.is_inference_only = device.policy.is_given_onnx
         self.simulation: Simulation | None = None
         """That of the last run."""
 
@@ -116,7 +120,7 @@ class Sim(Backend):
             "+".join(each): Sim(self.name, replace(self.device, choices=frozenset(each))) for each in sets
         }
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return cpu.REPRO  # A fault of the dtype shows in eager too. One of the simulation alone will not.
 
     def compile(self, job: Job) -> Compiled:

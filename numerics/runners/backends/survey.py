@@ -72,6 +72,8 @@ class SurveyedOp:
 
 @dataclass(frozen=True)
 class Survey:
+    """Which ops of a graph a backend takes, and how that is known."""
+
     steps: Sequence[SurveyedOp]
     """Each after those that it reads."""
     basis: str

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from numerics.runners.backends.base import Backend, Shipping
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.base import Backend, CallableBackend
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.backends.cpu import Cpu
 from numerics.runners.backends.cuda import Cuda
 from numerics.runners.backends.function import Function
 
 
-class _Training(Shipping):
+class _TrainingBackend(CallableBackend):
     wraps = casts = True
 
     def __init__(self, backend: Backend) -> None:
@@ -28,16 +28,16 @@ class _Training(Shipping):
         self.backend.load()
 
 
-class _Eager(_Training):
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
-        return shipment.call.model
+class _EagerTraining(_TrainingBackend):
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
+        return request.target.model
 
 
-class _Compiling(_Training):
+class _CompiledTraining(_TrainingBackend):
     """A function is the backend of `torch.compile`, and gets ATen graphs as it does without gradients."""
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
-        return torch.compile(shipment.call.model, backend=self._compile, dynamic=False)
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
+        return torch.compile(request.target.model, backend=self._compile, dynamic=False)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
         assert isinstance(self.backend, Function)
@@ -46,8 +46,8 @@ class _Compiling(_Training):
         return self.backend.function()(module, inputs)
 
 
-def for_training(backend: Backend) -> Shipping | None:
+def for_training(backend: Backend) -> CallableBackend | None:
     """None for a backend that has no backward of its own."""
-    kinds = ((Cpu, _Eager), (Cuda, _Eager), (Function, _Compiling))
+    kinds = ((Cpu, _EagerTraining), (Cuda, _EagerTraining), (Function, _CompiledTraining))
     adapters = (adapter(backend) for kind, adapter in kinds if isinstance(backend, kind))
-    return backend if isinstance(backend, Shipping) else next(adapters, None)
+    return backend if isinstance(backend, CallableBackend) else next(adapters, None)

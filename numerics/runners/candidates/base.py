@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from numerics.model.program.sample import Sample
-from numerics.runners.backends.base import Backend, Shipping
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.base import Backend, CallableBackend
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.sessions.session import Session
 
 
-class Candidate(Shipping):
+class Candidate(CallableBackend):
     """A shipped thing that is called as the model is. `name` is how the user named it."""
 
     takes_flags = False
@@ -18,13 +18,13 @@ class Candidate(Shipping):
         return super().for_cuda() if self.can_move else self
 
 
-class Elsewhere(Candidate):
+class OfflineCandidate(Candidate):
     """Outputs that were computed out of our reach, for the given samples and no others."""
 
     @property
     def repeats(self) -> bool:
         return False
 
-    def session(self, shipment: Shipment, samples: Iterable[Sample], timeout: float) -> Session:
-        """Its calls are `samples`, in order, which can be iterated many times. Each `Ran` has `names`."""
+    def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
+        """Its calls are `samples`, in order, which can be iterated many times. Each `Run` has `names`."""
         raise NotImplementedError

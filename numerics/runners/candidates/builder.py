@@ -9,7 +9,7 @@ from numerics._support.torch_internals.dynamo import forget_compiles, wrapping_o
 from numerics._support.user_code import load_attribute
 from numerics.model.target import case_name
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates.base import Candidate
 
 
@@ -29,8 +29,8 @@ class Builder(Candidate):
     def _function(self) -> Any:
         return load_attribute(self._build) if isinstance(self._build, str) else self._build
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
-        build, sample = self._function(), shipment.call.sample
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
+        build, sample = self._function(), request.target.sample
         parameters = inspect.signature(build).parameters
         keywords = {"kwargs": dict(sample.kwargs)} if "kwargs" in parameters else {}
         if keywords and parameters["kwargs"].kind == inspect.Parameter.VAR_KEYWORD:
@@ -41,7 +41,7 @@ class Builder(Candidate):
             raise NumericsError(
                 f"candidate {self.name} cannot be called: {error}. Write fn(model, args)."
             ) from None
-        built = build(shipment.call.model, sample.args, **keywords)
+        built = build(request.target.model, sample.args, **keywords)
         if not callable(built):
             kind = type(built).__name__
             raise NumericsError(
@@ -50,7 +50,7 @@ class Builder(Candidate):
         return built
 
 
-class Built(Candidate):
+class GivenCallable(Candidate):
     """A callable that the caller holds. It runs in this process, and keeps whatever its calls do to it."""
 
     facts = Facts(isolated=False)
@@ -59,7 +59,19 @@ class Built(Candidate):
     def __init__(self, built: Callable[..., Any]) -> None:
         self._built, self.name = built, case_name(built)
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
         if wrapping_of(self._built):
             forget_compiles()
         return self._built
+
+
+class OwnCompile(Candidate):
+    """A copy of it, compiled with the user's options. They may hold anything, so it runs in this process."""
+
+    name = "torch.compile"
+    facts = Facts(isolated=False)
+    wraps = casts = keeps_compiles = can_move = True
+
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
+        model, wrapping = request.target.model, request.target.wrapping
+        return wrapping(model) if wrapping else model

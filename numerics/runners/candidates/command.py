@@ -25,18 +25,20 @@ from numerics._support.logs import LOG
 from numerics._support.worker_process import scratch_folder
 from numerics._support.workers import last_words
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.build_request import Shipment
-from numerics.runners.candidates.base import Elsewhere
-from numerics.runners.candidates.saved import TIMINGS, InOrder, outputs_in
+from numerics.runners.backends.build_request import BuildRequest
+from numerics.runners.candidates.base import OfflineCandidate
+from numerics.runners.candidates.saved import TIMINGS, PrecomputedSession, outputs_in
 from numerics.runners.sessions.session import Session
 
 _FORM = "Write it as 'cmd:PROGRAM {inputs} {outputs}'."
 _LOG_BYTES = 65536
 
 
-class Command(Elsewhere):
+class Command(OfflineCandidate):
+    """A candidate that is another program."""
+
     facts = Facts(isolated=False, compiles=False, exposes=False)
 
     def __init__(self, spec: str) -> None:
@@ -49,24 +51,24 @@ class Command(Elsewhere):
             raise NumericsError(f"cmd: names no program. {_FORM}")
         self._words[0] = os.path.expanduser(self._words[0])
 
-    def session(self, shipment: Shipment, samples: Iterable[Sample], timeout: float) -> Session:
+    def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
         if not shutil.which(self._words[0]):
             raise NumericsError(
                 f'{self.name}: "{self._words[0]}" is no program that can be run. Check its path. '
                 "No shell reads the command, so start a script with its interpreter."
             )
-        return InOrder(self._outcomes(shipment, samples, timeout))
+        return PrecomputedSession(self._outcomes(request, samples, timeout))
 
     def _outcomes(
-        self, shipment: Shipment, samples: Iterable[Sample], timeout: float
-    ) -> Iterator[Ran | Stopped]:
+        self, request: BuildRequest, samples: Iterable[Sample], timeout: float
+    ) -> Iterator[Run | Stopped]:
         with scratch_folder() as folder:
             inputs, outputs = folder / "inputs", folder / "outputs"
             inputs.mkdir()
             outputs.mkdir()
             count = 0
             for sample in samples:
-                _save(inputs / f"{count}.npz", shipment.named(sample))
+                _save(inputs / f"{count}.npz", request.named(sample))
                 count += 1
             words = [
                 w.replace("{inputs}", str(inputs)).replace("{outputs}", str(outputs)) for w in self._words
@@ -79,9 +81,9 @@ class Command(Elsewhere):
             timings, details = _timings(outputs / TIMINGS)
             for file in files:
                 if file.exists():
-                    ran = _written(file, stopped)
+                    run = _written(file, stopped)
                     seconds = timings.get(file.stem, {})
-                    yield replace(ran, seconds=seconds, details=details) if isinstance(ran, Ran) else ran
+                    yield replace(run, seconds=seconds, details=details) if isinstance(run, Run) else run
                 elif (refusal := file.with_suffix(".txt")).is_file():
                     yield Stopped("run", _one_line(decode(refusal.read_bytes()))[:400] or "it was refused")
                 else:
@@ -139,7 +141,7 @@ def _one_line(text: str) -> str:
     return " ".join(Text.from_ansi(text).plain.split())
 
 
-def _written(file: Path, stopped: Stopped | None) -> Ran | Stopped:
+def _written(file: Path, stopped: Stopped | None) -> Run | Stopped:
     try:
         return next(outputs_in(file))
     except NumericsError as error:

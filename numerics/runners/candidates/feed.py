@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from numerics._support.errors import NumericsError
-from numerics.model.inputs.conversion import converted
 from numerics.model.inputs.input_files import in_declared_order
+from numerics.model.inputs.tensor_files import converted
 from numerics.model.program.sample import Sample
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates.matching import matched, mismatch
 
 
@@ -25,10 +25,12 @@ class Port:
 
 
 class Feed:
-    def __init__(self, shipment: Shipment, ports: Mapping[str, Port], name: str) -> None:
+    """Turns each sample into the tensors that a built file takes."""
+
+    def __init__(self, request: BuildRequest, ports: Mapping[str, Port], name: str) -> None:
         """Pair each port with an input of the model. There may be none for an input that nothing reads."""
-        self._shipment, self._ports, self._name = shipment, ports, name
-        ours = {key: each.shape for key, each in in_declared_order(shipment.call).items()}
+        self._request, self._ports, self._name = request, ports, name
+        ours = {key: each.shape for key, each in in_declared_order(request.target).items()}
         theirs = {key: port.shape for key, port in ports.items()}
         pairs = matched(ours, theirs, f"inputs of {name}") if ports else {}
         self._sources = {port: own for own, port in pairs.items()}
@@ -37,7 +39,7 @@ class Feed:
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         """A tensor for each port, in their order."""
-        given = self._shipment.named(Sample(args, kwargs))
+        given = self._request.named(Sample(args, kwargs))
         if missing := [own for own in self._sources.values() if own not in given]:
             raise NumericsError(f'{self._name} takes "{missing[0]}", which a sample lacks. Add it there.')
         return {key: self._fitted(given[self._sources[key]], key) for key in self._ports}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numerics._support.errors import NumericsError
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.backends.openvino import OpenVino, runnable, settings
 from numerics.runners.candidates.base import Candidate
 from numerics.runners.candidates.feed import Feed, Port
@@ -24,13 +24,15 @@ _DTYPES = {
 
 
 class OpenVinoFile(Candidate):
+    """A candidate that is a saved OpenVINO model."""
+
     facts = Facts(exposes=False, narrows_64_bits=True, exact_division=OpenVino.facts.exact_division)
     packages = OpenVino.packages
 
     def __init__(self, spec: str) -> None:
         self.name, self._path = spec, Path(spec).absolute()
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
         import openvino
 
         core = openvino.Core()
@@ -44,16 +46,16 @@ class OpenVinoFile(Candidate):
                 f"{self.name} is not a whole OpenVINO model ({cause.strip()[:240]}). Save it with "
                 f"openvino.save_model, and keep {self._path.stem}.bin beside it."
             ) from error
-        ours = shipment.named(shipment.call.sample)
+        ours = request.named(request.target.sample)
         ports = {
             next((name for name in ours if name in port.names), _name(port, f"argument {index}")): Port(
                 _shape(port.partial_shape), _DTYPES.get(port.element_type.get_type_name())
             )
             for index, port in enumerate(model.inputs)
         }
-        feed = Feed(shipment, ports, self.name)
+        feed = Feed(request, ports, self.name)
         compiled = runnable(
-            core.compile_model(model, "CPU", settings(shipment.dtype, core)), range(len(ports))
+            core.compile_model(model, "CPU", settings(request.dtype, core)), range(len(ports))
         )
         names = [_name(port, f"output[{index}]") for index, port in enumerate(model.outputs)]
         names = [f"output[{at}]" if name in names[:at] else name for at, name in enumerate(names)]

@@ -11,11 +11,13 @@ from numerics._support.formats.floats import FLOATS
 from numerics._support.tensors import map_tensors
 from numerics.model.huggingface import pretrained_model
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates.base import Candidate
 
 
 class Pretrained(Candidate):
+    """A candidate that is a Hugging Face checkpoint."""
+
     facts = Facts(compiles=False, fuses=False, exposes=False)
     packages: ClassVar = {"transformers": "transformers"}
     extra = "hf"
@@ -26,9 +28,9 @@ class Pretrained(Candidate):
             raise NumericsError("hf: names no model. Write it as hf:NAME or hf:FOLDER.")
         self.name, self._model = spec, spec.removeprefix("hf:")
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
         """A quantised checkpoint keeps the floating dtype that it was saved with."""
-        dtype = shipment.call.dtype() if shipment.call.autocast else shipment.dtype
+        dtype = request.target.dtype() if request.target.autocast else request.dtype
         asked = getattr(torch, dtype) if dtype in FLOATS else None
         model = pretrained_model(self._model, asked or "auto")
         model = model.to(self.place) if self.is_on_cuda else model

@@ -14,10 +14,10 @@ from numerics._support.errors import NumericsError, summarize
 from numerics._support.formats.floats import FLOATS, name_of
 from numerics._support.tensors import tensors_in
 from numerics._support.torch_internals import tree_flatten, tree_unflatten
-from numerics._support.torch_internals.aoti import AotiPackage
+from numerics._support.torch_internals.inductor_kernels import AotiPackage
 from numerics.model.exported_files import read_exported
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates.base import Candidate
 from numerics.runners.candidates.feed import Feed, Port
 
@@ -26,12 +26,14 @@ _CHECKED_DTYPE = re.compile(rb"_expected_dtype = aoti_torch_dtype_(\w+)\(\);[^\]
 
 
 class Pt2File(Candidate):
+    """A candidate that is a `.pt2` file."""
+
     facts = Facts(exposes=False)
 
     def __init__(self, spec: str) -> None:
         self.name, self._path = spec, Path(spec).absolute()
 
-    def ship(self, shipment: Shipment) -> Callable[..., Any]:
+    def ship(self, request: BuildRequest) -> Callable[..., Any]:
         try:
             with zipfile.ZipFile(self._path) as archive:
                 models = sorted({match[1] for match in map(_LIBRARY.search, archive.namelist()) if match})
@@ -47,9 +49,9 @@ class Pt2File(Candidate):
                 f"{self.name} is not a whole exported program or package ({summarize(error, 160)}). "
                 "Save it again."
             ) from error
-        return self._compiled(shipment, model, dtypes) if models else self._exported(shipment)
+        return self._compiled(request, model, dtypes) if models else self._exported(request)
 
-    def _exported(self, shipment: Shipment) -> Callable[..., Any]:
+    def _exported(self, request: BuildRequest) -> Callable[..., Any]:
         program = read_exported(self._path, as_saved=True)
         values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
         taken = [each.arg for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
@@ -58,10 +60,10 @@ class Pt2File(Candidate):
             for each in taken
             if isinstance(value := values.get(each.name), Tensor)
         }
-        feed, module = Feed(shipment, ports, self.name), program.module()
+        feed, module = Feed(request, ports, self.name), program.module()
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            names = shipment.call.parameter_names()
+            names = request.target.parameter_names()
             given = {**dict(zip(names, args, strict=False)), **kwargs, **feed(args, kwargs)}
             leaves = [given.get(each.name, getattr(each, "value", None)) for each in taken]
             positional, keywords = tree_unflatten(leaves, program.call_spec.in_spec)
@@ -70,8 +72,8 @@ class Pt2File(Candidate):
         run.ran_dtype = _only_float(program)  # type: ignore[attr-defined]
         return run
 
-    def _compiled(self, shipment: Shipment, model: str, dtypes: list[torch.dtype]) -> Callable[..., Any]:
-        package, sample = AotiPackage(self._path, model), shipment.call.sample
+    def _compiled(self, request: BuildRequest, model: str, dtypes: list[torch.dtype]) -> Callable[..., Any]:
+        package, sample = AotiPackage(self._path, model), request.target.sample
         constants = {key for key, value in sample.kwargs.items() if not _holds_tensors(value)}
         keywords = [
             key if isinstance(value, int) else f"{key}[{index}]"
@@ -85,8 +87,8 @@ class Pt2File(Candidate):
             name: Port(None, dtypes[index] if dtypes else None, package.device)
             for index, name in enumerate(names[:count])
         }
-        feed = Feed(shipment, ports, self.name)
-        declared = getattr(torch, shipment.dtype) if shipment.dtype in FLOATS and not dtypes else None
+        feed = Feed(request, ports, self.name)
+        declared = getattr(torch, request.dtype) if request.dtype in FLOATS and not dtypes else None
 
         def run(*args: Any, **kwargs: Any) -> Any:
             inputs = feed(args, kwargs).values()

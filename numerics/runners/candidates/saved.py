@@ -13,25 +13,27 @@ from numerics._support.tensors import named_leaves
 from numerics.model.inputs import polygraphy
 from numerics.model.inputs.tensor_files import JSON, SUFFIXES, files_in, read_tensors, reading
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.build_request import Shipment
+from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates import trtexec
-from numerics.runners.candidates.base import Elsewhere
+from numerics.runners.candidates.base import OfflineCandidate
 from numerics.runners.sessions.session import Session
 
 TIMINGS = "timings.json"
 """The file in which a command may report its times, beside its outputs."""
 
 
-class SavedOutputs(Elsewhere):
+class SavedOutputs(OfflineCandidate):
+    """A candidate that is only its outputs."""
+
     facts = Facts(basis="recorded", isolated=False, compiles=False, exposes=False)
 
     def __init__(self, spec: str, path: Path, runner: str | None = None) -> None:
         """`runner` is the start of the name of one of Polygraphy's runners."""
         self.name, self._path, self._runner = spec, path, runner
 
-    def session(self, shipment: Shipment, samples: Iterable[Sample], timeout: float) -> Session:
+    def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
         files = [self._path]
         if self._path.is_dir():
             files = [each for each in files_in(self._path, SUFFIXES) if each.name != TIMINGS]
@@ -45,16 +47,16 @@ class SavedOutputs(Elsewhere):
                 f"{self.name} holds the outputs of {counted(saved, 'sample')}, but the model is given "
                 f"{given:,}. Pass all the inputs that they were computed from, in order, with --samples."
             )
-        return InOrder(ran for each in files for ran in outputs_in(each, self._runner))
+        return PrecomputedSession(run for each in files for run in outputs_in(each, self._runner))
 
 
-class InOrder(Session):
+class PrecomputedSession(Session):
     """Its calls give the outcomes one after another."""
 
-    def __init__(self, outcomes: Iterator[Ran | Stopped]) -> None:
+    def __init__(self, outcomes: Iterator[Run | Stopped]) -> None:
         self._outcomes = outcomes
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
         return next(self._outcomes, Stopped("run", "it has outputs only for the samples that were given"))
 
     def __exit__(self, *exception: object) -> None:
@@ -62,17 +64,17 @@ class InOrder(Session):
             close()
 
 
-def outputs_in(path: Path, runner: str | None = None) -> Iterator[Ran]:
+def outputs_in(path: Path, runner: str | None = None) -> Iterator[Run]:
     """Every tensor that the file has for each of its samples."""
     if path.suffix.lower() != JSON:
-        yield _ran(read_tensors(path), path)
+        yield _run(read_tensors(path), path)
     elif trtexec.is_export(content := _parsed(path)):
         with reading(path):
             tensors, digits = trtexec.exported_outputs(content)
-        yield _ran(tensors, path, digits)
+        yield _run(tensors, path, digits)
     else:
         for iteration in _iterations(content, path, runner):
-            yield _ran(polygraphy.decoded(iteration, path), path)
+            yield _run(polygraphy.decoded(iteration, path), path)
 
 
 def _count(path: Path, runner: str | None) -> int:
@@ -104,10 +106,10 @@ def _iterations(content: Any, path: Path, runner: str | None) -> list[polygraphy
     return chosen[0]
 
 
-def _ran(content: Any, path: Path, digits: int | None = None) -> Ran:
+def _run(content: Any, path: Path, digits: int | None = None) -> Run:
     parts = content.items() if isinstance(content, Mapping) else [("output", content)]
     leaves = (pair for key, value in parts for pair in named_leaves(value, str(key)))
     tensors = {name: leaf.detach() for name, leaf in leaves if isinstance(leaf, Tensor)}
     if not tensors:
         raise NumericsError(f"{path} holds no tensors. Save the outputs again.")
-    return Ran(tuple(tensors.values()), names=tuple(tensors), digits=digits)
+    return Run(tuple(tensors.values()), names=tuple(tensors), digits=digits)

@@ -14,10 +14,14 @@ Files = dict[str, bytes]
 
 
 class Part(BaseModel):
+    """A part of an entry's JSON."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class Data(Part):
+    """The archive that holds an entry's tensors."""
+
     file: str = Field(pattern=r"^[\w.-]+\.npz$")
     size: int
     sha256: str
@@ -42,17 +46,21 @@ class Identity(Part):
 
 
 class Failure(Part):
+    """Why a recorded run gave no outputs."""
+
     stage: str
     reason: str
 
 
 class Entry(Part):
+    """What every entry has."""
+
     folder: ClassVar[str]
     case: str
     data: Data | None = None
 
 
-class Run(Entry):
+class RecordedRun(Entry):
     """What one backend made of one program."""
 
     folder = "runs"
@@ -86,6 +94,8 @@ class Run(Entry):
 
 
 class RandomTensor(Part):
+    """One random input, as it was drawn on the recording machine."""
+
     digest: str
     difference: Stored
 
@@ -105,7 +115,7 @@ class UnreadableError(Exception):
 
 
 class NewerError(UnreadableError):
-    pass
+    """An entry that a later release wrote."""
 
 
 def _checksum(content: dict[str, Any]) -> str:

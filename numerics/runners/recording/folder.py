@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numerics._support.errors import NumericsError, counted
 from numerics._support.files import check_writable, write_atomically
-from numerics.runners.recording.entries import Files, Run
+from numerics.runners.recording.entries import Files, RecordedRun
 from numerics.runners.recording.reader import PREFIX, is_replay, split_spec
 
 Sink = Callable[[Files], None]
@@ -30,7 +30,7 @@ class Folder:
         if path.resolve() in replayed:
             raise NumericsError(f"{path} is being replayed. Record into another folder.")
         folder = cls(path)
-        check_writable(folder._made(Run.folder) / "entry.json")
+        check_writable(folder._made(RecordedRun.folder) / "entry.json")
         return folder
 
     def save(self, files: Files) -> None:
@@ -43,7 +43,7 @@ class Folder:
         for old in os.listdir(folder) if replaces else ():
             if old.startswith(f"{name}.") and folder / old not in paths:
                 (folder / old).unlink(missing_ok=True)
-        if folder.name == Run.folder:
+        if folder.name == RecordedRun.folder:
             self.runs.add(name)
 
     def _made(self, name: str) -> Path:

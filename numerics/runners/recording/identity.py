@@ -11,8 +11,8 @@ from numerics.model.program.nodes import op_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.policy.ops import EXACT_CLASSES, op_class
-from numerics.runners.backends.base import Options
-from numerics.runners.recording.entries import Identity, Run
+from numerics.runners.backends.options import RuntimeFlags
+from numerics.runners.recording.entries import Identity, RecordedRun
 
 _NO_PRODUCTS = EXACT_CLASSES | {"pointwise", "range", "reduction", "scan", "scatter", "norm", "softmax"}
 
@@ -26,7 +26,7 @@ def identify(program: Program, samples: Sequence[Sample]) -> Identity:
     )
 
 
-def flags_of(options: Options) -> dict[str, Any]:
+def flags_of(options: RuntimeFlags) -> dict[str, Any]:
     return {
         "tf32_matmul": options.tf32_matmul,
         "tf32_convolution": options.tf32_convolution,
@@ -40,14 +40,14 @@ def may_multiply(program: Program) -> bool:
     return any(op_class(op_of(node)) not in _NO_PRODUCTS for node in program.ops())
 
 
-def same_torch(run: Run) -> bool:
+def same_torch(run: RecordedRun) -> bool:
     def release(version: str) -> list[str]:
         return re.findall(r"\d+", version)[:2]
 
     return release(run.versions.get("torch", "")) == release(torch.__version__)
 
 
-def changes(run: Run, now: Identity, flags: dict[str, Any]) -> list[str]:
+def changes(run: RecordedRun, now: Identity, flags: dict[str, Any]) -> list[str]:
     """Which of graph, weights, inputs and flags are not the recorded ones."""
     then = run.identity
     same = {

@@ -16,23 +16,25 @@ from numerics.runners.recording.entries import (
     Entry,
     NewerError,
     RandomTensors,
-    Run,
+    RecordedRun,
     UnreadableError,
     decode,
 )
 
 PREFIX = "replay:"
-_FOLDERS = (Run.folder, RandomTensors.folder)
+_FOLDERS = (RecordedRun.folder, RandomTensors.folder)
 _MEMBER = re.compile(rf"(?:[^/]+/)?((?:{'|'.join(_FOLDERS)})/[^/]+)")
 _MAKE_ONE = "Make one with `numerics compare --record DIR` or `pytest --numerics-record DIR`."
 
 
 class Recording:
+    """The entries of one recording, by backend."""
+
     def __init__(self, path: Path, sizes: dict[str, int], read: Callable[[str], bytes]) -> None:
         self.path, self._sizes, self._read = path, sizes, read
-        self.runs: dict[str, list[Run]] = defaultdict(list)
+        self.runs: dict[str, list[RecordedRun]] = defaultdict(list)
         """By backend."""
-        for run in self._entries(Run):
+        for run in self._entries(RecordedRun):
             self.runs[run.backend].append(run)
         self.drawn = self._entries(RandomTensors)
         if not self.runs:

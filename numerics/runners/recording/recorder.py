@@ -1,4 +1,4 @@
-"""An executor that stores what it runs."""
+"""Storing what a runner runs."""
 
 import json
 import re
@@ -12,44 +12,44 @@ from torch import Tensor
 from numerics.model.program.digests import digest
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.runners.backends.base import Backend
 from numerics.runners.recording import machine
-from numerics.runners.recording.entries import Failure, Identity, Run, encode
+from numerics.runners.recording.entries import Failure, Identity, RecordedRun, encode
 from numerics.runners.recording.folder import Sink
 from numerics.runners.recording.identity import flags_of, identify, may_multiply
 from numerics.runners.recording.reader import Recording
 from numerics.runners.recording.replay import Replay
 from numerics.runners.recording.tensors import Packer
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.session import Session
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recorder(Executor):
+@dataclass(frozen=True)
+class CaseRecorder:
+    """Stores the runs of one case on one backend."""
+
     sink: Sink
     case: str
     recorded: Backend
-    """A copy of the executor with another backend stores nothing."""
+    """A copy of the runner with another backend stores nothing."""
     seen: list[Identity] = field(default_factory=list)
     """What it has run. The first is the case's whole program."""
 
-    def open(self, program: Program, example: Sample, serves: Sequence[Sample] = ()) -> Session:
-        session = super().open(program, example, serves)
-        return _Storing(self, program, session) if self.backend is self.recorded else session
+    def session(self, runner: Runner, program: Program, session: Session) -> Session:
+        return (
+            _RecordingSession(self, runner, program, session) if runner.backend is self.recorded else session
+        )
 
-    def serves_both(self, first: Program, second: Program) -> bool:
-        """Each call is stored under its session's program."""
-        return first is second
-
-    def keep(self, program: Program, sample: Sample, ran: Ran | Stopped, call: int) -> None:
-        self.keep_all(program, [sample], ran if isinstance(ran, Stopped) else [ran], call, whole=True)
+    def keep(self, runner: Runner, program: Program, sample: Sample, run: Run | Stopped, call: int) -> None:
+        self.keep_all(runner, program, [sample], run if isinstance(run, Stopped) else [run], call, whole=True)
 
     def keep_all(
         self,
+        runner: Runner,
         program: Program,
         samples: Sequence[Sample],
-        outcome: list[Ran] | Stopped,
+        outcome: list[Run] | Stopped,
         call: int,
         whole: bool,
     ) -> None:
@@ -59,14 +59,14 @@ class Recorder(Executor):
             return
         self.seen.append(identity := identify(program, samples))
         whole = whole and identity == self.seen[0] and not call
-        ways = self.backend.alternatives(program) if whole else {}
+        ways = runner.backend.alternatives(program) if whole else {}
         for way, other in ways.items():
-            with replace(self, backend=other).open(program, samples[0]) as session:
-                self._store(program, session.run_all(samples), whole=whole, way=way)
-        self._store(program, outcome, whole=whole, ways=tuple(ways), call=call)
+            with replace(runner, backend=other).open(program, samples[0]) as session:
+                self._store(runner, program, session.run_all(samples), whole=whole, way=way)
+        self._store(runner, program, outcome, whole=whole, ways=tuple(ways), call=call)
 
-    def _store(self, program: Program, outcome: list[Ran] | Stopped, **known: Any) -> None:
-        backend, packer = self.backend, Packer()
+    def _store(self, runner: Runner, program: Program, outcome: list[Run] | Stopped, **known: Any) -> None:
+        backend, packer = runner.backend, Packer()
         result: dict[str, Any] = {"details": {}, **known}
         if isinstance(outcome, Stopped):
             result["failure"] = Failure(stage=outcome.stage, reason=outcome.reason)
@@ -78,7 +78,7 @@ class Recorder(Executor):
                 [packer.add(each) if isinstance(each, Tensor) else each and str(each) for each in ran.outputs]
                 for ran in outcome
             ]
-        run = Run(
+        run = RecordedRun(
             case=self.case,
             backend=backend.name,
             simulated=backend.facts.basis == "simulated",
@@ -89,7 +89,7 @@ class Recorder(Executor):
             driver=machine.driver(),
             processor=machine.processor(),
             versions=machine.versions() | backend.versions(),
-            flags=flags_of(self.options(program)),
+            flags=flags_of(runner.options(program)),
             follows_flags=backend.facts.follows_flags and may_multiply(program),
             **result,
         )
@@ -102,21 +102,22 @@ class Recorder(Executor):
 
 
 @dataclass
-class _Storing(Session):
-    recorder: Recorder
+class _RecordingSession(Session):
+    recorder: CaseRecorder
+    runner: Runner
     program: Program
     session: Session
     calls: int = 0
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
-        ran = self.session.run(sample, timed)
-        self.recorder.keep(self.program, sample, ran, self.calls)
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
+        run = self.session.run(sample, timed)
+        self.recorder.keep(self.runner, self.program, sample, run, self.calls)
         self.calls += 1
-        return ran
+        return run
 
-    def run_all(self, samples: Sequence[Sample]) -> list[Ran] | Stopped:
+    def run_all(self, samples: Sequence[Sample]) -> list[Run] | Stopped:
         runs = self.session.run_all(samples)
-        self.recorder.keep_all(self.program, samples, runs, 0, whole=False)
+        self.recorder.keep_all(self.runner, self.program, samples, runs, 0, whole=False)
         return runs
 
     def __exit__(self, *exception: object) -> None:
@@ -127,10 +128,10 @@ def replayed(backends: Iterable[Backend]) -> list[Recording]:
     return list(dict.fromkeys(each.recording for each in backends if isinstance(each, Replay)))
 
 
-def case_executor(executor: Executor, case: str, sink: Sink | None) -> Executor:
-    """The executor for one case: it knows the case if it replays, and records into `sink` otherwise."""
-    if isinstance(executor.backend, Replay):
-        return replace(executor, backend=executor.backend.for_case(case))
+def case_runner(runner: Runner, case: str, sink: Sink | None) -> Runner:
+    """The runner for one case: it knows the case if it replays, and records into `sink` otherwise."""
+    if isinstance(runner.backend, Replay):
+        return replace(runner, backend=runner.backend.for_case(case))
     if sink is None:
-        return executor
-    return Recorder(**executor.settings(), sink=sink, case=case, recorded=executor.backend)
+        return runner
+    return replace(runner, recorder=CaseRecorder(sink, case, runner.backend))

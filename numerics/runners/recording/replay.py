@@ -12,19 +12,19 @@ from numerics._support.errors import NumericsError, unknown
 from numerics.model.program.digests import tensors_digest
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.policy.catalog.backends import PREFIXED
 from numerics.runners.backends.base import Backend, Job
-from numerics.runners.recording.entries import Identity, Run, Stored
+from numerics.runners.recording.entries import Identity, RecordedRun, Stored
 from numerics.runners.recording.identity import changes, flags_of, identify, same_torch
 from numerics.runners.recording.reader import PREFIX, Recording, open_recording, split_spec
 from numerics.runners.recording.tensors import Unpacker
-from numerics.runners.sessions.session import SelfServing, Session
+from numerics.runners.sessions.session import ReplayBackend, Session
 
 _CHANGED = {"graph": "the model's graph", "weights": "the model's weights", "inputs": "the inputs"}
 
 
-class Replay(SelfServing):
+class Replay(ReplayBackend):
     """Its `name` is the recorded backend's, so that a policy treats the two alike."""
 
     def __init__(self, recording: Recording, name: str, label: str) -> None:
@@ -34,7 +34,7 @@ class Replay(SelfServing):
         self.facts = replace(self.facts, basis="simulated") if first.simulated else self.facts
         self._case: str | None = None
         self._way = ""
-        self._served: Run | None = None
+        self._served: RecordedRun | None = None
         """The last whole program that was found."""
 
     @classmethod
@@ -69,9 +69,9 @@ class Replay(SelfServing):
         return found
 
     def session(self, job: Job) -> Session:
-        return _Recalling(self, job)
+        return _ReplaySession(self, job)
 
-    def recall(self, job: Job, samples: Sequence[Sample], call: int) -> list[Ran] | Stopped:
+    def recall(self, job: Job, samples: Sequence[Sample], call: int) -> list[Run] | Stopped:
         now, flags = identify(job.program, samples), flags_of(job.options)
         alike = (run for run in self._runs if run.identity.inputs == now.inputs and run.way == self._way)
         found = [run for run in alike if run.call == call and not changes(run, now, flags)]
@@ -88,11 +88,11 @@ class Replay(SelfServing):
         )
         details = {**run.details, "recorded": _origin(run)}
         changed, unmodelled = (tuple(run.details.get(key, ())) for key in ("changed_inputs", "unmodelled"))
-        ran = Ran((), run.ran_dtype, details, {}, changed, unmodelled, is_deployed=run.deployed)
+        ran = Run((), run.ran_dtype, details, {}, changed, unmodelled, is_deployed=run.deployed)
         side_effects = tuple(run.details.get("side_effects", ()))
         return [replace(ran, outputs=row, side_effects=side_effects) for row in rows]
 
-    def _is_this_case(self, run: Run) -> bool:
+    def _is_this_case(self, run: RecordedRun) -> bool:
         return self._case is not None and _without_folders(run.case) == _without_folders(self._case)
 
     def _why_not(self, dtype: str, calls: int, now: Identity, flags: dict[str, Any]) -> str:
@@ -120,21 +120,21 @@ class Replay(SelfServing):
 
 
 @dataclass
-class _Recalling(Session):
+class _ReplaySession(Session):
     replay: Replay
     job: Job
     calls: int = 0
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
         runs = self.run_all([sample])
         return runs if isinstance(runs, Stopped) else runs[0]
 
-    def run_all(self, samples: Sequence[Sample]) -> list[Ran] | Stopped:
+    def run_all(self, samples: Sequence[Sample]) -> list[Run] | Stopped:
         self.calls += 1
         return self.replay.recall(self.job, samples, self.calls - 1)
 
 
-def _resembles(run: Run, now: Identity, flags: dict[str, Any]) -> bool:
+def _resembles(run: RecordedRun, now: Identity, flags: dict[str, Any]) -> bool:
     same = {"graph", "weights", "inputs"} - set(changes(run, now, flags))
     return bool(same - {"weights"}) or (bool(same) and now.weights != tensors_digest(()))
 
@@ -143,7 +143,7 @@ def _without_folders(case: str) -> str:
     return re.sub(r"^[^:]*[/\\]", "", case)
 
 
-def _staleness(run: Run, changed: list[str], flags: dict[str, Any]) -> str:
+def _staleness(run: RecordedRun, changed: list[str], flags: dict[str, Any]) -> str:
     if changed == ["flags"]:
         differing = ", ".join(f"{key} = {each}" for key, each in run.flags.items() if flags.get(key) != each)
         return f"it ran with {differing}, and this policy asks otherwise. Record it under this policy"
@@ -156,7 +156,7 @@ def _staleness(run: Run, changed: list[str], flags: dict[str, Any]) -> str:
     return text
 
 
-def _origin(run: Run) -> dict[str, Any]:
+def _origin(run: RecordedRun) -> dict[str, Any]:
     parts = [f"{run.backend} on {run.device}", run.driver and f"driver {run.driver}"]
     parts += [f"{name} {each}" for name, each in run.versions.items() if name not in ("numpy", "python")]
     kept = run.model_dump(include={"backend", "device", "driver", "processor", "versions", "flags"})

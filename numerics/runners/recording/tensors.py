@@ -13,6 +13,8 @@ from numerics.runners.recording.entries import Stored
 
 
 class Packer:
+    """Collects the tensors of one entry."""
+
     def __init__(self) -> None:
         self._arrays: dict[str, np.ndarray] = {}
 
@@ -29,6 +31,8 @@ class Packer:
 
 
 class Unpacker:
+    """Gives back the tensors of one entry."""
+
     def __init__(self, data: bytes | None) -> None:
         self._arrays = np.load(io.BytesIO(data), allow_pickle=False) if data else {}
 

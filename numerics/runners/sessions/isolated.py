@@ -16,16 +16,16 @@ from numerics._support.workers import WorkerLostError
 from numerics.model.capture.eager import EagerRun, run_eagerly
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import contained, default_dtype
-from numerics.model.runs import Ran, Stopped
-from numerics.runners.backends.base import Job, Shipping
-from numerics.runners.backends.build_request import Shipment
-from numerics.runners.sessions.callables import ShippedSession
+from numerics.model.runs import Run, Stopped
+from numerics.runners.backends.base import CallableBackend, Job
+from numerics.runners.backends.build_request import BuildRequest
+from numerics.runners.sessions.callables import CallableSession
 from numerics.runners.sessions.picklers import ModelPickler, ProgramPickler
 from numerics.runners.sessions.session import Session
 from numerics.runners.sessions.stages import same_outputs
 
 _sessions: dict[int, Session] = {}
-_shipment: Shipment | None = None
+_request: BuildRequest | None = None
 """In a worker, those that it holds."""
 
 
@@ -75,6 +75,8 @@ class Remote(contextlib.ExitStack):
 
 
 class WorkerSession(Session):
+    """A session whose calls are made in a worker."""
+
     def __init__(self, remote: Remote, opening: Callable[[], Session], compiles: bool) -> None:
         """`opening` makes the session itself, in the worker."""
         self._remote, self._compiles = remote, compiles
@@ -89,7 +91,7 @@ class WorkerSession(Session):
         guest._is_guest = True
         return guest
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
         if self._lost and self._died_on is not None:
             earlier = "call" if sample.shapes == self._died_on else "shape"
             return replace(self._lost, reason=f"after an earlier {earlier}, {self._lost.reason}")
@@ -98,7 +100,7 @@ class WorkerSession(Session):
         if self._remote.worker.is_closed:
             return Stopped("run", "the process was lost in a call of another graph")
         opening, self._opening = self._opening, None
-        outcome: Ran | Stopped = self._remote.call(_run, id(self), opening, sample, timed)
+        outcome: Run | Stopped = self._remote.call(_run, id(self), opening, sample, timed)
         if isinstance(outcome, Stopped) and outcome.stage != "run":
             self._lost = outcome
         elif isinstance(outcome, Stopped) and not self._remote.worker.is_usable():
@@ -117,25 +119,25 @@ def _with_threads(threads: int, function: Callable[..., Any], *args: Any) -> Any
     return function(*args)
 
 
-def _run(key: int, opening: Callable[[], Session] | None, sample: Sample, timed: bool) -> Ran | Stopped:
+def _run(key: int, opening: Callable[[], Session] | None, sample: Sample, timed: bool) -> Run | Stopped:
     if opening:
         _sessions[key] = opening()
     return _sessions[key].run(sample, timed)
 
 
 def _close(key: int) -> None:
-    global _shipment
-    _shipment = None
+    global _request
+    _request = None
     _sessions.pop(key, None)
 
 
-def arrives(shipment: Shipment, eager: EagerRun | None, remote: Remote) -> bool:
+def arrives(request: BuildRequest, eager: EagerRun | None, remote: Remote) -> bool:
     """Send the shipment ahead. Says whether it got there, and gives the outputs of `eager` there too.
 
     A model does not if it holds a handle, or depends on state that was set up in this process.
     """
     try:
-        theirs = remote.call(_receive, shipment, eager is not None)
+        theirs = remote.call(_receive, request, eager is not None)
     except Exception as error:
         LOG.debug("the model cannot be sent to a worker: %s", summarize(error))
         return False
@@ -143,14 +145,14 @@ def arrives(shipment: Shipment, eager: EagerRun | None, remote: Remote) -> bool:
     return isinstance(theirs, dict) and same_outputs(list(theirs.values()), list(ours.values()))
 
 
-def _receive(shipment: Shipment, run: bool) -> dict[str, Tensor]:
-    global _shipment
-    _shipment = shipment
-    with contained(shipment.seed), default_dtype(shipment.default_dtype):
-        return run_eagerly(shipment.call, shipment.seed).outputs if run else {}
+def _receive(request: BuildRequest, run: bool) -> dict[str, Tensor]:
+    global _request
+    _request = request
+    with contained(request.seed), default_dtype(request.default_dtype):
+        return run_eagerly(request.target, request.seed).outputs if run else {}
 
 
-def open_received(backend: Shipping) -> Session:
-    assert _shipment is not None
+def open_received(backend: CallableBackend) -> Session:
+    assert _request is not None
     # A function may have come by its name, and then its weights are those of a module imported here.
-    return ShippedSession(backend, _shipment, owns=isinstance(_shipment.call.model, torch.nn.Module))
+    return CallableSession(backend, _request, owns=isinstance(_request.target.model, torch.nn.Module))

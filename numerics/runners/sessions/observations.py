@@ -10,7 +10,7 @@ from numerics.model.program.observations import Observation
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Stopped
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.inner_steps import fill_inner_steps, has_name, is_inner, with_inner_inputs
 from numerics.runners.sessions.pieces import run_piece
 
@@ -29,7 +29,7 @@ class ObservationError(Exception):
 def observe(
     program: Program,
     sample: Sample,
-    executor: Executor,
+    runner: Runner,
     budget: int = DEFAULT_BUDGET,
     only: Collection[fx.Node] | None = None,
     finished: Callable[[tuple[Any, ...]], None] = lambda outputs: None,
@@ -41,18 +41,18 @@ def observe(
     values: dict[fx.Node, Any] = program.leaves(sample)
     wanted = {node for node in program.nodes if is_op(node) and (only is None or node in only)}
     shown = {each for node in wanted for each in (node, *node.all_input_nodes, *parts_of(node))}
-    by_name = program.file is not None and executor.backend.facts.reads_onnx
+    by_name = runner.runs_the_file(program)
     shown = with_inner_inputs(shown) if by_name else shown
     done: set[fx.Node] = set()
     # A backend with no compile to pay for gains nothing from a large window.
     for window in _windows(
-        program, shown, budget if executor.backend.facts.fuses else min(budget, _SMALL_WINDOW)
+        program, shown, budget if runner.backend.facts.fuses else min(budget, _SMALL_WINDOW)
     ):
         inside = set(window)
         leaving = {node for node in window if any(user not in inside for user in node.users)}
         exposed = [node for node in window if node in shown or node in leaving]
         asked = list(filter(has_name, exposed)) if by_name else exposed
-        if isinstance(outcome := run_piece(program, window, asked, values, executor.run), Stopped):
+        if isinstance(outcome := run_piece(program, window, asked, values, runner.run), Stopped):
             raise ObservationError(outcome)
         slack = fill_inner_steps(exposed, values) if by_name else {}
         for node in filter(wanted.__contains__, window):

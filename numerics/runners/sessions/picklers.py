@@ -83,6 +83,8 @@ class _Mapping:
 
 
 class ProgramPickler(_Mapping, pickle.Pickler):
+    """Pickles programs, with their large weights in files."""
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Program):
             return self.mapped(value) or NotImplemented

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from numerics._support.errors import OpError
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, is_op, is_tensor, op_of, source_of
 from numerics.model.program.program import Program, is_number
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.runners.sessions.session import Session
 
 
@@ -21,8 +22,8 @@ def run_piece(
     nodes: list[fx.Node],
     wanted: list[fx.Node],
     values: dict[fx.Node, Any],
-    run: Callable[[Program, Sample], Ran | Stopped],
-) -> Ran | Stopped | None:
+    run: Callable[[Program, Sample], Run | Stopped],
+) -> Run | Stopped | None:
     """Add the values of `wanted` to `values`. None if no tensor is wanted."""
     numbers = [node for node in nodes if is_number(node) and node.users]
     inside = set(nodes)
@@ -50,14 +51,14 @@ class PiecewiseSession(Session):
     program: Program
     open: Callable[[Program, Sample], Session]
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
-        def on_backend(piece: Program, inputs: Sample) -> Ran | Stopped:
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
+        def on_backend(piece: Program, inputs: Sample) -> Run | Stopped:
             with self.open(piece, inputs) as session:
                 return session.run(inputs, timed)
 
         program = self.program
         values, left = program.leaves(sample), Counter[str]()
-        compiled: list[Ran] = []
+        compiled: list[Run] = []
         refusal = None
         for in_eager, nodes in _groups(program):
             inside = set(nodes)
@@ -74,8 +75,8 @@ class PiecewiseSession(Session):
                 compiled.append(outcome)
         if refusal and not compiled:
             return refusal
-        last = compiled[-1] if compiled else Ran(())
-        return Ran(
+        last = compiled[-1] if compiled else Run(())
+        return Run(
             tuple(values[node] for node in program.outputs),
             last.ran_dtype,
             {**last.details, **_totals([each.details for each in compiled], left)},
@@ -96,10 +97,10 @@ def _groups(program: Program) -> Iterator[tuple[bool, list[fx.Node]]]:
         yield in_eager, list(group)
 
 
-def _eagerly(piece: Program, inputs: Sample) -> Ran | Stopped:
+def _eagerly(piece: Program, inputs: Sample) -> Run | Stopped:
     try:
-        return Ran(tuple(Interpreter().run(piece, inputs.tensors)))
-    except (RuntimeError, IndexError) as error:
+        return Run(tuple(Interpreter().run(piece, inputs.tensors)))
+    except OpError as error:
         return Stopped("run", f"in eager PyTorch: {error}")
 
 

@@ -5,8 +5,8 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -30,15 +30,16 @@ class CallAudit:
         self._auditors: dict[Any, Callable[..., Audit] | None] = {}
 
     @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
+    def call(self, is_compiled: bool) -> Iterator[None]:
+        """Sessions are not looked for in compiled code, since a profile function slows Dynamo down."""
         self._modules, self._runs = [], []
         with contextlib.ExitStack() as stack, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*global hooks")
             # torch never quite removes a global hook that takes keywords, and torch.compile then warns of it.
             stack.enter_context(register_module_forward_hook(self._note_module))
-            if runtime := sys.modules.get("onnxruntime"):
-                kind = runtime.InferenceSession
-                stack.enter_context(mock.patch.object(kind, "run", self._noting(kind.run)))
+            if (runtime := sys.modules.get("onnxruntime")) and not is_compiled:
+                stack.callback(sys.setprofile, sys.getprofile())
+                sys.setprofile(functools.partial(self._note_return, runtime.InferenceSession.run.__code__))
             yield
 
     def _note_module(self, module: nn.Module, args: Any, result: Any) -> None:
@@ -49,16 +50,11 @@ class CallAudit:
         elif self._modules:  # The outermost module ends last.
             self._paths.update((each, path) for path, each in module.named_modules() if is_ao_module(each))
 
-    def _noting(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(session: Any, output_names: Any, input_feed: Any, *rest: Any, **options: Any) -> Any:
-            results = run(session, output_names, input_feed, *rest, **options)
-            names = output_names or [each.name for each in session.get_outputs()]
-            self._runs.append(
-                (session, _tensors(input_feed), _tensors(dict(zip(names, results, strict=True))))
-            )
-            return results
-
-        return noted
+    def _note_return(self, run: CodeType, frame: FrameType, event: str, results: Any) -> None:
+        if event == "return" and frame.f_code is run and results is not None:
+            session, names, feeds = (frame.f_locals[name] for name in run.co_varnames[:3])
+            names = names or [output.name for output in session.get_outputs()]
+            self._runs.append((session, _tensors(feeds), _tensors(dict(zip(names, results, strict=True)))))
 
     def audit(self) -> Audit:
         """Of the last call."""
@@ -75,10 +71,12 @@ class CallAudit:
                     Audit(note=f"its session was not held against its graph: {summarize(error, 160)}")
                 )
         used = max([*kernels.used, *(each.used for each in graphs)], default=0.0)
-        departures = worst_first([*kernels.departures, *(one for each in graphs for one in each.departures)])
+        kernel_faults = worst_first(
+            [*kernels.kernel_faults, *(one for each in graphs for one in each.kernel_faults)]
+        )
         note = next((each.note for each in graphs if each.note), None)
         is_checked = bool(kernels.used) or any(each.is_checked for each in graphs)
-        return Audit(used=used, departures=departures, is_checked=is_checked, note=note)
+        return Audit(used=used, kernel_faults=kernel_faults, is_checked=is_checked, note=note)
 
     def _auditor(self, session: Any) -> Callable[..., Audit] | None:
         from numerics.onnx.quantised.audit import Auditor

@@ -21,9 +21,10 @@ from numerics._support.worker_process import report
 from numerics.model.capture.effects import owned_copy
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import default_dtype, seeded
-from numerics.model.runs import Ran, Stopped
-from numerics.runners.backends.base import Backend, BackendError, Compiled, Job, NotCompiledError, Options
+from numerics.model.runs import Run, Stopped
+from numerics.runners.backends.base import Backend, BackendError, Compiled, Job, NotCompiledError
 from numerics.runners.backends.cuda_flags import flags_for, gpu_details
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.sessions.cache import compile_or_load
 from numerics.runners.sessions.session import Session
 
@@ -34,8 +35,10 @@ _STEADY_CALLS, _STEADY_SECONDS = 9, 1.0
 
 
 class Stages:
+    """Runs a backend's work, and turns whatever it raises into a `Stopped`."""
+
     def __init__(
-        self, seed: int, dtype: torch.dtype, progress: Progress, flags: Options | None = None
+        self, seed: int, dtype: torch.dtype, progress: Progress, flags: RuntimeFlags | None = None
     ) -> None:
         """`flags` are for work on CUDA, and hold only while it lasts."""
         self._flags = flags
@@ -96,7 +99,7 @@ class LocalSession(Session):
         self._built: Compiled | Stopped | None = None
         self._waited = 0.0
 
-    def run(self, sample: Sample, timed: bool = False) -> Ran | Stopped:
+    def run(self, sample: Sample, timed: bool = False) -> Run | Stopped:
         graphs, is_first, compiles = Activity.now().graphs, self._built is None, self._backend.facts.compiles
         self._waited = 0.0
         self._built = compiled = self._built or self._stages.attempt(self._build)
@@ -118,7 +121,7 @@ class LocalSession(Session):
         self._waited = time.perf_counter() - start
         return compiled
 
-    def _call(self, compiled: Compiled, sample: Sample, timed: bool) -> Ran:
+    def _call(self, compiled: Compiled, sample: Sample, timed: bool) -> Run:
         self._stages.enter("run")
         outputs, inputs, spent = self._timed_call(compiled, sample)
         outputs, seconds = _owned(outputs), {"compile": self._waited, "run": spent}
@@ -134,7 +137,7 @@ class LocalSession(Session):
             seconds |= {"first_call": self._waited + spent, "steady": statistics.median(later)}
         details, unmodelled = dict(compiled.details), tuple(compiled.unmodelled())
         details |= gpu_details() if self._backend.is_on_cuda else {}
-        return Ran(
+        return Run(
             outputs, compiled.ran_dtype, details, seconds, tuple(changed), unmodelled, repeated=repeated
         )
 

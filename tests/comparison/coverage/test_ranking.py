@@ -7,7 +7,7 @@ from numerics import NumericsError
 from numerics.comparison.coverage.ranking import run_coverage
 from numerics.comparison.request import Request
 from numerics.model.program.nodes import op_of
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.catalog.backends import Facts
 from numerics.runners.backends.base import Backend, BackendError, Compiled
 from numerics.runners.backends.tensorrt import TensorRT
@@ -31,7 +31,7 @@ def _no_gpu_unless_marked(request, monkeypatch):
 
 
 def coverage(model, *args, backend="torch-tensorrt", **options):
-    return run_coverage(Call.checked(model, args), Request.of(backend, **options), "case")
+    return run_coverage(Target.checked(model, args), Request.of(backend, **options), "case")
 
 
 def refusing(test):

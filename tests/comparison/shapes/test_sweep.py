@@ -58,9 +58,9 @@ def test_values_are_literals_or_words():
 
 def test_one_set_of_weights_serves_every_shape():
     small, large = load_variants(f"{MODELS}:linear", [{"n": 1}, {"n": 5}], 0)
-    assert torch.equal(small.call.model[0].weight, large.call.model[0].weight)
+    assert torch.equal(small.target.model[0].weight, large.target.model[0].weight)
     small, large = load_variants(f"{MODELS}:closure", [{"n": 2}, {"n": 5}], 0)
-    assert torch.equal(small.call.model(torch.ones(2, 8)), large.call.model(torch.ones(5, 8))[:2])
+    assert torch.equal(small.target.model(torch.ones(2, 8)), large.target.model(torch.ones(5, 8))[:2])
 
 
 @pytest.mark.parametrize("more", [(), ("--dynamic",)])

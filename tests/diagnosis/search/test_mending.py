@@ -11,7 +11,7 @@ from numerics.comparison.request import Request
 from numerics.diagnosis.diagnose import run_diagnosis
 from numerics.diagnosis.search.limits import Limits
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.onnx.convert import Converter
 from tests.diagnosis.search.test_search import Stack
 from tests.onnx_files import exported
@@ -64,8 +64,8 @@ def test_a_held_out_sample_is_scored_before_it_is_learnt_from(target):
 
 def test_a_targets_built_in_inputs_join_the_search():
     others = tuple(Sample(pair(*each)) for each in ((1, 300), (1, 1), (3, 3), (300, 300)))
-    call = replace(Call.checked(Two().eval(), pair(300, 1)), others=others)
-    fix = run_diagnosis(call, Request.of("cpu", "float16"), "two", Limits()).fix
+    target = replace(Target.checked(Two().eval(), pair(300, 1)), others=others)
+    fix = run_diagnosis(target, Request.of("cpu", dtype="float16"), "two", Limits()).fix
     assert {each.module for each in fix.ops} == {"left", "right"}
     assert (fix.samples, fix.held_out.samples, fix.held_out.passed) == (5, 2, 2)
 

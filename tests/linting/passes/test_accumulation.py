@@ -2,7 +2,7 @@ import torch
 from torch.export import Dim
 
 import numerics
-from numerics.linting.passes import set_accumulation
+from numerics.linting.passes.accumulation import set_accumulation
 from tests.linting.passes.programs import dtypes, exported, nodes
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from numerics.linting.passes import integer_arange
+from numerics.linting.passes.arange import integer_arange
 from tests.linting.passes.programs import exported, nodes, reloaded
 
 

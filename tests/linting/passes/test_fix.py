@@ -9,7 +9,7 @@ import numerics
 from numerics.linting.passes import fix as fixing
 from numerics.linting.passes.nodes import aten
 from numerics.linting.passes.rewrites import Rewrite
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.reporting.fixes import fix_lines
 from numerics.reporting.text import as_plain
 from tests.linting.passes.programs import size
@@ -48,7 +48,7 @@ def test_fix_keeps_the_calling_convention_and_dynamic_shapes(cli, tmp_path):
 
 
 def fix(function, args, path):
-    return fixing.fix_program(Call.checked(function, args), None, numerics.load_policy("default"), 0, path)
+    return fixing.fix_program(Target.checked(function, args), None, numerics.load_policy("default"), 0, path)
 
 
 def test_fix_rejects_a_detour_that_is_needed(tmp_path):

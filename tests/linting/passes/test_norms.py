@@ -4,7 +4,7 @@ from torch import nn
 from torch.export import Dim
 
 import numerics
-from numerics.linting.passes import decompose_norms
+from numerics.linting.passes.norms import decompose_norms
 from tests.linting.passes.programs import dtypes
 
 

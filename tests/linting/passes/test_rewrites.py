@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import numerics
-from numerics.linting.passes import resolve_zero_dim, set_accumulation
+from numerics.linting.passes.accumulation import set_accumulation
+from numerics.linting.passes.zero_dim import resolve_zero_dim
 from tests.linting.passes.programs import exported, size
 
 

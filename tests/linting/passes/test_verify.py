@@ -10,7 +10,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 import numerics
 from numerics import verify_pass
-from numerics.linting.passes import set_accumulation
+from numerics.linting.passes.accumulation import set_accumulation
 
 aten = torch.ops.aten
 

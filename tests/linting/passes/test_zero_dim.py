@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.export import Dim
 
-from numerics.linting.passes import resolve_zero_dim
 from numerics.linting.passes.nodes import aten
+from numerics.linting.passes.zero_dim import resolve_zero_dim
 from tests.linting.passes.programs import Of, exported, nodes, reloaded, size
 
 

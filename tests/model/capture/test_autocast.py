@@ -10,7 +10,7 @@ from numerics._support.formats.precision import Precision
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, op_of
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 SIM = "sim:pytorch-cuda"
 
@@ -75,7 +75,7 @@ def test_the_callers_autocast_counts():
 
 def test_the_program_is_what_autocast_computes_and_cuda_has_its_own_lists():
     model, x = Mixed(), torch.randn(4, 8)
-    source = open_source(Call.checked(model, x), Precision(autocast="bfloat16"), 0)
+    source = open_source(Target.checked(model, x), Precision(autocast="bfloat16"), 0)
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         expected = model(x)
     assert all(map(torch.equal, Interpreter().run(source.narrowed, [x]), expected))
@@ -121,7 +121,7 @@ def test_a_traced_model_gets_autocast_inside_composite_ops():
     def model(x):
         return torch.einsum("ij,kj->ik", x, x) if x.sum() > 0 else x
 
-    source = open_source(Call.checked(model, torch.rand(4, 8)), Precision(autocast="bfloat16"), 0)
+    source = open_source(Target.checked(model, torch.rand(4, 8)), Precision(autocast="bfloat16"), 0)
     assert source.rejection
     assert dtypes(source.narrowed) == [torch.bfloat16]
 
@@ -149,8 +149,8 @@ def test_a_fix_keeps_a_result_wide_that_autocast_would_overflow(tmp_path):
 def test_a_kept_module_is_left_out_of_the_autocast(tmp_path):
     rule = '[[rule]]\nrole = "apply"\nmodule = "0"\ncompute = "float32"\n'
     (tmp_path / "keep.toml").write_text(f"schema = 1\n{rule}")
-    call = Call.checked(nn.Sequential(centred(), nn.Linear(16, 4)).eval(), torch.randn(8, 64))
-    source = open_source(call, Precision(autocast="bfloat16"), 0)
+    target = Target.checked(nn.Sequential(centred(), nn.Linear(16, 4)).eval(), torch.randn(8, 64))
+    source = open_source(target, Precision(autocast="bfloat16"), 0)
     program = source.rewritten(numerics.load_policy(tmp_path / "keep.toml"), "cpu").program
     products = [info(node).dtypes[0] for node in program.nodes if op_of(node) == "aten.linear.default"]
     assert products == [torch.float32, torch.bfloat16]

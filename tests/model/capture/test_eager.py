@@ -9,7 +9,7 @@ from torch import nn
 from numerics import compare
 from numerics._support.formats.precision import Precision
 from numerics.model.source import open_source
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
 def addresses(tensors):
@@ -18,7 +18,7 @@ def addresses(tensors):
 
 def test_weights_are_copied_only_when_they_are_cast():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
-    source = open_source(Call.checked(model, torch.randn(3, 4)), Precision("float16"), 0)
+    source = open_source(Target.checked(model, torch.randn(3, 4)), Precision("float16"), 0)
     theirs = addresses(model.state_dict().values())
     assert source.eager.only_reads
     assert addresses(source.original.weights.tensors()) <= theirs

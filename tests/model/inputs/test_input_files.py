@@ -5,23 +5,23 @@ import torch
 
 from numerics._support.errors import TargetError
 from numerics.model.inputs.input_files import with_inputs
-from numerics.model.target import Call
+from numerics.model.target import Target
 
 
 def model(x, ids, mask, scale=1.0, bias=None):
     return x
 
 
-CALL = Call.checked(
+CALL = Target.checked(
     model, (torch.zeros(2), torch.zeros(2).long()), {"mask": torch.ones(2).bool(), "scale": 1.0}
 )
 
 
 @pytest.fixture
 def read(tmp_path):
-    def save_and_read(call=CALL, **arrays):
+    def save_and_read(target=CALL, **arrays):
         np.savez(tmp_path / "x.npz", **arrays)
-        return with_inputs(call, tmp_path / "x.npz").sample
+        return with_inputs(target, tmp_path / "x.npz").sample
 
     return save_and_read
 
@@ -70,7 +70,7 @@ def test_a_numbered_array_goes_to_its_own_place(read):
 
 
 def test_tensors_inside_an_argument(read, tmp_path):
-    call = Call.checked(lambda pair: pair[0], ([torch.zeros(1), torch.zeros(1)],))
-    assert read(call, **{"pair[1]": [5.0]}).args[0][1].tolist() == [5]
+    target = Target.checked(lambda pair: pair[0], ([torch.zeros(1), torch.zeros(1)],))
+    assert read(target, **{"pair[1]": [5.0]}).args[0][1].tolist() == [5]
     torch.save({"pair": [torch.ones(1).double()] * 2}, tmp_path / "x.PTH")
-    torch.testing.assert_close(with_inputs(call, tmp_path / "x.PTH").sample.args, ([torch.ones(1)] * 2,))
+    torch.testing.assert_close(with_inputs(target, tmp_path / "x.PTH").sample.args, ([torch.ones(1)] * 2,))

@@ -6,9 +6,9 @@ from numerics._support.errors import TargetError
 from numerics.comparison.targets import load_target
 from numerics.model.inputs.input_files import with_inputs
 from numerics.model.inputs.sample_files import read_samples
-from numerics.model.target import Call
+from numerics.model.target import Target
 
-CALL = Call.checked(lambda x, mask=None, scale=1: x, (torch.zeros(1), torch.ones(1).bool()), {"scale": 2})
+CALL = Target.checked(lambda x, mask=None, scale=1: x, (torch.zeros(1), torch.ones(1).bool()), {"scale": 2})
 FUNCTIONS = """
 import itertools, numpy as np, torch
 def forms():

@@ -56,10 +56,9 @@ def test_a_scale_that_clips_is_named_with_its_line(dtype):
     assert any("--dtype int8" in each for each in found.notes) == (dtype is None)
 
 
-def test_a_scale_that_fits_passes_and_says_what_was_not_checked():
+def test_a_scale_that_fits_passes():
     (result,) = compare(mlp(), rows()[0], build=_scaled(0.03), dtype="int8").results
-    assert (result.verdict, result.dtype, result.outputs[0].conformant) == ("pass", "int8", None)
-    assert "only the gate was checked" in result.notes[0]
+    assert (result.verdict, result.dtype, result.outputs[0].conformant) == ("pass", "int8", True)
 
 
 @pytest.mark.parametrize("quantiser", [_dynamic, _static, _written_out])

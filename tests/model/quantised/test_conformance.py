@@ -61,18 +61,18 @@ def audited(tmp_path):
 
 def test_a_value_on_a_boundary_may_go_either_way(audited):
     found, is_same = audited("qdq", OtherTies)
-    assert (is_same, found.is_checked, found.departures) == (False, True, ())
+    assert (is_same, found.is_checked, found.kernel_faults) == (False, True, ())
 
 
 def test_a_quantiser_that_truncates_is_wrong_by_less_than_a_step(audited):
-    (departure,) = audited("qdq", Truncating)[0].departures
+    (departure,) = audited("qdq", Truncating)[0].kernel_faults
     assert (departure.cause, departure.op.op, departure.remedy) == (WRONG_KERNEL, "onnx.Tanh", None)
 
 
 def test_saturation_is_named_with_the_remedy_that_was_seen_to_work(audited, monkeypatch):
     monkeypatch.setattr(audit, "clamps_pairs", lambda: True)
-    found = audited("dynamic", Saturating)[0].departures
+    found = audited("dynamic", Saturating)[0].kernel_faults
     assert {(each.cause, each.op.op, each.remedy) for each in found} == {
         (SATURATION, "onnx.MatMulInteger", ORT_REMEDY)
     }
-    assert audited("reduced", Saturating)[0].departures == ()
+    assert audited("reduced", Saturating)[0].kernel_faults == ()

@@ -1,6 +1,5 @@
 """ONNX's own node tests, and how a run of one is scored."""
 
-import importlib
 import warnings
 
 import numpy as np
@@ -11,19 +10,18 @@ from onnx.backend.test.case import node as catalogue
 
 from numerics.model.capture.capture import capture
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.onnx.ops.dtypes import tensor_of
-from numerics.onnx.ops.evaluate import Evaluator, UnknownOp
+from numerics.onnx.ops.evaluate import Evaluator
+from numerics.onnx.ops.registry import UnknownOp
 from numerics.reference.truth import Truth
 
 
-def numeric_cases(*modules):
+def numeric_cases():
     """Those on tensors of numbers in the standard domain. To make them all takes a quarter of a minute."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        for name in modules:
-            importlib.import_module(f"{catalogue.__name__}.{name}")
-        cases = catalogue._NodeTestCases if modules else catalogue.collect_testcases(None)
+        cases = catalogue.collect_testcases(None)
     return [each for each in cases if is_numeric(each.model.graph)]
 
 
@@ -43,11 +41,11 @@ def directly(proto, feeds):
 def as_truth(proto, feeds):
     evaluator = Evaluator(ir.from_proto(proto))
     run = evaluator.run
-    call = Call(
+    target = Target(
         lambda *given: tuple(run(dict(zip(feeds, given, strict=True))).values()),
         Sample(tuple(feeds.values())),
     )
-    return [each.value for each in Truth.of(capture(call, traced=True), call.sample).outputs.values()]
+    return [each.value for each in Truth.of(capture(target, traced=True), target.sample).outputs.values()]
 
 
 WAYS = {"direct": directly, "truth": as_truth}

@@ -13,19 +13,19 @@ from numerics.onnx.ops.evaluate import Evaluator, UnknownOp  # noqa: E402
 
 from .node_cases import directly, numeric_cases, outcome  # noqa: E402
 
-FAMILIES = """conv convtranspose convinteger dequantizelinear dynamicquantizelinear gemm gridsample gru if_
-    loop lstm matmulinteger nonmaxsuppression nonzero pad qlinearconv qlinearmatmul quantizelinear resize
-    rotaryembedding scan scatternd slice softmax_cross_entropy_loss stft topk unique"""
 
-
-def test_a_sample_of_onnxs_node_tests_agrees():
-    cases = numeric_cases(*FAMILIES.split())
+def test_all_of_onnxs_node_tests_agree_or_are_refused():
     # torch's float32 log_softmax rounds a small loss to 0, and only the truth keeps it.
-    found = {each.name: outcome(each, "truth" if "small_loss" in each.name else "direct") for each in cases}
-    assert len(found) > 200
-    assert {name: each for name, each in found.items() if each[0] not in ("agrees", "rounding")} == {
-        "test_scan_sum": ("refused", "ai.onnx::Scan cannot be computed with an opset before 9")
+    found = {
+        case.name: outcome(case, "truth" if "small_loss" in case.name else "direct")
+        for case in numeric_cases()
     }
+    assert {name: detail for name, (kind, detail) in found.items() if kind in ("wrong", "crashes")} == {}
+    refused = {detail.split()[0] for kind, detail in found.values() if kind == "refused"}
+    assert refused == REFUSED
+
+
+REFUSED = set()
 
 
 def parsed(text, opset=20):

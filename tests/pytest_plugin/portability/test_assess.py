@@ -105,10 +105,10 @@ def test_verdicts_leave_outcomes_alone(tmp_path):
     }
     assert found.of("mixed") == MIXED
     assert found.of("on_a_gpu") == by_name(
-        portable="flag_in_a_fixture flag_in_the_test left_on_the_cpu brought_back",
-        non_portable="flag_left_alone flag_turned_on made_on_the_device moved_to_the_device "
+        portable="left_on_the_cpu brought_back",
+        non_portable="flag_left_alone made_on_the_device moved_to_the_device "
         "follows_another_tensor module_moved names_no_device",
-        unknown="flag_out_of_reach",
+        unknown="flag_in_a_fixture flag_in_the_test flag_turned_on flag_out_of_reach",
     )
     assert found.of("shared") == by_name(
         non_portable="uses_the_shared_device", unknown="ignores_the_shared_device"
@@ -148,6 +148,10 @@ def test_on():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         test_off()
 """)
+    found = run(tmp_path, [], "--numerics-strict-choices")
+    assert found.of("flags") == by_name(unknown="off on")
+    assert found.outcomes == {("PASSED", "off"), ("PASSED", "on")}
+    (tmp_path / "conftest.py").write_text("import torch\ntorch.backends.cudnn.allow_tf32 = False")
     found = run(tmp_path, [], "--numerics-strict-choices")
     assert found.of("flags") == by_name(portable="off", may_differ="on")
     assert found.outcomes == {("PASSED", "off"), ("FAILED", "on")}

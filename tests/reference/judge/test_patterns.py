@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from numerics.comparison.reference import Subject
+from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
-from numerics.model.runs import Ran
-from numerics.model.target import Call
+from numerics.model.runs import Run
+from numerics.model.target import Target
 from numerics.reference.judge.judge import judge
-from numerics.reporting.resolution import resolution_lines
+from numerics.reporting.calls import resolution_lines
 from numerics.reporting.text import as_plain
 
 
@@ -18,15 +18,15 @@ def expectation():
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))).eval()
     request = Request.of("cpu", dtype="bfloat16")
-    subject = Subject.open(Call.checked(model, torch.randn(2, 48, 64)), request)
-    return subject.prepared_for(request.executors[0])[1]
+    reference = Reference.open(Target.checked(model, torch.randn(2, 48, 64)), request)
+    return reference.prepared_for(request.runners[0]).expectation
 
 
 def with_error(expectation, fault):
     """The result for the baseline plus `fault(truth, noise)`, where `noise` is the baseline's own error."""
     truth, baseline = expectation.truth.outputs["output"].value, expectation.baseline()["output"]
     noise = (baseline - truth).square().mean().sqrt()
-    return judge(expectation, Ran(((baseline + fault(truth, noise)).bfloat16(),)))
+    return judge(expectation, Run(((baseline + fault(truth, noise)).bfloat16(),)))
 
 
 def only(index):

@@ -5,14 +5,14 @@ from torch import nn
 from numerics import load_policy
 from numerics.runners.backends import cuda
 from numerics.runners.backends.cuda_flags import set_flags
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from tests.doubles import job_of
 
 
 @pytest.mark.parametrize(("policy", "allowed"), [("default", False), ("relaxed", True)])
 def test_cuda_flags_follow_the_policy(policy, allowed, torch_flags):
     job = job_of(nn.Linear(2, 2), torch.ones(2))
-    flags = set_flags(Executor(cuda.Cuda(), load_policy(policy), 0, 60).options(job.program))
+    flags = set_flags(Runner(cuda.Cuda(), load_policy(policy), 0, 60).options(job.program))
     assert flags["cuda.matmul.allow_tf32"] is flags["cudnn.allow_tf32"] is allowed
     assert flags["cuda.matmul.allow_bf16_reduced_precision_reduction"] is False
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from numerics._support.errors import NumericsError
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.runners.backends.base import BackendError
 from numerics.runners.backends.tensorrt import TensorRT
 from numerics.runners.candidates.registry import find_candidate
@@ -43,7 +43,7 @@ def test_an_exported_program(tmp_path, model, args, kwargs):
     with pytest.raises(NumericsError, match="cannot hold its value 4294967296"):
         run(**blend_call().sample.kwargs | {"shift": torch.full((3,), 2**32)})
     with pytest.raises(NumericsError, match="cannot be matched"):
-        shipped(tmp_path / "m.pt2", Call.checked(lambda first: first, (torch.ones(2),)))
+        shipped(tmp_path / "m.pt2", Target.checked(lambda first: first, (torch.ones(2),)))
 
 
 def test_an_aotinductor_package(tmp_path):
@@ -89,6 +89,6 @@ def test_a_pretrained_model_keeps_its_float32_modules(tmp_path):
     model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e6  # Beyond float16.
     model.save_pretrained(tmp_path)
     inputs = {"inputs_embeds": torch.randn(1, 3, 8)}
-    ours = shipped(f"hf:{tmp_path}", Call.checked(model, inputs), "float16")(**inputs)[0]
+    ours = shipped(f"hf:{tmp_path}", Target.checked(model, inputs), "float16")(**inputs)[0]
     torch.testing.assert_close(ours, model(**inputs)[0].half(), rtol=0, atol=0.02)
     assert model.half()(inputs_embeds=inputs["inputs_embeds"].half())[0].isnan().any()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from numerics._support.errors import NumericsError
-from numerics.model.runs import Ran
+from numerics.model.runs import Run
 from tests.doubles import ROOT
 
 from .models import outcomes
@@ -36,7 +36,7 @@ print(sys.argv[3])"""
 
 def test_a_crash_never_leaves_every_sample_served():
     served, lost = outcomes(command("copy(0); sys.exit('no licence')"), 2)
-    assert (type(served), lost.reason) == (Ran, "the command exited with status 1 after: no licence")
+    assert (type(served), lost.reason) == (Run, "the command exited with status 1 after: no licence")
     assert outcomes(command("copy(0); os.abort()"))[0].reason == "the command died of SIGABRT"
 
 
@@ -52,8 +52,8 @@ def test_a_hang_is_stopped_with_its_children(tmp_path):
 
 @pytest.mark.parametrize("timings", ["[1]", '{"0": {"steady": NaN}}', '{"0": {"first": 1}}'])
 def test_bad_timings_are_left_out_and_named(timings):
-    (ran,) = outcomes(command("copy(0); open(f'{o}/timings.json', 'w').write(sys.argv[3])", timings))
-    assert (ran.seconds, "timings.json was left out" in ran.details["timings"]) == ({}, True)
+    (run,) = outcomes(command("copy(0); open(f'{o}/timings.json', 'w').write(sys.argv[3])", timings))
+    assert (run.seconds, "timings.json was left out" in run.details["timings"]) == ({}, True)
 
 
 def test_a_program_that_is_not_there_is_bad_input(tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 
 from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Request
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.catalog.backends import BUILT_IN, Facts
 from numerics.runners.backends.function import Function
 from numerics.runners.recording import machine
@@ -26,8 +26,10 @@ SMALL = f"{KEPT / 'model.py'}:small"
 
 
 def record(folder, model, args, backends="cpu", dtype=None, policy=None, per_op=False):
-    request = Request.of(backends, dtype, policy).for_case("case", Folder(folder).save)
-    return run_comparison(Call.checked(model, args), request, "case", per_op).results
+    request = Request.of(backends, dtype=dtype, policy=policy, per_op=per_op).for_case(
+        "case", Folder(folder).save
+    )
+    return run_comparison(Target.checked(model, args), request, "case").results
 
 
 def as_named(name, backend):

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from numerics import load_policy
-from numerics.runners.backends.base import Options
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.registry import find_backend
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from numerics.runners.sessions import cache
 from tests.comparison.shapes.commands import Stored
 from tests.doubles import job_of, run_job
@@ -18,25 +18,23 @@ from tests.doubles import job_of, run_job
 
 @pytest.fixture
 def stored(tmp_path):
-    executor = Executor(
-        Stored(), load_policy("default"), 0, 60, cache=cache.checked_cache(tmp_path / "cache")
-    )
-    return executor, job_of(torch.neg, torch.ones(2))
+    runner = Runner(Stored(), load_policy("default"), 0, 60, cache=cache.checked_cache(tmp_path / "cache"))
+    return runner, job_of(torch.neg, torch.ones(2))
 
 
 def test_the_key_covers_all_that_a_compiled_form_depends_on(monkeypatch):
     layer, other, x = nn.Linear(2, 2), nn.Linear(2, 2), torch.ones(2, 2)
     backend, job = find_backend("inductor"), job_of(layer, x)
 
-    def key(job=job, backend=backend, options=Options()):  # noqa: B008
+    def key(job=job, backend=backend, options=RuntimeFlags()):  # noqa: B008
         return cache.cache_key(backend, replace(job, options=options))
 
-    assert key() == key(job_of(layer, x + 1), options=Options(seed=1))
+    assert key() == key(job_of(layer, x + 1), options=RuntimeFlags(seed=1))
     jobs = [job_of(other, x), job_of(layer, x[:1]), job_of(layer, x.t()), job_of(lambda x: -layer(x), x)]
     keys = [key(), *map(key, jobs), key(job_of(layer, x, dtype="float16"))]
     keys += [
         key(job_of(layer, x, serves=[(x[:1],)])),
-        key(options=Options(tf32=True)),
+        key(options=RuntimeFlags(tf32=True)),
         key(backend=Stored()),
     ]
     for owner, name, value in [
@@ -62,41 +60,41 @@ def test_the_key_covers_all_that_a_compiled_form_depends_on(monkeypatch):
     ids=["empty", "cut", "changed", "renamed"],
 )
 def test_a_damaged_entry_is_rebuilt(stored, damage):
-    executor, job = stored
-    states = [run_job(executor, job).details["cache"]]
-    (entry,) = executor.cache.iterdir()
+    runner, job = stored
+    states = [run_job(runner, job).details["cache"]]
+    (entry,) = runner.cache.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    runs = [run_job(executor, job), run_job(executor, job)]
+    runs = [run_job(runner, job), run_job(runner, job)]
     assert [*states, *(run.details["cache"] for run in runs)] == ["miss", "rebuilt", "hit"]
-    assert ([run.outputs[0].tolist() for run in runs], executor.backend.builds) == ([[-1, -1]] * 2, 2)
+    assert ([run.outputs[0].tolist() for run in runs], runner.backend.builds) == ([[-1, -1]] * 2, 2)
 
 
 def test_an_entry_under_another_s_name_is_rebuilt(stored):
-    executor, job = stored
-    run_job(executor, job)
-    run_job(executor, job_of(torch.exp, *job.example.tensors))
-    first, second = executor.cache.iterdir()
+    runner, job = stored
+    run_job(runner, job)
+    run_job(runner, job_of(torch.exp, *job.example.tensors))
+    first, second = runner.cache.iterdir()
     contents = first.read_bytes(), second.read_bytes()
     first.write_bytes(contents[1])
     second.write_bytes(contents[0])
-    assert run_job(executor, job).details["cache"] == "rebuilt"
+    assert run_job(runner, job).details["cache"] == "rebuilt"
 
 
 def test_writers_that_race_leave_one_whole_entry(stored, monkeypatch):
-    executor, job = stored
+    runner, job = stored
     together, pack = threading.Barrier(4, timeout=60), cache._packed
     monkeypatch.setattr(cache, "_packed", lambda *args: (together.wait(), pack(*args))[1])
-    arguments = executor.backend, replace(job, options=executor.options(job.program)), executor.cache
+    arguments = runner.backend, replace(job, options=runner.options(job.program)), runner.cache
     with ThreadPoolExecutor(4) as threads:
         found = list(threads.map(lambda _: cache.compile_or_load(*arguments).details, range(4)))
     assert found == [{"cache": "miss"}] * 4
-    assert (len(list(executor.cache.iterdir())), run_job(executor, job).details["cache"]) == (1, "hit")
+    assert (len(list(runner.cache.iterdir())), run_job(runner, job).details["cache"]) == (1, "hit")
 
 
 def test_a_cache_that_cannot_be_written_loses_no_result(stored):
-    executor, job = stored
-    executor.cache.rmdir()
-    ran = run_job(executor, job)
+    runner, job = stored
+    runner.cache.rmdir()
+    ran = run_job(runner, job)
     assert (ran.outputs[0].tolist(), "cannot write" in ran.details["cache_error"]) == ([-1, -1], True)
 
 

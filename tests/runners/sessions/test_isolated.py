@@ -11,7 +11,7 @@ import torch
 from numerics import compare, load_policy
 from numerics._support import workers
 from numerics.runners.backends import registry
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from tests import doubles
 from tests.doubles import EXAMPLES, ROOT, job_of, named, run_job
 
@@ -44,15 +44,15 @@ def test_a_broken_compiler_is_inconclusive_and_the_others_still_run(backend, sta
 def test_workers_stay_warm_quiet_and_without_telemetry(monkeypatch, capfd):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT")
-    executor = Executor(registry.find_backend(named(doubles.reports_process)), load_policy("default"), 0, 60)
+    runner = Runner(registry.find_backend(named(doubles.reports_process)), load_policy("default"), 0, 60)
     job = job_of(torch.exp, torch.ones(1))
-    first, second = (run_job(executor, job).outputs[0].tolist() for _ in range(2))
+    first, second = (run_job(runner, job).outputs[0].tolist() for _ in range(2))
     assert first == second
     assert first[0] != os.getpid()
     assert first[1] == 2
     assert "noise" not in "".join(capfd.readouterr())
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
-    assert run_job(executor, job).outputs[0][1] == 1
+    assert run_job(runner, job).outputs[0][1] == 1
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])

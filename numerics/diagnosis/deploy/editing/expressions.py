@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from numerics.diagnosis.search.plans import Mend
+from numerics.diagnosis.search.plans import FixRule
 from numerics.model.casts.patching.choices import described
 from numerics.model.program.locations import calling_frame
 from numerics.model.program.nodes import info
@@ -23,6 +23,8 @@ Span = tuple[int | None, ...]
 
 @dataclass
 class Expression:
+    """One call of torch in the user's source."""
+
     kind: str
     """How it treats dtypes, as `kind_of` says."""
     is_float: bool
@@ -45,8 +47,6 @@ class ExpressionWatcher(TorchFunctionMode):
         self._lines = lines
         self._watched: dict[CodeType, bool] = {}
         self.found: dict[CodeType, dict[Span, Expression]] = {}
-        self.homes: dict[CodeType, Mapping[str, Any]] = {}
-        """The globals of each."""
         self._runs: dict[tuple[Line, str], list[Expression]] = {}
 
     def __torch_function__(
@@ -62,7 +62,6 @@ class ExpressionWatcher(TorchFunctionMode):
                 kind, result.is_floating_point(), ChainMap(dict(frame.f_locals), frame.f_globals)
             )
             expression = self.found.setdefault(code, {}).setdefault(span, new)
-            self.homes[code] = frame.f_globals
             for op in ops:
                 self._runs.setdefault(((code.co_filename, frame.f_lineno), op), []).append(expression)
         return result
@@ -71,7 +70,7 @@ class ExpressionWatcher(TorchFunctionMode):
         """Pair the graph's ops with the calls, in order. False if a kept op has no expression."""
         places: dict[tuple[Line, str], list[bool]] = {}
         for node in ops:
-            places.setdefault(((info(node).file, info(node).line), Mend.of(node, "").op), []).append(
+            places.setdefault(((info(node).file, info(node).line), FixRule.of(node, "").op), []).append(
                 is_kept(node)
             )
         for place, flags in ((place, flags) for place, flags in places.items() if any(flags)):

@@ -14,7 +14,7 @@ from numerics.model.casts.patching.choices import as_policy, as_text
 from numerics.model.casts.patching.forward import Patch, PatchPart, install, is_patched
 from numerics.model.casts.patching.reading import Mentions, read_module
 from numerics.model.program.sample import Sample
-from numerics.model.target import Call
+from numerics.model.target import Target
 from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import lineage
@@ -29,7 +29,7 @@ def patch(model: nn.Module, policy: PolicyLike, *, dtype: object = None, backend
     """
     model = _checked(model)
     loaded = load_policy(policy)
-    narrow = Call(model, Sample(())).dtype() if dtype is None else float_name(dtype)
+    narrow = Target(model, Sample(())).dtype() if dtype is None else float_name(dtype)
     layout = _Layout(model, [rule for rule in loaded.rules if _holds(rule, backend)], narrow)
     whole = Patch(layout.text, getattr(torch, narrow), layout.doubts())
     if eager := [str(rule.origin) for rule in layout.rules if rule.settings.get("eager")]:
@@ -55,7 +55,7 @@ def _checked(model: Any) -> nn.Module:
         raise NumericsError(
             "the model is patched already. Patch the original, with one policy for all the rules."
         )
-    Call.checked(model)
+    Target.checked(model)
     return model
 
 

@@ -46,6 +46,8 @@ _DEEPEST = 6
 
 @dataclass
 class Mentions:
+    """The ops and weights that a module's source names."""
+
     ops: set[str] = field(default_factory=set)
     """Those that the source mentions, on any path."""
     weights: set[str] = field(default_factory=set)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from numerics._support.tensors import identical
 from numerics.model.quantised.eager.kernels import KernelCall, floats_of, kernel_call
 from numerics.model.quantised.eager.modules import name_of_function
-from numerics.model.quantised.records import SATURATION, WRONG_KERNEL, Departure, QuantisedOp
+from numerics.model.quantised.records import SATURATION, WRONG_KERNEL, KernelFault, QuantisedOp
 from numerics.model.quantised.saturation import TIE, can_saturate, clamps_pairs, pair_evidence
 
 _ROUNDING = 2.0**-20
@@ -19,11 +19,13 @@ _ROUNDING = 2.0**-20
 
 
 class KernelAudit(TorchFunctionMode):
+    """Holds each integer kernel's result against its operands."""
+
     def __init__(self) -> None:
         super().__init__()
         self.used: list[float] = []
         """For each kernel's call."""
-        self.departures: list[Departure] = []
+        self.kernel_faults: list[KernelFault] = []
         self._path, self._result = "", None
 
     def again(self, module: nn.Module, path: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -71,4 +73,4 @@ class KernelAudit(TorchFunctionMode):
         if saturates:
             evidence += f": {pair_evidence(whole)}. Quantise with reduce_range=True"
         op = QuantisedOp(f"{self._path}.weight".removeprefix("."), f"aten.{call.name}", self._path)
-        self.departures.append(Departure(op, SATURATION if saturates else WRONG_KERNEL, evidence, used))
+        self.kernel_faults.append(KernelFault(op, SATURATION if saturates else WRONG_KERNEL, evidence, used))

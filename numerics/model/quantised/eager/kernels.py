@@ -15,6 +15,8 @@ _PLAIN = re.compile(r"quantized\.(add|mul|matmul|cat)(_relu)?")
 
 @dataclass(frozen=True, eq=False)
 class KernelCall:
+    """One call of an integer kernel."""
+
     name: str
     inputs: Sequence[Tensor]
     compute: Callable[..., Tensor]

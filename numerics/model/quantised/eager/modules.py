@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from numerics._support.torch_internals import OpOverload
+from numerics._support.torch_internals.function_modes import global_forward_hook
 
 _PACKET = type(torch.ops.aten.add)
 After = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Any]
@@ -26,6 +27,8 @@ def name_of_function(func: Any) -> str:
 
 
 class RunningModules:
+    """Tracks the path of the module that is being called."""
+
     def __init__(self) -> None:
         self._paths: dict[nn.Module, str] = {}
         self._stack: list[nn.Module] = []
@@ -59,7 +62,7 @@ class RunningModules:
                 self._stack.pop()
 
         self._stack.clear()
-        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, with_kwargs=True):
+        with register_module_forward_pre_hook(enter), global_forward_hook(leave):
             yield
 
 

@@ -11,13 +11,15 @@ from numerics._support.tensors import named_leaves
 from numerics.model.program.nodes import op_of
 from numerics.model.program.program import Program
 from numerics.model.quantised.eager.modules import RunningModules, closed_weights
-from numerics.model.quantised.eager.twins import Twins
+from numerics.model.quantised.eager.twins import FloatShadowMode
 from numerics.model.quantised.float_weights import FloatWeights
 from numerics.model.quantised.records import Operand, QuantisedOp
 from numerics.policy.ops import family
 
 
 class CallableTrials:
+    """Makes variants of a quantised callable with chosen ops in float."""
+
     def __init__(self, built: Callable[..., Any], model: Any, program: Program, is_declared: bool) -> None:
         """`model` and `program` are the float model. Unless `is_declared`, only quantisers are looked for."""
         self._built, self._model, self._is_declared = built, model, is_declared
@@ -35,7 +37,7 @@ class CallableTrials:
         """The callable with some ops in float. Of those, the `coarse` ones keep their quantised weights."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            twins = Twins(
+            twins = FloatShadowMode(
                 self._weights, self._modules, in_float, coarse, self._written_out, self._is_declared
             )
 

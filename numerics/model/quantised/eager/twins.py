@@ -39,7 +39,7 @@ _WEIGHTED = re.compile(r"linear|conv\w*|embedding\w*|matmul|mm|addmm|multi_head_
 
 
 @dataclass(frozen=True, eq=False)
-class _Twin:
+class _Unquantised:
     exact: Tensor
     operands: tuple[Operand, ...] = ()
     """What was quantised on the way. With none, an op that is left in float gave it."""
@@ -53,7 +53,7 @@ class _Twin:
     """The module in which that was done."""
 
 
-class Twins(TorchFunctionMode):
+class FloatShadowMode(TorchFunctionMode):
     """One call."""
 
     def __init__(
@@ -123,11 +123,11 @@ class Twins(TorchFunctionMode):
         if name in ("clamp", "clip"):
             self._unclamped[result] = before
         elif name == "round" or (result.is_floating_point() and result.itemsize == 1):
-            self._twins[result] = _Twin(before, is_written_out=True, line=self._line())
+            self._twins[result] = _Unquantised(before, is_written_out=True, line=self._line())
         return result
 
     def _quantised(self, name: str, x: Tensor, result: Tensor, args: Sequence[Any]) -> Tensor:
-        earlier = self._twins.get(x) or _Twin(x)
+        earlier = self._twins.get(x) or _Unquantised(x)
         weight, kind = self._weights.find(x, self._modules.path), name.rpartition(".")[2]
         is_weight = weight is not None or isinstance(x, nn.Parameter)
         label = (weight.name if weight else "its weight") if is_weight else f"its input (from {kind})"
@@ -137,7 +137,7 @@ class Twins(TorchFunctionMode):
         has_values = result.is_quantized or _FAKE.fullmatch(name)  # Else `dequantize` will give them.
         operand = Operand(label, x, floats_of(result) if has_values else None, is_weight, reach)
         operands, maker = (*earlier.operands, operand), earlier.maker or self._makers.get(x)
-        self._twins[result] = _Twin(
+        self._twins[result] = _Unquantised(
             earlier.exact, operands, weight, False, self._line(), maker, self._modules.path
         )
         return result
@@ -174,9 +174,9 @@ class Twins(TorchFunctionMode):
         if weight or is_packed(tensor):
             exact = weight.value.to(values) if weight else values
             operand = Operand(weight.name if weight else "its weight", exact, values, is_weight=True)
-            self._twins[tensor] = _Twin(exact, (operand,), weight)
+            self._twins[tensor] = _Unquantised(exact, (operand,), weight)
 
-    def _carried(self, func: Any, args: Any, kwargs: Any, twins: list[_Twin]) -> Any:
+    def _carried(self, func: Any, args: Any, kwargs: Any, twins: list[_Unquantised]) -> Any:
         """The call on the values, and again on their twins, which skip the rounding and the clamps."""
         name, first = name_of_function(func).rpartition(".")[2], twins[0]
         result = func(*args, **kwargs)
@@ -197,9 +197,9 @@ class Twins(TorchFunctionMode):
         exact = self._twins[tensor].exact if tensor in self._twins else floats_of(tensor)
         return exact.clone() if copy else exact
 
-    def _read(self, tensor: Tensor) -> _Twin:
+    def _read(self, tensor: Tensor) -> _Unquantised:
         """The twin of an op's operand. A quantiser that is written out ends here."""
-        twin: _Twin = self._twins[tensor]
+        twin: _Unquantised = self._twins[tensor]
         if not twin.is_written_out:
             return twin
         weight = self._weights.find(twin.exact, self._modules.path)
@@ -216,7 +216,7 @@ class Twins(TorchFunctionMode):
             operands.append(Operand("its input", given[0], None))
         op = self._noted(name, list(twins.values()), operands)
         self.lost.update(
-            op for each in given if is_packed(each) and not twins.get(id(each), _Twin(each)).weight
+            op for each in given if is_packed(each) and not twins.get(id(each), _Unquantised(each)).weight
         )
         has_weight = any(each.is_weight for each in operands)
         self.sources[op] = {
@@ -248,7 +248,7 @@ class Twins(TorchFunctionMode):
         if rounded is not None and (found := self._weights.find(rounded, self._modules.path)):
             weight = found.value.to(rounded)
             operands.append(Operand(found.name, weight, rounded, is_weight=True))
-            twins.insert(0, _Twin(weight, weight=found))
+            twins.insert(0, _Unquantised(weight, weight=found))
         op = self._noted(call.name, twins, operands)
         self.lost.update([op] * (weight is rounded is not None))
         if is_float := self._in_float(op):
@@ -257,7 +257,7 @@ class Twins(TorchFunctionMode):
             )
             if call.grid:
                 result = torch.quantize_per_tensor(exact, *call.grid, call.inputs[0].dtype)
-                self._twins[result] = _Twin(exact)
+                self._twins[result] = _Unquantised(exact)
         else:
             result = run()
         if call.seven_bits is not None:
@@ -274,7 +274,7 @@ class Twins(TorchFunctionMode):
                 )
         return result
 
-    def _noted(self, name: str, twins: Sequence[_Twin], operands: list[Operand]) -> QuantisedOp:
+    def _noted(self, name: str, twins: Sequence[_Unquantised], operands: list[Operand]) -> QuantisedOp:
         """An op with a weight is one however often it is called, and has the float model's place."""
         path, weight = self._modules.path, next((each.weight for each in twins if each.weight), None)
         file, line = self._line() or next((each.line for each in twins if each.line), (None, None))
@@ -300,7 +300,7 @@ class Twins(TorchFunctionMode):
         if not (first := next((found for found, _ in pairs if found), None)):
             return None
         name = type(module).__name__.lower()
-        op = self._noted(name, [_Twin(first.value, weight=first)], operands)
+        op = self._noted(name, [_Unquantised(first.value, weight=first)], operands)
         self.unknown = {each for each in self.unknown if name.removesuffix("cell")[:9] not in each}
         is_float = self._in_float(op) and op not in self._coarse
         return run(first.name.rpartition(".")[0]) if is_float else None

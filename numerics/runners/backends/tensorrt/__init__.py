@@ -13,9 +13,10 @@ from torch import Tensor
 from numerics._support.worker_process import scratch_folder
 from numerics.model.program.nodes import float_dtypes, info
 from numerics.policy.catalog.backends import BUILT_IN
-from numerics.runners.backends.base import AheadOfTime, BackendError, Compiled, Job, Options
+from numerics.runners.backends.base import AheadOfTime, BackendError, Compiled, Job
 from numerics.runners.backends.host import missing_gpu
 from numerics.runners.backends.onnx_export import input_index
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.survey import Survey
 from numerics.runners.backends.tensorrt import builder
 from numerics.runners.backends.tensorrt.availability import startup_problem
@@ -30,6 +31,8 @@ _INSTEAD = "To simulate it on this machine, use --backend sim:tensorrt"
 
 
 class TensorRT(AheadOfTime):
+    """The `tensorrt` backend."""
+
     name = "tensorrt"
     facts = BUILT_IN[name]
     packages: ClassVar = {"tensorrt": "tensorrt", "onnx": "onnx", "onnxscript": "onnxscript"}
@@ -41,7 +44,7 @@ class TensorRT(AheadOfTime):
         problem = lacking or startup_problem()
         return problem and f"{problem}. {_INSTEAD}"
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         dtypes = ", ".join(f'"{name}": {dtype}' for name, dtype in DTYPES.items())
         return REPRO.format(tf32="set" if options.tf32 else "clear", dtypes=dtypes)
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numerics.runners.backends.base import Job, Options
+from numerics.runners.backends.base import Job
 from numerics.runners.backends.onnx_export import export_onnx, input_index
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.tensorrt.log import Log
 
 _SHOWN = 5
@@ -14,6 +15,8 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class Parsed:
+    """A network that the ONNX parser has filled, with what must outlive it."""
+
     builder: Any
     network: Any
     parser: Any
@@ -55,7 +58,7 @@ def _described(error: Any) -> str:
     return f"{where}{' '.join(error.desc().split())} ({error.code().name})"
 
 
-def wanted_flags(trt: Any, options: Options) -> dict[str, bool]:
+def wanted_flags(trt: Any, options: RuntimeFlags) -> dict[str, bool]:
     """TF32 is on unless it is cleared. Without STRICT_NANS, `0 * x` may be folded and hide a NaN."""
     flags = {"TF32": options.tf32, "STRICT_NANS": True}
     return {name: on for name, on in flags.items() if hasattr(trt.BuilderFlag, name)}

@@ -26,6 +26,8 @@ DTYPES = {
 
 
 class Engine:
+    """A deserialized engine and its execution context."""
+
     def __init__(
         self, trt: Any, log: Log, plan: bytes, outputs: Sequence[str] | None, device: torch.device
     ) -> None:

@@ -13,6 +13,8 @@ _KEPT = 8
 
 
 class Log:
+    """The messages that TensorRT has logged."""
+
     def __init__(self, trt: Any) -> None:
         errors, warnings = deque[str](maxlen=_KEPT), deque[str](maxlen=_KEPT)
         self.errors, self.warnings = errors, warnings

@@ -20,11 +20,11 @@ from numerics.runners.backends.base import (
     Compiled,
     Job,
     NotCompiledError,
-    Options,
     is_importable,
 )
 from numerics.runners.backends.cuda_flags import set_flags
 from numerics.runners.backends.host import missing_gpu
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.survey import MEASURED, Survey, steps_of
 from numerics.runners.backends.torch_tensorrt.device_export import dense_copies, exported_on
 from numerics.runners.backends.torch_tensorrt.op_table import NO_CONVERTER, estimate
@@ -51,7 +51,7 @@ _WHERE_KNOWN = {
 """Settings that only some releases have. A release that lacks one behaves as is wanted here."""
 
 
-def settings_for(options: Options) -> dict[str, Any]:
+def settings_for(options: RuntimeFlags) -> dict[str, Any]:
     """The settings that every release must take."""
     return {
         "min_block_size": 1,
@@ -97,6 +97,8 @@ class Compilation:
 
 
 class TorchTensorRT(Backend):
+    """The `torch-tensorrt` backend."""
+
     name = "torch-tensorrt"
     facts = BUILT_IN[name]
     repro_device = "cuda"
@@ -110,7 +112,7 @@ class TorchTensorRT(Backend):
             reason = f"{install}, and {reason}" if reason else install
         return reason and f"{reason}. {_INSTEAD}"
 
-    def repro_source(self, options: Options) -> str | None:
+    def repro_source(self, options: RuntimeFlags) -> str | None:
         return REPRO.format(settings_for(options))
 
     def load(self) -> None:

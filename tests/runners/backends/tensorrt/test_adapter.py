@@ -9,9 +9,9 @@ from torch import nn
 from numerics import compare, diagnose, load_policy
 from numerics.model.program.sample import Sample
 from numerics.runners.backends import base, tensorrt
-from numerics.runners.backends.base import Options
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.tensorrt import TensorRT, availability, engine, memory
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from tests.doubles import EXAMPLES, ROOT, in_this_process, job_of, require, run_job
 from tests.runners.backends.test_base import Contract
 
@@ -88,10 +88,10 @@ def test_an_input_that_is_a_size_is_bound_on_the_host(either, tmp_path):
         return x.expand(count.item(), 3) * 2
 
     passes(model, torch.randn(1, 3), torch.tensor(4))
-    executor = Executor(TensorRT(), load_policy("default"), 0, 600, cache=tmp_path)
+    runner = Runner(TensorRT(), load_policy("default"), 0, 600, cache=tmp_path)
     for count in (4, 5):  # The key has no input values, so the engine itself must be refused.
         job = job_of(model, torch.ones(1, 3), torch.tensor(count))
-        assert run_job(executor, job).outputs[0].shape == (count, 3)
+        assert run_job(runner, job).outputs[0].shape == (count, 3)
 
 
 def test_float64_is_narrowed_and_says_so(either):
@@ -160,20 +160,20 @@ def test_every_refusal_stops_the_run_with_the_logger_s_message(strict, monkeypat
     job = job_of(lambda x: (x.nonzero(), x + 1), torch.ones(3), varying=((0,),), serves=[(torch.ones(2),)])
     exported = tensorrt.builder.export_onnx(job, tmp_path)
     monkeypatch.setattr(tensorrt.builder, "export_onnx", lambda *_: exported)
-    executor = Executor(TensorRT(), load_policy("default"), 0, 60)
-    assert run_job(executor, job).outputs[1].tolist() == [2, 2, 2]
+    runner = Runner(TensorRT(), load_policy("default"), 0, 60)
+    assert run_job(runner, job).outputs[1].tolist() == [2, 2, 2]
     for name, (returned, stage) in REFUSALS.items():
         strict.refused = {name: returned}
         tensorrt.builder._builder.cache_clear()
-        stopped = run_job(executor, job)
+        stopped = run_job(runner, job)
         assert (name, stopped.stage) == (name, stage)
         assert stopped.reason.startswith("TensorRT could not ")
         assert ("error: 35" if name[0].isupper() else f"planted failure of {name}") in stopped.reason
         assert stopped.reason.count("planted") <= 1
     strict.refused = {}
-    assert "outside the profile" in run_job(executor, job, Sample((torch.ones(4),))).reason
+    assert "outside the profile" in run_job(runner, job, Sample((torch.ones(4),))).reason
     monkeypatch.setattr(memory, "Buffer", lambda *_: 1 / 0)
-    assert "no memory for" in run_job(executor, job).reason
+    assert "no memory for" in run_job(runner, job).reason
 
 
 def test_an_output_that_is_never_written_fails(strict):
@@ -242,7 +242,7 @@ def test_diagnose_names_the_square_that_overflows(either):
 
 def test_the_repro_needs_only_torch_and_tensorrt(either):
     scope = {"torch": torch}
-    exec(TensorRT().repro_source(Options()), scope)
+    exec(TensorRT().repro_source(RuntimeFlags()), scope)
     model, x = nn.Linear(4, 2).eval(), torch.randn(3, 4)
     with torch.no_grad():
         torch.testing.assert_close(scope["run"](model, (x,)), [model(x)])

@@ -39,7 +39,6 @@ print(json.dumps({name: describe(value, 1) for name, value in vars(tensorrt).ite
 ADAPT = """
 import sys, torch
 from numerics.runners.backends.base import BackendError
-from numerics.runners.backends.base import Options
 from numerics.runners.backends.tensorrt import builder
 from numerics.runners.backends.tensorrt import log
 from numerics.runners.backends.tensorrt import memory

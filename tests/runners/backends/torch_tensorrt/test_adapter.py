@@ -7,7 +7,7 @@ from torch import nn
 
 from numerics import compare, diagnose
 from numerics.runners.backends import torch_tensorrt as adapter
-from numerics.runners.backends.base import Options
+from numerics.runners.backends.options import RuntimeFlags
 from tests.doubles import EXAMPLES, job_of, require
 from tests.runners.backends.torch_tensorrt import double
 
@@ -185,5 +185,5 @@ def test_the_repro_runs_on_a_gpu():
     require("torch-tensorrt")
     scope, layer, x = {"torch": torch}, nn.Linear(4, 4), torch.randn(2, 4)
     expected = layer(x)
-    exec(adapter.TorchTensorRT().repro_source(Options()), scope)
+    exec(adapter.TorchTensorRT().repro_source(RuntimeFlags()), scope)
     torch.testing.assert_close(scope["run"](layer, (x,)).cpu(), expected)

@@ -12,10 +12,10 @@ from numerics.comparison.coverage.ranking import run_coverage
 from numerics.comparison.coverage.segments import count_segments
 from numerics.comparison.request import Request
 from numerics.model.program.sample import Sample
-from numerics.model.runs import Ran
-from numerics.model.target import Call
+from numerics.model.runs import Run
+from numerics.model.target import Target
 from numerics.runners.backends.torch_tensorrt.op_table import estimate
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 from tests import nvidia_packages
 from tests.doubles import ROOT, job_of, run_job
 from tests.runners.backends.torch_tensorrt.on_cpu import Listing, OnCpu, Reporting
@@ -32,9 +32,9 @@ def _packages():
 
 
 def run_on(backend, job):
-    ran = run_job(Executor(backend, load_policy("default"), 0, 600), job)
-    assert isinstance(ran, Ran), ran
-    return ran
+    run = run_job(Runner(backend, load_policy("default"), 0, 600), job)
+    assert isinstance(run, Run), run
+    return run
 
 
 def unet():
@@ -51,7 +51,7 @@ def unet():
     )
     for block in (*model.down_blocks, *model.up_blocks):  # So that there are segments to count.
         block.resnets[0].conv1.register_forward_hook(lambda module, args, y: y.cummax(-1).values)
-    return Call.checked(model.eval(), (torch.randn(1, 4, 8, 8), torch.tensor(5), torch.randn(1, 3, 8)))
+    return Target.checked(model.eval(), (torch.randn(1, 4, 8, 8), torch.tensor(5), torch.randn(1, 3, 8)))
 
 
 def text_encoder():
@@ -59,7 +59,7 @@ def text_encoder():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.CLIPTextConfig(vocab_size=50, bos_token_id=0, eos_token_id=49, **sizes)
     ids = torch.randint(50, (2, 7))
-    return Call.checked(transformers.CLIPTextModel(config).eval(), (ids, torch.ones_like(ids)))
+    return Target.checked(transformers.CLIPTextModel(config).eval(), (ids, torch.ones_like(ids)))
 
 
 def awkward():
@@ -72,13 +72,13 @@ def awkward():
         bits = (ids > 1) & (ids < 3), (ids & 3) + 1, ids.to(torch.uint8), ids.half()
         return *pools, turned, peak.lgamma().cos(), where, x.min(-1).values, *bits, x[x > 0].log1p().sum()
 
-    return Call.checked(model, (torch.randn(1, 3, 5, 2), torch.arange(5)))
+    return Target.checked(model, (torch.randn(1, 3, 5, 2), torch.arange(5)))
 
 
 @pytest.mark.parametrize("make", [unet, text_encoder, awkward])
 def test_the_estimate_matches_the_real_dry_run(make):
-    call = make()
-    job = job_of(call.model, *call.sample.args)
+    target = make()
+    job = job_of(target.model, *target.sample.args)
     real, steps = run_on(Reporting(), job).details, estimate(job).steps
     refused = [step.op for step in steps if step.refusal]
     assert {op: refused.count(op) for op in refused} == real["unsupported"]
@@ -93,7 +93,7 @@ def test_the_shipped_table_is_the_real_registrys():
 def test_coverage_uses_the_real_partitioner_where_it_can():
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.MaxPool1d(3, ceil_mode=True)), nn.GELU())
     found = run_coverage(
-        Call.checked(lambda x: model(x).lgamma().sin(), (torch.rand(2, 4),)), Request.of(OnCpu()), ""
+        Target.checked(lambda x: model(x).lgamma().sin(), (torch.rand(2, 4),)), Request.of(OnCpu()), ""
     )
     assert (found.basis, found.segments) == ("measured", 3)
     assert {gap.op: (gap.reason, gap.modules) for gap in found.ranking} == {
@@ -122,7 +122,7 @@ def test_what_the_real_package_leaves_uncompiled_is_no_pass(model):
 def test_one_compile_serves_a_range_of_shapes():
     feeds = [(torch.randn(rows, 4),) for rows in (6, 1, 3)]
     job = job_of(lambda x: x.sin().sum(-1), *feeds[0], serves=feeds[1:])
-    with Executor(OnCpu(), load_policy("default"), 0, 600).open(
+    with Runner(OnCpu(), load_policy("default"), 0, 600).open(
         job.program, job.example, job.serves
     ) as session:
         outputs = [session.run(Sample(feed)).outputs for feed in feeds]

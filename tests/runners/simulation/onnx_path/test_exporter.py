@@ -11,7 +11,6 @@ from numerics.model.program.state import contained
 from numerics.runners.backends.onnx_export import export_onnx
 from numerics.runners.backends.registry import find_backend
 from numerics.runners.simulation.onnx_path.gaps import lacked_ops
-
 from tests.doubles import job_of, require
 
 EVERY_CHOICE = "sim:tensorrt+float16-reduce+float16-cumulative+float16-normalization"

@@ -11,7 +11,6 @@ from numerics.model.program.state import contained
 from numerics.runners.backends.simulated import Sim
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.onnx_path.gaps import lacked_ops
-
 from tests.doubles import job_of
 
 EXPANDED = {

@@ -16,7 +16,7 @@ from numerics.model.runs import Stopped
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.measure import measure
 from numerics.reference.truth import WideInterpreter
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _TRUE_ENOUGH = 1e-6
 """A constant this close to its float64 value leaves the graph fit to be the truth."""
@@ -28,18 +28,18 @@ def misreads_in_float64(program: Program, sample: Sample) -> bool:
     return bool(reads and _misread(reads, WideInterpreter(reads).run(reads, sample.tensors), limits))
 
 
-def other_path(expectation: Expectation, executor: Executor) -> str | None:
+def other_path(expectation: Expectation, runner: Runner) -> str | None:
     """Why a run of the traced graph does not show what the model would do on the backend, if it does not."""
     program = expectation.program
     if not (reads := _reads_of(program)):
         return None
-    gates = {name: executor.policy.tables[f"gate.{name}.relative_l2"].value for name in FLOATS}
+    gates = {name: runner.policy.tables[f"gate.{name}.relative_l2"].value for name in FLOATS}
     limits = {name: max(gate, gates[program.dtype]) for name, gate in gates.items()}
-    for backend in (executor.backend, *executor.backend.alternatives(program).values()):
-        ran = replace(executor, backend=backend).run(reads, expectation.sample)
-        if isinstance(ran, Stopped):
-            return f"the values that the model's Python code reads could not be computed: {ran.reason}"
-        if node := _misread(reads, ran.outputs, limits):
+    for backend in (runner.backend, *runner.backend.alternatives(program).values()):
+        run = replace(runner, backend=backend).run(reads, expectation.sample)
+        if isinstance(run, Stopped):
+            return f"the values that the model's Python code reads could not be computed: {run.reason}"
+        if node := _misread(reads, run.outputs, limits):
             where = f"{info(node).file}:{info(node).line}" if info(node).file else "the model's code"
             return f"{where} would read another value than in the traced run, and may take another path"
     return None

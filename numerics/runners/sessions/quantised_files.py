@@ -1,7 +1,7 @@
 """The audit of a quantised ONNX file, on the backend that ran it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,16 @@ from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
 from numerics.model.quantised.records import Audit
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.onnx.cut import Traced, edges_of, traced_of
 from numerics.onnx.model import OnnxModel, torch_dtype_of
 from numerics.onnx.quantised.audit import Auditor
 from numerics.onnx.quantised.graph import QuantisedGraph
-from numerics.onnx.quantised.runtime import Feeds, Runner
+from numerics.onnx.quantised.runtime import Feeds, GraphFunction
+from numerics.runners.backends.base import BackendError
 from numerics.runners.backends.onnxruntime import OnnxRuntime
-from numerics.runners.runner import Executor
-from numerics.runners.sessions.session import SelfServing, Session
+from numerics.runners.runner import Runner
+from numerics.runners.sessions.session import FileAuditor, ReplayBackend, Session
 
 
 def feeds_of(program: Program, sample: Sample) -> Feeds:
@@ -33,29 +34,28 @@ def feeds_of(program: Program, sample: Sample) -> Feeds:
 def file_auditor(
     program: Program,
     serves: Sequence[Sample],
-    executor: Executor,
+    runner: Runner,
     stack: contextlib.ExitStack,
     host: Session | None,
-) -> Callable[[Program, Sample, Ran], Audit]:
+) -> FileAuditor:
     """For the calls of one build, whose shapes `serves` spans. Its sessions end with `stack`."""
-    backend, model = executor.backend, traced_of(program).model
+    backend, model = runner.backend, traced_of(program).model
 
-    def opener(other: OnnxModel, entry: str | None) -> Runner:
-        own = replace(executor, backend=with_entry(backend, entry)) if entry else executor
+    def opener(other: OnnxModel, entry: str | None) -> GraphFunction:
+        own = replace(runner, backend=with_entry(backend, entry)) if entry else runner
         return opened(other, program, serves, own, stack, host)
 
-    can_show = backend.facts.reads_onnx and not isinstance(backend, SelfServing)
+    can_show = backend.facts.reads_onnx and not isinstance(backend, ReplayBackend)
     auditor = Auditor(
         QuantisedGraph(model),
         opener if can_show else None,
         has_entries=isinstance(backend, OnnxRuntime),
-        tf32=executor.options(program).tf32,
+        tf32=runner.options(program).tf32,
     )
 
-    def audit(called: Program, sample: Sample, ran: Ran) -> Audit:
-        return auditor(
-            feeds_of(called, sample), dict(zip(traced_of(called).outputs, ran.outputs, strict=False))
-        )
+    def audit(called: Program, sample: Sample, run: Run) -> Audit:
+        outputs = dict(zip(traced_of(called).outputs, run.outputs, strict=False))
+        return replace(auditor(feeds_of(called, sample), outputs), is_whole=True)
 
     return audit
 
@@ -64,13 +64,13 @@ def opened(
     model: OnnxModel,
     program: Program,
     serves: Sequence[Sample],
-    executor: Executor,
+    runner: Runner,
     stack: contextlib.ExitStack,
     host: Session | None = None,
-) -> Runner:
-    """Another model with the program's inputs, on the runtime. A call that fails raises `RuntimeError`."""
+) -> GraphFunction:
+    """Another model with the program's inputs, on the runtime. A call that fails raises `BackendError`."""
     showing = _asking_for_all(program, model)
-    plain = Executor(executor.backend, executor.policy, executor.seed, executor.timeout)
+    plain = Runner(runner.backend, runner.policy, runner.seed, runner.timeout)
     session = stack.enter_context(
         plain.open_beside(host, showing, serves[0], serves if len(serves) > 1 else ())
     )
@@ -79,7 +79,7 @@ def opened(
         pairs = zip(program.placeholders, serves[0].tensors, strict=True)
         ran = session.run(Sample(tuple(feeds.get(str(origin_of(node).value), x) for node, x in pairs)))
         if isinstance(ran, Stopped):
-            raise RuntimeError(ran.reason)
+            raise BackendError(ran.reason)
         return dict(zip(traced_of(showing).outputs, ran.outputs, strict=True))
 
     return run

@@ -1,14 +1,16 @@
-"""Trying plans on the real backend."""
+"""The knobs of a captured graph: ops and modules to keep wide, or to leave to eager PyTorch."""
 
 import math
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from numerics._support.errors import OpError
 from numerics._support.formats.floats import FLOATS, HALVES
 from numerics.comparison.check import check
-from numerics.comparison.reference import NoReferenceError, Subject
-from numerics.diagnosis.search.limits import TrialAllowance
-from numerics.diagnosis.search.plans import EAGER, Plan, with_plan
+from numerics.comparison.reference import NoReferenceError, Reference
+from numerics.diagnosis.search.limits import Budget
+from numerics.diagnosis.search.minimise import Knobs, Outcome
+from numerics.diagnosis.search.plans import EAGER, FixRule, Plan, with_plan
 from numerics.diagnosis.search.reruns import SharedRuns
 from numerics.diagnosis.search.resuming import PieceResults, run_resuming
 from numerics.model.capture.capture import CaptureError
@@ -16,119 +18,103 @@ from numerics.model.casts.kept_ops import keep_ops
 from numerics.model.program.nodes import info, is_op, origin_of, site_of
 from numerics.model.program.program import Program
 from numerics.model.program.weights import Weights
-from numerics.model.runs import Ran, Stopped
+from numerics.model.runs import Run, Stopped
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.judge import gate_error
-from numerics.reference.judge.records import PASS
 from numerics.reference.memo import Memo
 from numerics.runners.backends.base import Backend
 from numerics.runners.backends.cpu import Cpu
-from numerics.runners.runner import Executor
+from numerics.runners.runner import Runner
 
 _KEPT_RESULTS = 1 << 27
 
 
-@dataclass(frozen=True)
-class Outcome:
-    passed: bool
-    error: float
-    """The worst relative L2 over the outputs. NaN if the plan did not run."""
-
-
-class Trials:
-    """Runs plans on one sample, and then on those of the `earlier` trials. Remembers how each went."""
+class OpKnobs(Knobs[FixRule]):
+    """Runs plans on one sample, and then on those of the `earlier` trials."""
 
     def __init__(
-        self, subject: Subject, executor: Executor, allowance: TrialAllowance, earlier: "Trials | None" = None
+        self, reference: Reference, runner: Runner, budget: Budget, earlier: "OpKnobs | None" = None
     ) -> None:
-        self.subject, self.executor, self.allowance, self._earlier = subject, executor, allowance, earlier
-        self.unmended = subject.prepared_for(executor)[1]
+        super().__init__(budget, runner.progress)
+        self.reference, self.runner, self._earlier = reference, runner, earlier
+        self.unmended = reference.prepared_for(runner).expectation
         self.gate: float = max(
-            executor.policy.tables[f"gate.{each.gate}.relative_l2"].value
+            runner.policy.tables[f"gate.{each.gate}.relative_l2"].value
             for each in self.unmended.lineage.values()
         )
         self._memos = {Plan(): self.unmended.memo}
-        self._outcomes: dict[Plan, Outcome] = {}
         self._reruns: SharedRuns | None = None
-        self._failing_way: Executor | None = None
+        self._failing_way: Runner | None = None
         self._pieces: PieceResults | None = None
-        self.sketches = False
+        self.edits_traced_graph = False
         """Whether a plan changes the graph that was traced from an ONNX file, and not the file."""
 
-    def hasten(self, memory: int, has_wrong_ops: bool, failing: Backend) -> None:
+    def enable_shortcuts(self, memory: int, has_wrong_ops: bool, failing: Backend) -> None:
         """Take the short cuts that apply. The check of the fix takes none.
 
         `failing` is the one of a device's choices that shows the fault, and is tried first.
         Where eager PyTorch has no wrong op, the gate alone tells plans apart, and work can be shared.
         """
-        program, backend = self.unmended.program, self.executor.backend
-        self._failing_way = None if failing is backend else replace(self.executor, backend=failing)
-        is_plain = type(self.executor) is Executor
-        self.sketches = is_plain and program.file is not None and not backend.facts.reads_onnx
-        if is_plain and backend.facts.compiles and (self.sketches or program.file is None):
+        program, backend = self.unmended.program, self.runner.backend
+        self._failing_way = None if failing is backend else replace(self.runner, backend=failing)
+        is_plain = self.runner.warm_up is None and self.runner.recorder is None
+        self.edits_traced_graph = is_plain and program.file is not None and not backend.facts.reads_onnx
+        if is_plain and backend.facts.compiles and (self.edits_traced_graph or program.file is None):
             self._pieces = PieceResults(min(memory, _KEPT_RESULTS))
-        is_plain = is_plain and type(backend) is Cpu and not self.subject.source.rejection
+        is_plain = is_plain and type(backend) is Cpu and not self.reference.source.rejection
         if is_plain and program.dtype in HALVES and not has_wrong_ops:
             self._reruns = SharedRuns(self.unmended.sample, min(memory, _KEPT_RESULTS))
         if self._reruns and self(Plan()).passed:
             self._reruns, self._outcomes = None, {}
 
-    def may_try(self, plan: Plan) -> bool:
-        """Whether a trial that only refines the answer may still be made."""
-        return plan in self._outcomes or self.allowance.take()
-
     def program(self, plan: Plan) -> Program:
-        if self.sketches:
-            return _sketched(self.unmended.program, plan, self.subject.source.original)
-        policy = with_plan(self.executor.policy, plan)
-        return self.subject.source.rewritten(policy, self.executor.backend.name).program
+        if self.edits_traced_graph:
+            return _edited_trace(self.unmended.program, plan, self.reference.source.original)
+        policy = with_plan(self.runner.policy, plan)
+        return self.reference.source.rewritten(policy, self.runner.backend.name).program
 
-    def __call__(self, plan: Plan) -> Outcome:
-        if plan not in self._outcomes:
-            self.executor.progress(str(self.allowance))
-            try:
-                outcome = self._screened(plan, self._reruns) if self._reruns else self._checked(plan)
-            except (CaptureError, NoReferenceError, RuntimeError):  # Its code cannot mix these dtypes.
-                outcome = Outcome(False, math.nan)
-            if outcome.passed and self._earlier and plan:
-                outcome = max(outcome, self._earlier(plan), key=lambda each: (not each.passed, each.error))
-            self._outcomes[plan] = outcome
-        return self._outcomes[plan]
+    def trial(self, chosen: Plan) -> Outcome:
+        try:
+            outcome = self._screened(chosen, self._reruns) if self._reruns else self._checked(chosen)
+        except (CaptureError, NoReferenceError, OpError):  # Its code cannot mix these dtypes.
+            return Outcome(False, math.nan)
+        if outcome.passed and self._earlier and chosen:
+            return max(outcome, self._earlier(chosen), key=lambda found: (not found.passed, found.error))
+        return outcome
 
     def _screened(self, plan: Plan, reruns: SharedRuns) -> Outcome:
         program = self.program(plan)
         if _signature(program) != _signature(self.unmended.program):
             return self._checked(plan)
-        if isinstance(ran := reruns(program), Stopped):
+        if isinstance(run := reruns(program), Stopped):
             return Outcome(False, math.nan)
-        error, adequate = gate_error(self.unmended, ran.outputs)
+        error, adequate = gate_error(self.unmended, run.outputs)
         return Outcome(adequate, error)
 
     def _checked(self, plan: Plan) -> Outcome:
         # Sound arithmetic is the same wherever an op runs, so plans that differ only there share its runs.
         memo = self._memos.setdefault(Plan(each for each in plan if each.action != EAGER), Memo())
-        expectation = self.subject.expectation(
-            self.program(plan), self.executor.policy, self.unmended.backend
+        expectation = self.reference.expectation(
+            self.program(plan), self.runner.policy, self.unmended.backend
         )
         expectation = replace(expectation, memo=memo)
-        for way in filter(None, (self._failing_way, self.executor)):
-            if isinstance(ran := self._run(way, expectation), Stopped):
+        for way in filter(None, (self._failing_way, self.runner)):
+            if isinstance(run := self._run(way, expectation), Stopped):
                 return Outcome(False, math.nan)
-            error, adequate = gate_error(expectation, ran.outputs)
+            error, adequate = gate_error(expectation, run.outputs)
             if not adequate:
                 return Outcome(False, error)
-        assert isinstance(ran, Ran)
+        assert isinstance(run, Run)
         # No plan gives a simulation a model that it lacks. The fix's own check then says so.
-        result = check(expectation, self.executor, ran=replace(ran, unmodelled=())).result
-        return Outcome(result.verdict == PASS, result.relative_l2)
+        return Outcome.of(check(expectation, self.runner, run=replace(run, unmodelled=())).result)
 
-    def _run(self, way: Executor, expectation: Expectation) -> Ran | Stopped:
-        if self._pieces and way is self.executor:
+    def _run(self, way: Runner, expectation: Expectation) -> Run | Stopped:
+        if self._pieces and way is self.runner:
             return run_resuming(way, expectation.program, expectation.sample, self._pieces)
         return way.run(expectation.program, expectation.sample)
 
 
-def _sketched(program: Program, plan: Plan, original: Program) -> Program:
+def _edited_trace(program: Program, plan: Plan, original: Program) -> Program:
     """Nearly what converting the file with this plan and tracing it would give."""
     eager = {each.node for each in plan if each.action == EAGER}
     if outer := {origin_of(op).outer for op in program.ops() if origin_of(op).name in eager}:

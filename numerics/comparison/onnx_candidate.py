@@ -1,0 +1,180 @@
+"""An ONNX file as a candidate: its own programs, held against the target's truth."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import Tensor
+
+from numerics._support.errors import OpError, is_out_of_memory, summarize
+from numerics.comparison.reference import NoReferenceError, Reference
+from numerics.model.capture.capture import CaptureError
+from numerics.model.capture.flat import input_names
+from numerics.model.inputs.input_files import in_declared_order
+from numerics.model.program.outputs import is_returned
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.quantised.float_weights import FloatWeights
+from numerics.model.saved_graph import SavedGraph
+from numerics.onnx.candidate import CandidateFile, CandidateSource
+from numerics.onnx.cut import traced_of
+from numerics.onnx.model import OnnxModel, sizes_of
+from numerics.onnx.quantised.graph import QuantisedGraph
+from numerics.onnx.quantised.trials import GraphTrials
+from numerics.onnx.tracing import NodeError
+from numerics.policy.lookup import Policy
+from numerics.reference.expectation import CandidateGraph, Expectation, Unquantised
+from numerics.reference.judge.measure import measure
+from numerics.reference.memo import Memo
+from numerics.reference.truth import Expected, Truth
+from numerics.runners.candidates.matching import matched, mismatch
+from numerics.runners.sessions.quantised_files import feeds_of
+
+
+class FileReference(Reference):
+    """A file on one sample. Its `truth` is the target's, in the types of the file's outputs."""
+
+    source: CandidateSource
+
+    def __init__(self, source: CandidateSource, target: Reference, view: "FileView") -> None:
+        self.target, self._unrounded, self._view = target, Memo(), view
+        super().__init__(source)
+
+    def _find_truth(self, previous: Reference | None) -> Truth:
+        self._own = self._truth_of(self.source.narrowed)
+        outputs = self.target.truth.outputs
+        return replace(self._own, outputs={**outputs, **_alike(outputs, self._own.outputs)})
+
+    def _truth_of(self, program: Program, sample: Sample | None = None) -> Truth:
+        try:
+            return Truth.of(program, sample or program.feed(self.source.target.sample))
+        except OpError as error:
+            raise NoReferenceError("reference", f"the file failed in float64: {summarize(error)}") from error
+
+    def expectation(self, program: Program, policy: Policy, backend: str | None) -> Expectation:
+        is_unchanged = program.weights is self.source.narrowed.weights
+        model = functools.cache(lambda: self.target.expectation(self.target.source.original, policy, None))
+        own = functools.cache(lambda: self._own if is_unchanged else self._truth_of(program))
+        sample, graph = (
+            program.feed(self.source.target.sample),
+            CandidateGraph(
+                own,
+                self.unrounded,
+                _step(self.target),
+                model,
+                functools.cache(lambda: self._view.unquantised(self)),
+            ),
+        )
+        return Expectation(program, sample, self.truth, policy, self.source.seed, backend, Memo(), graph)
+
+    def unrounded(self, draw: int) -> Truth:
+        return self._unrounded.kept(draw, lambda: self._truth_of(*self.source.unrounded(draw)))
+
+
+def _step(target: Reference) -> str:
+    return "conversion" if isinstance(target.source.target.model, OnnxModel) else "export"
+
+
+def _alike(target: Mapping[str, Expected], own: Mapping[str, Expected]) -> dict[str, Expected]:
+    """The target's values in the file's types, as an int32 or a 0 and 1 may stand for an int64 or a bool."""
+
+    def converted(expected: Expected, like: Tensor) -> Expected:
+        value = expected.value.to(like.dtype) if like.is_complex() == expected.value.is_complex() else like
+        is_whole = value.to(expected.value.dtype).equal(expected.value) if value is not like else False
+        return replace(expected, value=value) if is_whole else expected
+
+    return {name: converted(target[name], each.value) for name, each in own.items()}
+
+
+class FileView:
+    """Gives the file's reference for each of the target's."""
+
+    def __init__(self, model: SavedGraph, first: Reference) -> None:
+        precision = model.precision
+        assert isinstance(model, OnnxModel)
+        self._file = CandidateFile(model, first.source, precision)
+        self._last: CandidateSource | None = None
+        self._trials: GraphTrials | None = None
+        self._is_settled = False
+        self._opening = first, self._on_file(first)
+        self._latest = self._opening
+
+    def __call__(self, target: Reference) -> Reference | NoReferenceError:
+        for known, own in (self._opening, self._latest):
+            if known is target:
+                return own
+        own = self._on_file(target)
+        self._latest = target, own
+        return own
+
+    def unquantised(self, reference: FileReference) -> Unquantised | None:
+        """None for a file with no quantiser, or with an integer kernel that has no float form."""
+        program, truths = reference.source.narrowed, reference.truth.outputs
+        feeds = feeds_of(program, program.feed(reference.source.target.sample))
+        names = dict(zip(program.output_names, traced_of(program).outputs, strict=True))
+
+        def outputs() -> dict[str, Tensor]:
+            assert self._trials is not None
+            given = self._trials.unquantised(feeds)
+            return {name: given[theirs] for name, theirs in names.items()}
+
+        def error() -> float:
+            alike = ((value, truths[name].value) for name, value in outputs().items())
+            return max((measure(a, b).relative_l2 for a, b in alike if a.shape == b.shape), default=0.0)
+
+        if self._trials is None:
+            if not self._file.model.is_quantised or (graph := QuantisedGraph(self._file.model)).closed():
+                return None
+            self._trials = GraphTrials(graph, FloatWeights(reference.target.source.original))
+        if self._trials.bounds and not self._is_settled:
+            self._trials.settle_activations(error)
+        self._is_settled = True
+        return Unquantised(outputs(), not (self._trials.lost or self._trials.altered))
+
+    def _on_file(self, target: Reference) -> Reference | NoReferenceError:
+        call, last = replace(target.source.target, model=self._file.model), self._last
+        try:
+            if last and last.holds_for(call):
+                source = last.at(call, last.eager)
+            else:
+                choose = functools.partial(self._outputs, target, last)
+                source = CandidateSource(self._file, call.sample, self._ports(target), choose, last)
+            assert isinstance(source, CandidateSource)
+            self._last = source
+            return FileReference(source, target, self)
+        except NodeError as error:
+            return NoReferenceError(
+                "run",
+                f"the {_step(target)} is wrong: the model takes these inputs, and in the file {error}",
+                is_unfaithful=True,
+            )
+        except CaptureError as error:
+            if is_out_of_memory(error):
+                raise
+            return NoReferenceError("capture", str(error))
+        except NoReferenceError as error:
+            return error
+
+    def _ports(self, target: Reference) -> list[tuple[str, str | None]]:
+        model, call = self._file.model, target.source.target
+        ours = {name: each.shape for name, each in in_declared_order(call).items()}
+        theirs = {name: sizes_of(each) for name, each in model.inputs.items()}
+        pairs = matched(ours, theirs, f"inputs of {model.name}") if theirs else {}
+        if len(pairs) < len(theirs):
+            raise mismatch(ours, theirs, f"inputs of {model.name}")
+        return [(name, pairs.get(name)) for name in input_names(call)]
+
+    def _outputs(
+        self, target: Reference, last: CandidateSource | None, given: dict[str, Tensor]
+    ) -> Mapping[str, str]:
+        """The first call decides, so that a wrong shape on a later one is a failure, and no other match."""
+        truths, program = target.truth.outputs, target.source.original
+        if last and set(last.narrowed.output_names) <= truths.keys():
+            return dict(zip(last.narrowed.output_names, traced_of(last.narrowed).outputs, strict=True))
+        ours = {name: each.value.shape for name, each in truths.items() if is_returned(name)}
+        nodes = {name: node.name for name, node in zip(program.output_names, program.outputs, strict=True)}
+        if program.file:
+            nodes = dict(zip(program.output_names, traced_of(program).outputs, strict=True))
+        theirs = {name: each.shape for name, each in given.items()}
+        pairs = matched(ours, theirs, f"outputs of {self._file.model.name}", nodes)
+        return {name: pairs[name] for name in ours if name in pairs}

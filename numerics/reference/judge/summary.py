@@ -1,0 +1,56 @@
+"""One result for all the calls of one runner."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from numerics.model.program.sample import Sample
+from numerics.reference.judge.claims import concluded, failing
+from numerics.reference.judge.metrics import Metric, Scores
+from numerics.reference.judge.records import FAIL, PASS, PRECISION, Result, SampleResult, Unchecked
+
+
+class Summary:
+    """Takes the results of calls one at a time, and keeps only a row of each."""
+
+    def __init__(self, metrics: Sequence[Metric] = (), waivers: Sequence[str] = ()) -> None:
+        self.scores, self._waivers = Scores(metrics), waivers
+        self.given: list[SampleResult] = []
+        self.made_up: list[SampleResult] = []
+        self.unchecked: list[Unchecked] = []
+        self.notes: list[str] = []
+        self._worst: tuple[Result, str, bool] | None = None
+
+    def add(self, result: Result, name: str, sample: Sample, is_made_up: bool = False) -> bool:
+        """Count one call. Says whether it is now the worst. One of ours is so only by a worse verdict."""
+        times = {kind: result.seconds[kind] for kind in ("first_call", "steady") if kind in result.seconds}
+        row = SampleResult(result.verdict, result.relative_l2, name, sample.shapes, times)
+        (self.made_up if is_made_up else self.given).append(row)
+        self.unchecked += result.unchecked
+        if self._worst:
+            worst, *_ = self._worst
+            if result.severity <= worst.severity or (is_made_up and result.verdict == worst.verdict):
+                return False
+        self._worst = result, name, is_made_up
+        return True
+
+    @property
+    def has_failed(self) -> bool:
+        return any(row.verdict == FAIL for row in (*self.given, *self.made_up))
+
+    def result(self) -> Result:
+        """The worst call's, with the metrics' bounds and every call's unchecked claims."""
+        assert self._worst is not None
+        result, name, is_made_up = self._worst
+        if result.reason and (is_made_up or len(self.given) > 1):
+            result = replace(result, reason=f"on {name}, {result.reason}")
+        if result.stage == "compare" and (missed := self.scores.failures()):
+            result = failing(result, "; ".join(missed), PRECISION)
+        final = concluded(result, self.unchecked, self._waivers)
+        return replace(
+            final,
+            reason=result.reason if final.verdict == result.verdict != PASS else final.reason,
+            samples=tuple(self.given),
+            made_up=tuple(self.made_up),
+            metrics=self.scores.values(),
+            notes=tuple(dict.fromkeys([*self.scores.notes(), *self.notes])),
+        )
