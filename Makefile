@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 ACTIONLINT := $(or $(shell command -v actionlint),.venv/actionlint/bin/actionlint)
 
-.PHONY: demo test test-pretrained check lint record-gpu
+.PHONY: demo test test-quick test-pretrained check lint record-gpu
 
 # The model has a fault, so the command's own status is 1.
 demo: .venv/core
@@ -13,8 +13,12 @@ demo: .venv/core
 # Where Python is told to write no bytecode, each of the tests' many processes would compile the package again.
 test: .venv/all
 	$(BIN)/python -m compileall -q numerics suites benchmarks
-	$(PYTEST) -m "not pretrained"
+	$(PYTEST) -m "not pretrained" --durations 20
 	$(PYTEST) suites -m numerics_sample --numerics-backends inductor,onnxruntime,openvino,mlir
+
+# No compiler and no subprocess.
+test-quick: .venv/all
+	$(PYTEST) --quick -m "not pretrained" tests/test_layout.py $(addprefix tests/,_support policy model reference comparison reporting)
 
 test-pretrained: .venv/all
 	$(PYTEST) -m pretrained

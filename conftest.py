@@ -1,5 +1,7 @@
 import os
+import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,9 +9,24 @@ import pytest
 # Named here too, so that a checkout that is not installed still has the plugin.
 pytest_plugins = ["numerics.pytest_plugin", "pytester"]
 
+SLOW = re.compile(r"python|pytest|numerics|\+\+")
 STARTUP = Path(__file__).parent / "tests" / "startup"
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(STARTUP))))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test as it starts Python or a compiler")
+
+
+def pytest_configure(config):
+    def skip_at_a_process(event, arguments):
+        is_slow = event == "os.fork" or (event == "subprocess.Popen" and SLOW.search(str(arguments[1])))
+        if is_slow and "PYTEST_CURRENT_TEST" in os.environ:
+            pytest.skip("it starts a process")
+
+    if config.getoption("quick"):
+        sys.addaudithook(skip_at_a_process)
 
 
 def pytest_collection_modifyitems(items):

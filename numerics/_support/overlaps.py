@@ -26,9 +26,9 @@ class Block:
 def blocks_of(tensors: Sequence[Tensor]) -> list[Block]:
     """Tensors whose stretches of memory meet are one block, and each other one is a block by itself."""
     spans = sorted(
-        (each.untyped_storage().data_ptr(), str(each.dtype), int(each.storage_offset()), index)
-        for index, each in enumerate(tensors)
-        if _has_own_elements(each)
+        (tensor.untyped_storage().data_ptr(), str(tensor.dtype), int(tensor.storage_offset()), index)
+        for index, tensor in enumerate(tensors)
+        if _has_own_elements(tensor)
     )
     blocks: list[Block] = []
     memory, first = None, 0
@@ -45,14 +45,14 @@ def blocks_of(tensors: Sequence[Tensor]) -> list[Block]:
 def with_sharing(copies: Sequence[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
     """The copies, of which two are one object, or overlap, where the originals are or do."""
     shared, first = list(copies), dict[int, int]()
-    for block in (each for each in blocks_of(originals) if _has_several(each, originals)):
+    for block in (other for other in blocks_of(originals) if _has_several(other, originals)):
         for index, view in block.laid_out(copies).items():
             shared[index] = view
-    return [shared[first.setdefault(id(each), index)] for index, each in enumerate(originals)]
+    return [shared[first.setdefault(id(original), index)] for index, original in enumerate(originals)]
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
-    return any(_has_several(each, tensors) for each in blocks_of(tensors))
+    return any(_has_several(block, tensors) for block in blocks_of(tensors))
 
 
 def _has_several(block: Block, tensors: Sequence[Tensor]) -> bool:

@@ -11,7 +11,7 @@ _FRAME = re.compile(r'^\s*File "([^"]+)", line (\d+)|^(\S.*?)\((\d+)\): ', re.MU
 
 def frames_in(text: str) -> list[tuple[str, int]]:
     """The file and line of each frame, as Python or TorchScript's tracer prints them."""
-    return [(each[1] or each[3], int(each[2] or each[4])) for each in _FRAME.finditer(text)]
+    return [(match[1] or match[3], int(match[2] or match[4])) for match in _FRAME.finditer(text)]
 
 
 def users_frame(frames: Iterable[tuple[str, int]]) -> tuple[str | None, int | None]:

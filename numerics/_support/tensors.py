@@ -23,24 +23,24 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, list):
-        return [map_tensors(change, each) for each in value]
+        return [map_tensors(change, item) for item in value]
     if isinstance(value, tuple):
-        return tuple(map_tensors(change, each) for each in value)
+        return tuple(map_tensors(change, item) for item in value)
     if isinstance(value, dict):
-        return {key: map_tensors(change, each) for key, each in value.items()}
+        return {key: map_tensors(change, item) for key, item in value.items()}
     return value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in an op's arguments or results."""
     found: list[Tensor] = []
-    for each in (
+    for item in (
         value if isinstance(value, _LISTS) else value.values() if isinstance(value, dict) else (value,)
     ):
-        if isinstance(each, _NESTS):
-            found += tensors_in(each) if each else ()
-        elif type(each) is not int and isinstance(each, Tensor):
-            found.append(each)
+        if isinstance(item, _NESTS):
+            found += tensors_in(item) if item else ()
+        elif type(item) is not int and isinstance(item, Tensor):
+            found.append(item)
     return found
 
 

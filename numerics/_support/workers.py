@@ -111,7 +111,7 @@ class Worker:
         return value
 
     def _request(self, function: Any, args: Any, keep: Iterable[Any], pickler: Any) -> io.BytesIO:
-        new = {id(each): each for each in keep if id(each) not in self._kept}
+        new = {id(value): value for value in keep if id(value) not in self._kept}
         kept, request = self._kept | new, io.BytesIO()
 
         class Sending(pickler):
@@ -210,8 +210,8 @@ def borrowed(name: str, *preloaded: str) -> Iterator[Worker]:
             surplus = [_idle.pop(name)] if name in _idle else []
             _idle[name] = worker
             surplus += [_idle.pop(old) for old in list(_idle)[:-_IDLE_WORKERS]]
-        for each in surplus:
-            each.close()
+        for other in surplus:
+            other.close()
 
 
 def forget(name: str) -> None:

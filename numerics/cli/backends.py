@@ -13,14 +13,14 @@ def backends(json: common.Json = None, verbose: common.Verbose = False) -> None:
 
     found = [(backend, backend.unavailable()) for backend in map(find_backend, backend_names())]
     rows = [
-        (each.name, Text("missing", "yellow"), reason)
+        (backend.name, Text("missing", "yellow"), reason)
         if reason
-        else (each.name, Text("available", "green"), ", ".join(map(" ".join, each.versions().items())))
-        for each, reason in found
+        else (backend.name, Text("available", "green"), ", ".join(map(" ".join, backend.versions().items())))
+        for backend, reason in found
     ]
     common.show([*table(("backend", "status", ""), rows), Text(), Text(f"Also: {', '.join(OTHER_FORMS)}.")])
     listed = [
-        {"name": each.name, "available": not reason, "reason": reason, "versions": each.versions()}
-        for each, reason in found
+        {"name": backend.name, "available": not reason, "reason": reason, "versions": backend.versions()}
+        for backend, reason in found
     ]
     write_document(json, "backends", {"backends": listed})

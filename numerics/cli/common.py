@@ -53,13 +53,13 @@ def _paths_in(word: str) -> set[str]:
     word = word.partition("=")[2] if word.startswith("--") else word
     paths = {word, word.rpartition(":")[0], word.partition(":")[2]}
     paths |= set(word.removeprefix("cmd:").split()) if word.startswith("cmd:") else set()
-    return (paths | {f"{word[:-4]}.bin" * word.endswith(".xml")}) - {""}
+    return (paths | {(f"{word[:-4]}.bin" if word.endswith(".xml") else "")}) - {""}
 
 
 def files_inside(specs: Iterable[str | None]) -> list[Path]:
     """The data files of each of these samples and candidates that is a folder."""
-    folders = (Path(each) for spec in filter(None, specs) for each in _paths_in(spec) if os.path.isdir(each))
-    return [file for each in folders for file in each.glob("*") if file.suffix.lower() in _DATA]
+    folders = (Path(name) for spec in filter(None, specs) for name in _paths_in(spec) if os.path.isdir(name))
+    return [file for folder in folders for file in folder.glob("*") if file.suffix.lower() in _DATA]
 
 
 def _set_verbose(verbose: bool) -> bool:

@@ -41,8 +41,8 @@ def compare(
         if json:
             inside = common.files_inside([request.samples, *(candidate or ())])
             common.refuse_replacing(json, [*request.policy.files, *inside])
-        backends = [each.backend for each in request.runners]
-        folder = Folder.checked(record, [each.label for each in backends]) if record else None
+        backends = [runner.backend for runner in request.runners]
+        folder = Folder.checked(record, [other.label for other in backends]) if record else None
         request = request.for_case(target, folder.save if folder else None)
         request.start(target)
         draws = RandomInputs(target, replayed(backends), keep=folder is not None)

@@ -75,7 +75,7 @@ def lint(
 
             call = linter.load(targets[0], inputs)
             linter.add_model(call, targets[0])
-            names = [each.backend for each in linter.destinations]
+            names = [destination.backend for destination in linter.destinations]
             fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, names, progress)
         else:
             linter.add_targets(targets, inputs)

@@ -36,7 +36,7 @@ _CARRIED = (
 def after_compare(comparison: Comparison, options: Options) -> list[Text]:
     if comparison.verdict == PASS:
         return []
-    result = next(each for each in comparison.results if each.verdict == comparison.verdict)
+    result = next(other for other in comparison.results if other.verdict == comparison.verdict)
     options = {**options, **_only(result, options)}
     if result.verdict == FAIL:
         return [Text(), *_next("to find the op at fault and a fix, run", _command("diagnose", options))]
@@ -50,7 +50,7 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
         return _after_inconclusive(result, "diagnose", options)
     if not (fix and fix.verified):
         return []
-    if any(each.action == "eager" for each in fix.ops):
+    if any(op.action == "eager" for op in fix.ops):
         if options["repro"] or (result.candidate and not is_file):  # A callable has no script.
             return []
         repro = "repro.onnx" if is_file else "repro.py"
@@ -86,7 +86,7 @@ def _only(result: Result, options: Options) -> dict[str, str | None]:
 def _meant(label: str, given: Sequence[str]) -> str | None:
     if label == "torch.compile":
         return None
-    alike = [each for each in given if label.lower().startswith(each.lower())]
+    alike = [name for name in given if label.lower().startswith(name.lower())]
     return max(alike, key=len, default=label)
 
 
@@ -101,9 +101,9 @@ def _unused(name: str) -> str:
 def _command(name: str, options: Options, **changes: Any) -> str:
     words = ["numerics", name, options["target"]]
     for key, value in ({key: options.get(key) for key in _CARRIED} | changes).items():
-        for each in value if isinstance(value, list | tuple) else [value]:
+        for item in value if isinstance(value, list | tuple) else [value]:
             flag = "--metric" if key == "metrics" else f"--{key.replace('_', '-')}"
-            words += [] if each is None or each is False else [flag] if each is True else [flag, str(each)]
+            words += [] if item is None or item is False else [flag] if item is True else [flag, str(item)]
     return shlex.join(words)
 
 

@@ -101,7 +101,7 @@ def explain(
     """Print what a policy decides for an op, and which file and rule decided it."""
     loaded, name = load_policy(policy), op_name(op)
     dtypes = [float_name(dtype)] if dtype else FLOATS
-    explanations = [views.explain(loaded, Site(name, each, backend, module)) for each in dtypes]
+    explanations = [views.explain(loaded, Site(name, text, backend, module)) for text in dtypes]
     common.show(explanation_lines(explanations))
     write_document(json, "policy-explain", {"policy": loaded.name, "explanations": explanations})
 
@@ -119,7 +119,7 @@ def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")], json: 
             problems[file] = str(error)
         else:
             problems[file] = None
-            common.show(safe(f"warning: {each}") for each in warnings[file])
+            common.show(safe(f"warning: {name}") for name in warnings[file])
             common.show([safe(f"{file}: valid, {len(loaded.rules)} rules with those that it inherits")])
     rows = [
         {"file": file, "valid": not problem, "error": problem, "warnings": warnings.get(file, [])}
@@ -153,7 +153,7 @@ def diff(
     """Print what B decides differently from A, and which changes loosen the policy."""
     changes = policy_diff(load_policy(before), load_policy(after))
     common.show(change_lines(changes))
-    loosens = any(each.loosens for each in changes)
+    loosens = any(change.loosens for change in changes)
     write_document(
         json, "policy-diff", {"before": before, "after": after, "loosens": loosens, "changes": changes}
     )

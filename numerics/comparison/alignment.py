@@ -30,23 +30,25 @@ def aligned(run: Run, reference: Reference, program: Program, backend: CallableB
     effects, truth = run.effects, reference.truth.outputs
     theirs = dict(effects.outputs) if effects else dict(zip(run.names or (), run.outputs, strict=True))
     numbers = {
-        key: each for key, each in theirs.items() if key in wanted and type(each) in (bool, int, float)
+        key: value for key, value in theirs.items() if key in wanted and type(value) in (bool, int, float)
     }
-    theirs |= {key: torch.tensor(each, dtype=wanted[key]) for key, each in numbers.items()}
-    tensors = {key: each for key, each in theirs.items() if isinstance(each, Tensor) and not _is_effect(key)}
+    theirs |= {key: torch.tensor(number, dtype=wanted[key]) for key, number in numbers.items()}
+    tensors = {
+        key: tensor for key, tensor in theirs.items() if isinstance(tensor, Tensor) and not _is_effect(key)
+    }
     returned = [key for key in wanted if not _is_effect(key)]
     if exact:
         values = {key: theirs.get(key, "None") for key in wanted if not is_gradient(key)}
-        values = {key: each if isinstance(each, Tensor) else str(each) for key, each in values.items()}
+        values = {key: value if isinstance(value, Tensor) else str(value) for key, value in values.items()}
         surprises = [f"it returns {key}, which the model does not" for key in tensors if key not in wanted]
     elif not tensors:
         values, surprises = dict.fromkeys(returned, "None"), []
     else:
-        own = {_bare(key): each for key, each in tensors.items()}
+        own = {_bare(key): tensor for key, tensor in tensors.items()}
         nodes = {key: node.name for key, node in zip(program.output_names, program.outputs, strict=True)}
         ours = {key: truth[key].value.shape for key in returned}
         pairs = matched(
-            ours, {key: each.shape for key, each in own.items()}, f"outputs of {backend.name}", nodes
+            ours, {key: tensor.shape for key, tensor in own.items()}, f"outputs of {backend.name}", nodes
         )
         values, surprises = {key: own[other] for key, other in pairs.items()}, []
     if effects:
@@ -54,7 +56,7 @@ def aligned(run: Run, reference: Reference, program: Program, backend: CallableB
         surprises += _side_effects(effects, reference, wanted.keys(), exact)
     if not exact:
         values = {
-            key: _converted(each, wanted[key], truth[key].value, run.digits) for key, each in values.items()
+            key: _converted(value, wanted[key], truth[key].value, run.digits) for key, value in values.items()
         }
     outputs = tuple(values.get(key) for key in wanted)
     return replace(

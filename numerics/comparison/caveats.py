@@ -20,7 +20,7 @@ from numerics.policy.ops import family, op_class
 
 
 def warnings_for(target: Target, request: Request, reference: Reference | None) -> tuple[str, ...]:
-    policy, backends, found = request.policy, [each.backend.name for each in request.runners], []
+    policy, backends, found = request.policy, [runner.backend.name for runner in request.runners], []
     found += [*target.caveats, *_about_the_backward(target)]
     if target.is_made_up:
         found.append("the inputs are made up, and real ones may go otherwise. Give compare some --samples.")
@@ -48,7 +48,9 @@ def warnings_for(target: Target, request: Request, reference: Reference | None) 
         *_unchecked_regions(reference.source, backends),
     ]
     found += (
-        [] if all(each.startswith("hf:") for each in backends) else _cast_against_advice(reference.source)
+        []
+        if all(backend.startswith("hf:") for backend in backends)
+        else _cast_against_advice(reference.source)
     )
     found += _left_on_the_cpu(reference.source, request)
     found += _upcasts(reference.programs(), policy)
@@ -58,8 +60,12 @@ def warnings_for(target: Target, request: Request, reference: Reference | None) 
 
 
 def _left_on_the_cpu(source: Source, request: Request) -> Iterator[str]:
-    backends = (each.backend for each in request.runners)
-    left = [each.label for each in backends if (each.can_move or request.is_default) and not each.is_on_cuda]
+    backends = (runner.backend for runner in request.runners)
+    left = [
+        backend.label
+        for backend in backends
+        if (backend.can_move or request.is_default) and not backend.is_on_cuda
+    ]
     if not left or request.device:
         return
     target, met_cuda = source.target, source.eager and source.eager.met_cuda
@@ -70,7 +76,7 @@ def _left_on_the_cpu(source: Source, request: Request) -> Iterator[str]:
 
 def other_dtypes(judged: Iterable[RunnerResult], request: Request) -> Iterator[str]:
     asked = request.precision.dtype
-    files = {each.result.candidate: each.result.dtype for each in judged if each.runner.candidate}
+    files = {outcome.result.candidate: outcome.result.dtype for outcome in judged if outcome.runner.candidate}
     for name, own in files.items():
         if asked not in (None, own):
             yield f"{name} declares {own}, and was judged so. For {asked}, give it as the target."
@@ -80,13 +86,15 @@ def _about_the_backward(target: Target) -> list[str]:
     unchecked = "and the backward was not checked. Add --gradients to check it"
     if target.gradients:
         fixed = ", ".join(sorted(target.gradients.fixed_inputs))
-        return [f"PyTorch has no derivative for the input {fixed}, so that was not checked."] * bool(fixed)
+        return [f"PyTorch has no derivative for the input {fixed}, so that was not checked."] if fixed else []
     if target.in_training():
         return [
             f"the model is in training mode, {unchecked}, or call model.eval() if that is what you deploy."
         ]
-    return [f"an input requires grad, {unchecked}."] * any(
-        each.requires_grad for each in target.sample.tensors
+    return (
+        [f"an input requires grad, {unchecked}."]
+        if any(tensor.requires_grad for tensor in target.sample.tensors)
+        else []
     )
 
 
@@ -104,7 +112,7 @@ def _narrow_truth(original: Program) -> Iterator[str]:
     """Rounding that the model spells out is part of what it means, so no verdict sees what it costs."""
     for kind, holds in (("narrow casts", _is_narrow_cast), ("fake quantisation", _quantises)):
         if nodes := [node for node in original.ops() if holds(node, original.dtype)]:
-            first, more = info(nodes[0]), f", and {len(nodes) - 1:,} more" * (len(nodes) > 1)
+            first, more = info(nodes[0]), (f", and {len(nodes) - 1:,} more" if len(nodes) > 1 else "")
             place = f"{Path(first.file).name}:{first.line}" if first.file else first.module or "the model"
             yield (
                 f"the truth keeps the model's own {kind} ({op_of(nodes[0])} in {place}{more}), so that loss "
@@ -120,7 +128,7 @@ def _is_narrow_cast(node: fx.Node, dtype: str) -> bool:
         or not is_wider(dtype, results[0])
     ):
         return False
-    return any(is_wider(name, results[0]) for each in node.all_input_nodes for name in float_dtypes(each))
+    return any(is_wider(name, results[0]) for source in node.all_input_nodes for name in float_dtypes(source))
 
 
 def _quantises(node: fx.Node, dtype: str) -> bool:
@@ -129,19 +137,19 @@ def _quantises(node: fx.Node, dtype: str) -> bool:
     if family(name) != "round":
         return "quantize" in name and not any(word in name for word in ("dequantize_", "backward"))
     beside = [*node.users, *node.all_input_nodes]
-    beside += [user for each in node.users if family(op_of(each)) == "add" for user in each.users]
-    return any(family(op_of(each)) in ("clamp", "clip") for each in beside)
+    beside += [user for other in node.users if family(op_of(other)) == "add" for user in other.users]
+    return any(family(op_of(other)) in ("clamp", "clip") for other in beside)
 
 
 def _unchecked_regions(source: Source, backends: Iterable[str]) -> Iterator[str]:
     """The regions for CUDA, where some backend's program is that of the CPU."""
-    own = [each for each in source.regions if each.asked.device == "cuda"]
-    if unknown := [each for each in own if each.asked.enabled is None]:
+    own = [region for region in source.regions if region.asked.device == "cuda"]
+    if unknown := [region for region in own if region.asked.enabled is None]:
         yield (
             f'torch switched off a torch.autocast("cuda") that was made before the check ({unknown[0]}), '
             "since there is no GPU. If it is meant to be on, write it as a `with` statement inside forward."
         )
-    lowering = [each for each in own if each.dtype_on("cuda")]
+    lowering = [region for region in own if region.dtype_on("cuda")]
     if lowering and any(source.precision_on(name).device == "cpu" for name in backends):
         yield (
             f'torch.autocast("cuda") does nothing on the CPU, so the region in {lowering[0]} was not '
@@ -152,8 +160,8 @@ def _unchecked_regions(source: Source, backends: Iterable[str]) -> Iterator[str]
 def _cast_against_advice(source: Source) -> Iterator[str]:
     """A Hugging Face model may name modules that `from_pretrained` keeps in float32."""
     model, dtype = source.target.model, source.precision_on(None).dtype
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == "float16")]
-    names = sorted({name for each in lists for name in getattr(model, each, None) or ()})
+    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if dtype == "float16" else [])]
+    names = sorted({name for text in lists for name in getattr(model, text, None) or ()})
     if names and dtype in HALVES:
         name = getattr(model, "name_or_path", "") or "NAME"
         yield (
@@ -172,9 +180,11 @@ def unclassified(program: Program, policy: Policy) -> tuple[str, ...]:
 def _upcasts(programs: Iterable[Program], policy: Policy) -> list[str]:
     """Each place at which the graph widens data further than the policy allows."""
     found = []
-    for node in (node for each in programs for node in each.ops()):
+    for node in (node for program in programs for node in program.ops()):
         results = float_dtypes(node)
-        for source in {name for each in node.all_input_nodes for name in float_dtypes(each)} - {*results}:
+        for source in {name for operand in node.all_input_nodes for name in float_dtypes(operand)} - {
+            *results
+        }:
             limit = policy.setting("require", "widest", replace(site_of(node), dtype=source))
             if limit.value and results and is_wider(results[0], limit.value):
                 where = f"{op_of(node)} in {info(node).module or 'the model'}"

@@ -31,10 +31,10 @@ def changed_samples(sample: Sample, seed: int) -> Iterator[Sample]:
     def kept(tensor: Tensor) -> Tensor:
         return tensor
 
-    for of_floats, of_integers in ((jittered, if_ids), (lambda each: each * 0.75, kept), (kept, reordered)):
+    for of_floats, of_integers in ((jittered, if_ids), (lambda value: value * 0.75, kept), (kept, reordered)):
         changed = Copier(device=None).sample(sample)
-        for tensor in (each for each in changed.tensors if each.layout == torch.strided and each.numel()):
+        for tensor in (value for value in changed.tensors if value.layout == torch.strided and value.numel()):
             with contextlib.suppress(RuntimeError):  # Some dtypes have no arithmetic.
                 tensor.copy_((of_floats if is_inexact(tensor) else of_integers)(tensor.cpu()))
-        if not all(map(identical, *([each.to_dense() for each in s.tensors] for s in (changed, sample)))):
+        if not all(map(identical, *([value.to_dense() for value in s.tensors] for s in (changed, sample)))):
             yield changed

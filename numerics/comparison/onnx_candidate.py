@@ -83,7 +83,7 @@ def _alike(target: Mapping[str, Expected], own: Mapping[str, Expected]) -> dict[
         is_whole = value.to(expected.value.dtype).equal(expected.value) if value is not like else False
         return replace(expected, value=value) if is_whole else expected
 
-    return {name: converted(target[name], each.value) for name, each in own.items()}
+    return {name: converted(target[name], expected.value) for name, expected in own.items()}
 
 
 class FileView:
@@ -157,8 +157,8 @@ class FileView:
 
     def _ports(self, target: Reference) -> list[tuple[str, str | None]]:
         model, call = self._file.model, target.source.target
-        ours = {name: each.shape for name, each in in_declared_order(call).items()}
-        theirs = {name: sizes_of(each) for name, each in model.inputs.items()}
+        ours = {name: tensor.shape for name, tensor in in_declared_order(call).items()}
+        theirs = {name: sizes_of(value) for name, value in model.inputs.items()}
         pairs = matched(ours, theirs, f"inputs of {model.name}") if theirs else {}
         if len(pairs) < len(theirs):
             raise mismatch(ours, theirs, f"inputs of {model.name}")
@@ -171,10 +171,10 @@ class FileView:
         truths, program = target.truth.outputs, target.source.original
         if last and set(last.narrowed.output_names) <= truths.keys():
             return dict(zip(last.narrowed.output_names, traced_of(last.narrowed).outputs, strict=True))
-        ours = {name: each.value.shape for name, each in truths.items() if is_returned(name)}
+        ours = {name: truth.value.shape for name, truth in truths.items() if is_returned(name)}
         nodes = {name: node.name for name, node in zip(program.output_names, program.outputs, strict=True)}
         if program.file:
             nodes = dict(zip(program.output_names, traced_of(program).outputs, strict=True))
-        theirs = {name: each.shape for name, each in given.items()}
+        theirs = {name: tensor.shape for name, tensor in given.items()}
         pairs = matched(ours, theirs, f"outputs of {self._file.model.name}", nodes)
         return {name: pairs[name] for name in ours if name in pairs}

@@ -11,7 +11,9 @@ _LISTED = 5
 
 def pattern_of(verdicts: Sequence[str], samples: Samples, names: Sequence[str]) -> str | None:
     """Say what sets the failing samples apart from the passing ones. `names` are the input tensors'."""
-    failing, passing = ([at for at, each in enumerate(verdicts) if each == word] for word in (FAIL, PASS))
+    failing, passing = (
+        [at for at, verdict in enumerate(verdicts) if verdict == word] for word in (FAIL, PASS)
+    )
     if not failing or not passing:
         return None
     features: dict[str, dict[int, Any]] = {}

@@ -188,14 +188,14 @@ class Reference:
         run = self.source.eager
         written = run.effects.written if run else {}
         eager = (
-            {**run.outputs, **{name: each for name, each in written.items() if not is_state(name)}}
+            {**run.outputs, **{name: tensor for name, tensor in written.items() if not is_state(name)}}
             if run
             else {}
         )
         # One that is zero in truth is all rounding, which follows the layout.
-        eager = {name: each for name, each in eager.items() if not is_gradient(name)}
+        eager = {name: tensor for name, tensor in eager.items() if not is_gradient(name)}
         if isinstance(self.source.target.model, ExportedProgram):  # Its inputs go by other names.
-            eager = {name: each for name, each in eager.items() if is_returned(name)}
+            eager = {name: tensor for name, tensor in eager.items() if is_returned(name)}
 
         def differing(values: dict[str, Tensor], limit: float) -> list[str]:
             return [
@@ -206,7 +206,7 @@ class Reference:
                 or not measure(values[name], value).relative_l2 <= limit
             ]
 
-        truths = {name: each.value for name, each in truth.outputs.items()}
+        truths = {name: output.value for name, output in truth.outputs.items()}
         if differing(truths, _SAME if strictly else _FAITHFUL):
             # Eager may take a fused path that the graph spells out, so they need not be equal.
             limit = max(100 * _FAITHFUL, 8 * torch.finfo(getattr(torch, original.dtype)).eps)

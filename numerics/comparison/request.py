@@ -167,7 +167,9 @@ class Request:
     @property
     def ships(self) -> bool:
         """Whether every backend is called as the model is."""
-        return all(isinstance(each.backend, CallableBackend) and not each.captured for each in self.runners)
+        return all(
+            isinstance(runner.backend, CallableBackend) and not runner.captured for runner in self.runners
+        )
 
     def with_own_compile(self) -> "Request":
         """The request for a model that is compiled already, which is then what is judged."""
@@ -190,7 +192,7 @@ class Request:
 
     def single(self, command: str) -> Runner:
         if len(self.runners) > 1:
-            names = ", ".join(each.label for each in self.runners)
+            names = ", ".join(runner.label for runner in self.runners)
             raise NumericsError(f"{command} takes one backend, and has {names}. Name one.")
         return self.runners[0]
 
@@ -203,7 +205,7 @@ class Request:
 
     def for_case(self, case: str, sink: Sink | None) -> "Request":
         """The request with runners that know the case if they replay, and else record into `sink`."""
-        return replace(self, runners=tuple(case_runner(each, case, sink) for each in self.runners))
+        return replace(self, runners=tuple(case_runner(runner, case, sink) for runner in self.runners))
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -228,11 +230,11 @@ def _kind_of(device: object) -> str | None:
 
 def _candidates(given: Iterable[Any], build: Callable[..., Any] | str | None) -> list[Candidate]:
     found: list[Candidate] = [Builder(build)] if build is not None else []
-    for each in given:
-        if isinstance(each, str | os.PathLike):
-            found.append(find_candidate(os.fspath(each)))
-        elif callable(each):
-            found.append(GivenCallable(each))
+    for value in given:
+        if isinstance(value, str | os.PathLike):
+            found.append(find_candidate(os.fspath(value)))
+        elif callable(value):
+            found.append(GivenCallable(value))
         else:
-            raise NumericsError(f"a candidate is a callable, a path or a name, not a {type(each).__name__}.")
+            raise NumericsError(f"a candidate is a callable, a path or a name, not a {type(value).__name__}.")
     return found

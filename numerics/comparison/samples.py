@@ -54,12 +54,12 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
         for index, sample in enumerate(samples):
             leaves, layout = tree_flatten((sample.args, dict(sample.kwargs)))
             others = [
-                Tensor if isinstance(each, Tensor) else Copier(device=None).value(each) for each in leaves
+                Tensor if isinstance(leaf, Tensor) else Copier(device=None).value(leaf) for leaf in leaves
             ]
             self._write(sample, others, layout)
             self.can_travel &= can_travel(sample)
-            kinds = [(each.dtype, each.dim(), each.is_contiguous()) for each in sample.tensors]
-            constants = [each if isinstance(each, _CONSTANTS) else id(each) for each in others]
+            kinds = [(tensor.dtype, tensor.dim(), tensor.is_contiguous()) for tensor in sample.tensors]
+            constants = [other if isinstance(other, _CONSTANTS) else id(other) for other in others]
             self.families.append(
                 known.setdefault(repr((layout, constants, kinds, by_shape and sample.shapes)), Family(index))
             )
@@ -70,9 +70,9 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
     def _write(self, sample: Sample, others: list[Any], layout: Any) -> None:
         start = self._file.tell()
         content = io.BytesIO()
-        copies = [copy_of(each, device=each.device) for each in sample.tensors]
+        copies = [copy_of(tensor, device=tensor.device) for tensor in sample.tensors]
         pairs = zip(with_sharing(copies, sample.tensors), sample.tensors, strict=True)
-        torch.save([copy.requires_grad_(each.requires_grad) for copy, each in pairs], content)
+        torch.save([copy.requires_grad_(tensor.requires_grad) for copy, tensor in pairs], content)
         self._file.write(content.getbuffer())
         self._rows.append((range(start, self._file.tell()), others, layout))
         self.shapes.append(sample.shapes)
@@ -96,7 +96,9 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
         place, others, layout = self._rows[index]
         self._file.seek(place.start)
         tensors = iter(torch.load(io.BytesIO(self._file.read(len(place))), weights_only=False))
-        return Sample(*tree_unflatten([next(tensors) if each is Tensor else each for each in others], layout))
+        return Sample(
+            *tree_unflatten([next(tensors) if other is Tensor else other for other in others], layout)
+        )
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()
@@ -118,8 +120,8 @@ def given_samples(given: Any, call: Target, target: str, seed: int) -> Iterator[
         raise NumericsError(
             f"samples is a {type(given).__name__}. Give a list of argument tuples or of keyword dicts."
         )
-    for index, each in enumerate(given):
+    for index, value in enumerate(given):
         try:
-            yield Target.checked(call.model, each).sample
+            yield Target.checked(call.model, value).sample
         except TargetError as error:
             raise TargetError(f"sample {index}: {error}") from None

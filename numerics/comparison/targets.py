@@ -89,9 +89,13 @@ def _check_keywords(spec: str, factory: Any, keywords: Mapping[str, Any]) -> Non
         parameters = inspect.signature(factory).parameters.values()
     except (TypeError, ValueError):
         return
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    names = [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
     wrong = [keyword for keyword in keywords if keyword not in names]
-    if wrong and not any(each.kind == each.VAR_KEYWORD for each in parameters):
+    if wrong and not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         problem = (
             unknown("keyword", wrong[0], names) if names else f"it takes no keyword. Add {wrong[0]} to it."
         )

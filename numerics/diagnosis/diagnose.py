@@ -87,10 +87,10 @@ def _towards_files(
 ) -> tuple[Request, Callable[[Calls], SavedGraph] | None]:
     """An ONNX fix or repro needs an ONNX graph. A torch model is exported, and that is what is diagnosed."""
     runner, dtype = request.single("diagnose"), request.precision.dtype
-    graphs = [each for each in (runner.candidate, target.model) if isinstance(each, SavedGraph)]
+    graphs = [graph for graph in (runner.candidate, target.model) if isinstance(graph, SavedGraph)]
     for path in filter(None, (fix, repro)):
         check_writable(path)
-        if any(each.is_at(path) for each in graphs):
+        if any(graph.is_at(path) for graph in graphs):
             raise NumericsError(f"{path} is a file of the model, and would be replaced. Name another.")
     if request.precision.quantised and not runner.candidate and is_onnx(fix):
         raise NumericsError(f"{fix} is made from a quantised ONNX file. Give that file as the candidate.")

@@ -86,7 +86,7 @@ def diagnose_graph(
     if found is None:
         culprits = partly_confirmed(search, result.relative_l2)
         notes.append(f"no fix was found: it still fails with every op in {search.wide}, or in eager PyTorch.")
-        notes += [_LOST_WEIGHTS] * bool(named.candidate and program.dtype in HALVES)
+        notes += ([_LOST_WEIGHTS]) if (named.candidate and program.dtype in HALVES) else []
     else:
         settled = fix_for_all(found, search, verify, others, join, checked_once)
         culprits, fix, plan = list(settled.found.culprits), settled.fix, settled.found.plan
@@ -119,7 +119,7 @@ def diagnose_after_earlier_calls(
     program = reference.prepared_for(judged.runner).rewritten.program
     before = [calls.target.sample] if call.index != 0 else []
     before += [calls.samples[call.index - 1]] if calls.samples and call.index and call.index > 1 else []
-    before = [each for each in before if reference.serves or each.shapes == call.sample.shapes]
+    before = [sample for sample in before if reference.serves or sample.shapes == call.sample.shapes]
     for earlier in ([], before) if reference.serves else (before,):
         runner = replace(judged.runner, warm_up=EarlierCalls(program, reference.serves, earlier))
         if (checked := check_reference(reference, runner, blank.case)).result.verdict == FAIL:
@@ -131,7 +131,7 @@ def diagnose_after_earlier_calls(
 
 
 def _search(scan: Scan, trials: OpKnobs, limits: Limits, start: Plan, failing: Runner) -> Search:
-    trials.enable_shortcuts(limits.memory, any(each.wrong for each in scan.suspects), failing.backend)
+    trials.enable_shortcuts(limits.memory, any(suspect.wrong for suspect in scan.suspects), failing.backend)
     return Search(trials.unmended.program, scan, trials, start)
 
 
@@ -146,7 +146,7 @@ def _scan(
         scan = first.on(runner, expectation.sample, limits.memory)
     except ObservationError as error:
         scan = scanner().without_backend()
-        scan.suspects += [each for each in first.scan.suspects if each.wrong]
+        scan.suspects += [suspect for suspect in first.scan.suspects if suspect.wrong]
         return scan, [f"{error}."]
     except OpError as error:
         return first.scan, [f"the graph could not be followed to its end: {summarize(error, 160)}."]

@@ -25,7 +25,11 @@ def stable_name(target: str) -> str:
     if not path.is_file():
         return target
     path = path.parent.resolve() / path.name
-    roots = (each for each in path.parents if (each / "pyproject.toml").exists() or (each / ".git").exists())
+    roots = (
+        parent
+        for parent in path.parents
+        if (parent / "pyproject.toml").exists() or (parent / ".git").exists()
+    )
     root = next(roots, Path.cwd() if Path.cwd() in path.parents else path.parent)
     return path.relative_to(root).as_posix() + colon + factory
 
@@ -64,7 +68,7 @@ class AcceptedFindings:
         return SEVERITIES.index(severity) >= SEVERITIES.index(finding.severity)
 
     def gone(self, targets: Iterable[str], findings: Iterable[Finding]) -> int:
-        names, present = set(map(stable_name, targets)), {each.fingerprint for each in findings}
+        names, present = set(map(stable_name, targets)), {finding.fingerprint for finding in findings}
         return sum(target in names and key not in present for key, (target, _) in self.entries.items())
 
 
@@ -101,7 +105,8 @@ def read_baseline(path: Path) -> AcceptedFindings:
 def write_baseline(path: Path, findings: Iterable[Finding]) -> None:
     """Sorted, and with nothing that moves, so that a change to it reads well in review."""
     rows = [
-        {key: getattr(each, key) for key in _KEPT} | {"target": stable_name(each.target)} for each in findings
+        {key: getattr(finding, key) for key in _KEPT} | {"target": stable_name(finding.target)}
+        for finding in findings
     ]
     rows.sort(key=lambda row: (row["target"], row["rule"], row["module"] or "", row["fingerprint"]))
     write_atomically(path, json.dumps({"kind": _KIND, "schema": _SCHEMA, "findings": rows}, indent=2) + "\n")

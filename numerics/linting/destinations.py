@@ -25,19 +25,26 @@ class Destination:
 
     @property
     def is_tensorrt(self) -> bool:
-        return self.device is not None and any(Path(each).stem == "tensorrt" for each in self.device.files)
+        return self.device is not None and any(Path(file).stem == "tensorrt" for file in self.device.files)
 
 
 def destinations(backends: Any, policy: Policy) -> list[Destination]:
     """One for each backend. With none, a policy that has `model` rules is its own device."""
     given = (
-        list(backends) if isinstance(backends, list | tuple | set) else [backends] * (backends is not None)
+        list(backends)
+        if isinstance(backends, list | tuple | set)
+        else ([backends] if backends is not None else [])
     )
-    singles = [one for each in given for one in (split_names(each) if isinstance(each, str) else [each])]
-    found = {each.backend: each for each in map(_destination, singles)}.values() or [Destination()]
+    singles = [one for name in given for one in (split_names(name) if isinstance(name, str) else [name])]
+    found = {destination.backend: destination for destination in map(_destination, singles)}.values() or [
+        Destination()
+    ]
     own = policy.has("model")
     return [
-        _on(each, policy) if own and not each.device and not each.facts.lowering else each for each in found
+        _on(destination, policy)
+        if own and not destination.device and not destination.facts.lowering
+        else destination
+        for destination in found
     ]
 
 

@@ -50,7 +50,7 @@ def run_rules(scope: Scope, target: str, author: str | None) -> list[Found]:
                 place.file,
                 place.line,
             )
-            involved = (each.place.source_node or each.name for each in (node, hit.node, *hit.related))
+            involved = (other.place.source_node or other.name for other in (node, hit.node, *hit.related))
             # One op of the model may be lowered to several that share its fault.
             key = name, place.source_node or node, hit.node.label or (place.source_node or hit.message)
             if key not in found or (found[key].finding.severity, finding.severity) == (WARNING, ERROR):
@@ -71,29 +71,31 @@ def _anchor(scope: Scope, hit: Hit) -> Node:
 def brought_in(lowering: list[Found], model: list[Found]) -> list[Found]:
     """The findings of a lowering that the model does not have, or has more mildly."""
     known = {
-        (each.finding.rule, mark, severity)
-        for each in model
-        for mark in (*each.nodes, each.reference or None)
+        (other.finding.rule, mark, severity)
+        for other in model
+        for mark in (*other.nodes, other.reference or None)
         if mark
-        for severity in {each.finding.severity, WARNING}
+        for severity in {other.finding.severity, WARNING}
     }
-    counts = Counter(each.finding.rule for each in model)
+    counts = Counter(other.finding.rule for other in model)
     new = []
-    for each in lowering:
-        finding = each.finding
-        if not any((finding.rule, mark, finding.severity) in known for mark in (*each.nodes, each.reference)):
+    for found in lowering:
+        finding = found.finding
+        if not any(
+            (finding.rule, mark, finding.severity) in known for mark in (*found.nodes, found.reference)
+        ):
             # Where the lowering lost the node's origin, it may well be the model's finding again.
             is_unclear = finding.source_op is None and finding.module is None and counts[finding.rule]
-            new.append(replace(each, finding=replace(finding, introduced_by=None)) if is_unclear else each)
+            new.append(replace(found, finding=replace(finding, introduced_by=None)) if is_unclear else found)
     return new
 
 
 def suppressions_of(finding: Finding, policy: Policy) -> list[Suppression]:
     files = finding.file, finding.target, finding.target.rpartition(":")[0]
     return [
-        each
+        suppression
         for op in filter(None, (finding.op, finding.source_op))
-        for each in policy.suppressing(
+        for suppression in policy.suppressing(
             finding.rule, op=op, module=finding.module, files=files, backend=finding.backend
         )
     ]
@@ -111,4 +113,4 @@ def lint_program(program: Any, policy: Policy, backend: str | None = None) -> li
 
     graph = read_exported(program) if isinstance(program, ExportedProgram) else read_module(program)
     found = run_rules(Scope(graph, policy, destinations(backend, policy)[0]), "", MODEL)
-    return [each.finding for each in found if not suppressions_of(each.finding, policy)]
+    return [other.finding for other in found if not suppressions_of(other.finding, policy)]

@@ -115,7 +115,7 @@ class Linter:
                 f'"{target}" is not a target. Write one of: file.py:factory, package.module:factory, '
                 "hf:NAME, or a .pt2, .onnx, .mlir or TorchScript file."
             )
-        if any(each.facts.lowering for each in self.destinations):
+        if any(destination.facts.lowering for destination in self.destinations):
             from numerics.linting.lowering import warm_lowering
 
             warm_lowering()
@@ -188,41 +188,41 @@ class Linter:
         """A fault of the graph itself is kept once, as the backend to which it matters most has it."""
         self._targets.append(target)
         kept: dict[object, tuple[Finding, str]] = {}
-        for each in found:
-            finding, covering = each.finding, suppressions_of(each.finding, self.policy)
+        for other in found:
+            finding, covering = other.finding, suppressions_of(other.finding, self.policy)
             self._used.update(covering)
             finding = replace(finding, reason=covering[0].reason) if covering else finding
             shared = finding.introduced_by in (MODEL, None)
-            key = (finding.rule, finding.node, finding.message, each.ordinal) if shared else id(each)
+            key = (finding.rule, finding.node, finding.message, other.ordinal) if shared else id(other)
             if key not in kept or _weight(finding) > _weight(kept[key][0]):
-                kept[key] = finding, each.reference
+                kept[key] = finding, other.reference
         for finding, reference in kept.values():
             fingerprint = self._fingerprints.next(finding, reference, from_source)
             self._findings.append(replace(finding, fingerprint=fingerprint))
 
     def report(self, accept_all: bool = False) -> LintReport:
         """With `accept_all`, every finding counts as being in the baseline."""
-        ordered = sorted(self._findings, key=lambda each: -SEVERITIES.index(each.severity))
-        live = [each for each in ordered if each.reason is None]
-        new = [each for each in live if not (accept_all or self._baseline.holds(each))]
-        is_blind = any(each.rule == "unknown-op" and each.severity == WARNING for each in new)
+        ordered = sorted(self._findings, key=lambda finding: -SEVERITIES.index(finding.severity))
+        live = [finding for finding in ordered if finding.reason is None]
+        new = [finding for finding in live if not (accept_all or self._baseline.holds(finding))]
+        is_blind = any(finding.rule == "unknown-op" and finding.severity == WARNING for finding in new)
         verdict = "inconclusive" if self._unchecked or is_blind else "pass"
         unused = (
             UnusedSuppression(
-                ", ".join(each.selectors.get("rule", ("any rule",))),
-                f"the suppression of {each.describe()} covers no finding.",
-                each.origin.file,
-                each.origin.line,
+                ", ".join(suppression.selectors.get("rule", ("any rule",))),
+                f"the suppression of {suppression.describe()} covers no finding.",
+                suppression.origin.file,
+                suppression.origin.line,
             )
-            for each in self.policy.suppressions
-            if each not in self._used
+            for suppression in self.policy.suppressions
+            if suppression not in self._used
         )
         return LintReport(
-            "fail" if any(each.severity == ERROR for each in new) else verdict,
+            "fail" if any(finding.severity == ERROR for finding in new) else verdict,
             self.policy.name,
             tuple(new),
-            suppressed=tuple(each for each in ordered if each.reason is not None),
-            baselined=tuple(each for each in live if accept_all or self._baseline.holds(each)),
+            suppressed=tuple(finding for finding in ordered if finding.reason is not None),
+            baselined=tuple(finding for finding in live if accept_all or self._baseline.holds(finding)),
             unused_suppressions=tuple(unused),
             unchecked=tuple(self._unchecked),
             graphs=tuple(dict.fromkeys(self._graphs)),

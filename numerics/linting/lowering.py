@@ -65,7 +65,7 @@ def _tagged(program: Program, places: list[Place], prefix: str = "") -> Program:
         known, name = info(node), prefix + node.name
         places.append(Place(known.module, known.file, known.line, op_of(node), known.occurrence, name))
         copies[node].meta["stack_trace"] = f'File "{_TAG}", line {len(places)}, in forward\n    {name}'
-        held = (str(each.target) for each in node.all_input_nodes if each.op == "get_attr")
-        for index, body in enumerate(each for each in held if isinstance(weights[each], Program)):
+        held = (str(source.target) for source in node.all_input_nodes if source.op == "get_attr")
+        for index, body in enumerate(text for text in held if isinstance(weights[text], Program)):
             weights[body] = _tagged(weights[body], places, body_prefix(name, index))
     return replace(tagged, weights=weights)

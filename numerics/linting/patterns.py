@@ -20,7 +20,7 @@ def first_misfits(
     for node in scope.nodes:
         if not node.span:
             continue
-        if any(each in lost for each in node.inputs):
+        if any(other in lost for other in node.inputs):
             lost.add(node)
         elif (form := node.format) and misfits(node.span, form):
             lost.add(node)
@@ -115,7 +115,7 @@ def narrowest_sources(scope: Scope) -> dict[Node, frozenset[str]]:
     sources: dict[Node, frozenset[str]] = {}
     for node in scope.nodes:
         if (form := node.format) and not node.scalar and node.value is None:
-            sources[node] = frozenset({form.name}).union(*(sources.get(each, ()) for each in node.inputs))
+            sources[node] = frozenset({form.name}).union(*(sources.get(other, ()) for other in node.inputs))
     return sources
 
 

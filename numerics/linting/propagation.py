@@ -20,7 +20,7 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 
 
 def span_from_inputs(node: Node) -> Span | None:
-    kind, spans = node.kind, [each.span for each in node.inputs]
+    kind, spans = node.kind, [other.span for other in node.inputs]
     first = spans[0] if spans else None
     if node.dtype == "bool":
         return first if kind in KEEPS_VALUES and first and first.largest <= 1 else _BOOLEAN
@@ -63,7 +63,7 @@ def _truncated(span: Span) -> Span | None:
 
 
 def _ramp(node: Node) -> Span | None:
-    start, end, step = (each.value for each in node.inputs)
+    start, end, step = (other.value for other in node.inputs)
     if start is None or not step:
         return None
     steps = node.size if end is None else (end - start) / step
@@ -84,17 +84,17 @@ def _remainder(span: Span, modulus: float) -> Span | None:
 
 
 def _union(spans: list[Span | None]) -> Span | None:
-    known = [each for each in spans if each]
+    known = [span for span in spans if span]
     if not known:
         return None
     united = Span(
-        min(each.low for each in known),
-        max(each.high for each in known),
-        min(each.unit for each in known),
-        sum(each.distinct for each in known),
-        partial=len(known) < len(spans) or any(each.partial for each in known),
-        loose=any(each.loose for each in known),
-        infinities=frozenset().union(*(each.infinities for each in known)),
+        min(entry.low for entry in known),
+        max(entry.high for entry in known),
+        min(entry.unit for entry in known),
+        sum(entry.distinct for entry in known),
+        partial=len(known) < len(spans) or any(entry.partial for entry in known),
+        loose=any(entry.loose for entry in known),
+        infinities=frozenset().union(*(entry.infinities for entry in known)),
     )
     return _unless_swamped(united)
 

@@ -49,7 +49,7 @@ def each_op_once(hits: Iterable[Hit]) -> Iterator[Hit]:
         found.setdefault(hit.node.op, []).append(hit)
     for first, *others in found.values():
         more = f" There are {len(others) + 1:,} such nodes." if others else ""
-        yield replace(first, message=first.message + more, related=tuple(each.node for each in others))
+        yield replace(first, message=first.message + more, related=tuple(other.node for other in others))
 
 
 class Scope:
@@ -68,8 +68,8 @@ class Scope:
         for node in graph.nodes:
             if node.inputs:
                 node.span = node.span or span_from_inputs(node)
-                for each in dict.fromkeys(node.inputs):
-                    self.users[each].append(node)
+                for other in dict.fromkeys(node.inputs):
+                    self.users[other].append(node)
                 if node.kind in KEEPS_VALUES:
                     self._roots[node] = self.root(node.inputs[0])
             self._kinds.setdefault(node.kind, []).append(node)

@@ -98,10 +98,10 @@ class Node:
         return Node, _fields_of(self)
 
     def __repr__(self) -> str:
-        return f"<{self.name} = {self.op}({', '.join(each.name for each in self.inputs)}): {self.dtype}>"
+        return f"<{self.name} = {self.op}({', '.join(node.name for node in self.inputs)}): {self.dtype}>"
 
 
-_fields_of = operator.attrgetter(*(each.name for each in fields(Node)))
+_fields_of = operator.attrgetter(*(other.name for other in fields(Node)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Graph:
 
 
 def count_of(shape: Shape | None) -> int | None:
-    return None if shape is None or None in shape else math.prod(each or 0 for each in shape)
+    return None if shape is None or None in shape else math.prod(size or 0 for size in shape)
 
 
 def extent(shape: Shape | None, dims: Any) -> int | None:

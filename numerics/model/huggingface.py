@@ -50,16 +50,19 @@ def load_pretrained(name: str) -> Target:
         model, caveats = _widest_that_fits(name)
         inputs = _inputs(transformers, name, model)
         samples = Sample((), inputs), *_others(transformers, name, model, inputs)
-        first, *others = (Sample((), _as_taken_by(model, each.kwargs)) for each in samples)
+        first, *others = (Sample((), _as_taken_by(model, sample.kwargs)) for sample in samples)
         return Target(model, first, others=tuple(others), caveats=caveats)
 
 
 def _widest_that_fits(name: str) -> tuple[Any, tuple[str, ...]]:
     """The model in float32, or else as it is stored, with a warning. That is mapped, and so costs little."""
     before, stored = RandomState.now(), pretrained_model(name, "auto")
-    if all(each.dtype == torch.float32 for each in stored.parameters()):
+    if all(parameter.dtype == torch.float32 for parameter in stored.parameters()):
         return stored.float(), ()
-    needed, free = _ROOM * 4 * sum(each.numel() for each in stored.parameters()) + _BASE, available_bytes()
+    needed, free = (
+        _ROOM * 4 * sum(parameter.numel() for parameter in stored.parameters()) + _BASE,
+        available_bytes(),
+    )
     if free is not None and needed > free and stored.dtype.itemsize < 4:
         return stored, (
             f"float32 would not fit ({needed / 2**30:,.1f} GiB, with {free / 2**30:,.1f} free), so the model "
@@ -71,14 +74,16 @@ def _widest_that_fits(name: str) -> tuple[Any, tuple[str, ...]]:
 
 
 def _as_taken_by(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return map_tensors(lambda each: each.to(model.dtype) if each.is_floating_point() else each, dict(inputs))
+    return map_tensors(
+        lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor, dict(inputs)
+    )
 
 
 def pretrained_model(name: str, dtype: torch.dtype | str) -> Any:
     """What `from_pretrained` gives, which may keep some modules wider than `dtype`."""
     with _loading(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kinds = [getattr(transformers, each, None) for each in config.architectures or ()]
+        kinds = [getattr(transformers, value, None) for value in config.architectures or ()]
         kind = next(filter(None, kinds), transformers.AutoModel)
         return kind.from_pretrained(name, dtype=dtype).eval()
 
@@ -89,7 +94,7 @@ def text_sample(name: str, target: Target, text: str) -> Sample:
         raise TargetError(f"hf:{name} takes no text. Give its samples as pictures or as input files.")
     tokenizer, config = _preprocessor(name, "AutoTokenizer"), target.model.config.get_text_config()
     limits = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
-    longest = min((each for each in limits if each and 0 < each < 2**31), default=None)
+    longest = min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
     tokens = tokenizer(text, truncation=longest is not None, max_length=longest, return_tensors="pt")
     kwargs = _replaced(target, tokens)
     if "decoder_input_ids" in kwargs:
@@ -162,7 +167,7 @@ def _lacking(error: Exception) -> list[str]:
     if not isinstance(error, ImportError):
         return []
     named = re.findall(r"requires the (\w+) library", str(error))
-    return [_PACKAGES.get(each, each.lower()) for each in dict.fromkeys(named)]
+    return [_PACKAGES.get(value, value.lower()) for value in dict.fromkeys(named)]
 
 
 def _inputs(transformers: Any, name: str, model: Any) -> dict[str, Any]:
@@ -228,10 +233,10 @@ def _text(tokenizer: Any) -> dict[str, Tensor]:
 def _reply(name: str, model: Any) -> Tensor:
     owners = (model.config, getattr(model, "generation_config", None), getattr(model.config, "decoder", None))
     starts = [
-        getattr(each, key, None) for key in ("decoder_start_token_id", "bos_token_id") for each in owners
+        getattr(owner, key, None) for key in ("decoder_start_token_id", "bos_token_id") for owner in owners
     ]
     tokens = _preprocessor(name, "AutoTokenizer")(_REPLY, add_special_tokens=False)["input_ids"]
-    return torch.tensor([[next((each for each in starts if each is not None), 0), *tokens]])
+    return torch.tensor([[next((start for start in starts if start is not None), 0), *tokens]])
 
 
 def _image(transformers: Any, name: str, config: Any, contrast: float = 1) -> Tensor:

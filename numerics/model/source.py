@@ -232,7 +232,7 @@ def open_source(
 def _bytes_to_copy(target: Target, precision: Precision) -> int:
     """The least that is needed: a copy of the inputs, and a cast of them to half the size."""
     leaves = (leaf for _, leaf in named_leaves(target.sample))
-    inputs = sum(each.nbytes for each in leaves if isinstance(each, Tensor) and each.layout == torch.strided)
+    inputs = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided)
     return inputs + (inputs // 2 if precision.dtype else 0)
 
 

@@ -77,7 +77,9 @@ class Target:
         if isinstance(model, ExportedProgram) and not (args or kwargs) and model.example_inputs:
             args, kwargs = model.example_inputs
         held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-        if any(isinstance(each, Tensor) and each.is_meta for each in tree_flatten((held, args, kwargs))[0]):
+        if any(
+            isinstance(value, Tensor) and value.is_meta for value in tree_flatten((held, args, kwargs))[0]
+        ):
             raise TargetError("a weight or an input is on the meta device, with no values. Load real ones.")
         sample = Sample(tuple(args), dict(kwargs or {}))
         return cls(
@@ -140,10 +142,12 @@ class Target:
         return [leaf for _, leaf in leaves if isinstance(leaf, Tensor)]
 
     def has_cuda_weights(self) -> bool:
-        return torch.cuda.is_initialized() and any(each.is_cuda for own in self._weights() for each in own)
+        return torch.cuda.is_initialized() and any(
+            tensor.is_cuda for own in self._weights() for tensor in own
+        )
 
     def has_cuda_inputs(self) -> bool:
-        return any(each.is_cuda for each in self._inputs())
+        return any(tensor.is_cuda for tensor in self._inputs())
 
     def ordered(self) -> "Target":
         """The call with its keywords in the order in which an exported program takes them."""
@@ -155,7 +159,7 @@ class Target:
         )
 
     def in_training(self) -> bool:
-        return isinstance(self.model, nn.Module) and any(each.training for each in self.model.modules())
+        return isinstance(self.model, nn.Module) and any(module.training for module in self.model.modules())
 
 
 def _graph_sample(model: SavedGraph, args: Any, kwargs: Any) -> Sample:

@@ -46,7 +46,7 @@ class CandidateFile:
         if self._adopted is not None:
             return self._adopted
         weights = self.target.original.weights.values()
-        return find_weights(self.model, (each for each in weights if isinstance(each, Tensor)))
+        return find_weights(self.model, (weight for weight in weights if isinstance(weight, Tensor)))
 
 
 class CandidateSource(OnnxSource):

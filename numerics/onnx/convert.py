@@ -47,7 +47,7 @@ class Converter:
     def _base(self) -> ir.Model:
         """With a dtype for each value, also in branches that did not run."""
         model = self._model.ir.clone()
-        for node in [each for each in model.graph if each.op_type == "Identity"]:
+        for node in [item for item in model.graph if item.op_type == "Identity"]:
             # The tracing exporter stores equal weights once, and gives the others through these.
             if (weight := node.inputs[0]) and is_constant(weight) and not node.outputs[0].is_graph_output():
                 node.outputs[0].replace_all_uses_with(weight)
@@ -55,9 +55,11 @@ class Converter:
         if self._dtype == DataType.BFLOAT16 and model.opset_imports.get("", 0) < _BFLOAT16_OPSET:
             _upgrade(model)
         model.ir_version = max(model.ir_version, 4)
-        model.graph.inputs[:] = [each for each in model.graph.inputs if each.const_value is None]
+        model.graph.inputs[:] = [item for item in model.graph.inputs if item.const_value is None]
         if any(
-            each.type is None and each.uses() for node in model.graph.all_nodes() for each in node.outputs
+            output.type is None and output.uses()
+            for node in model.graph.all_nodes()
+            for output in node.outputs
         ):
             ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
         for node in model.graph.all_nodes():
@@ -103,7 +105,7 @@ class Converter:
             and (wanted.get(node) or dtype_of(node) or self._dtype).bitwidth > self._dtype.bitwidth
         }
         if chosen:
-            widest = max(chosen.values(), key=lambda each: each.bitwidth)
+            widest = max(chosen.values(), key=lambda value: value.bitwidth)
             between = ports.carried_between(model, chosen, wide)
             chosen = {node: widest for node in between if not self._stays_narrow(node)} | chosen
         return wanted, {
@@ -120,7 +122,7 @@ class Converter:
 
 def dtype_of(node: ir.Node) -> DataType | None:
     """That of its first floating output, or else input."""
-    return next((each.dtype for each in floats((*node.outputs, *node.inputs))), None)
+    return next((value.dtype for value in floats((*node.outputs, *node.inputs))), None)
 
 
 def _upgrade(model: ir.Model) -> None:
@@ -128,7 +130,7 @@ def _upgrade(model: ir.Model) -> None:
     from onnxscript.version_converter import convert_version
 
     before = {node.name: node for node in model.graph.all_nodes()}
-    types = {each.name: each.type for node in before.values() for each in node.outputs}
+    types = {output.name: output.type for node in before.values() for output in node.outputs}
     with contextlib.suppress(RuntimeError, ValueError, AssertionError):
         convert_version(model, _BFLOAT16_OPSET, fallback=True)
         model.ir_version = max(model.ir_version, _BFLOAT16_IR)
@@ -178,7 +180,7 @@ class _Retyping:
         if not floats(node.outputs):
             return
         named = [key for key in _DTYPE_ATTRIBUTES if node.attributes.get_int(key) in FLOAT_CODES.values()]
-        for key in named or ["dtype"] * (node.op_type in ("RandomNormal", "RandomUniform")):
+        for key in named or (["dtype"] if node.op_type in ("RandomNormal", "RandomUniform") else []):
             node.attributes[key] = ir.AttrInt64(key, dtype)
         if node.op_type == "ConstantOfShape":
             fill = node.attributes.get_tensor("value") or ir.tensor([0.0], DataType.FLOAT)
@@ -213,7 +215,9 @@ class _Retyping:
 
     def _drop_idle_casts(self) -> None:
         """Such as a converter's own, where both of its sides are now kept."""
-        for node in [each for each in self._wanted if each.op_type in ports.CASTS and each.graph is not None]:
+        for node in [
+            value for value in self._wanted if value.op_type in ports.CASTS and value.graph is not None
+        ]:
             given, (result,) = node.inputs[0], node.outputs
             if given is None or given.dtype != result.dtype or node.graph is None:
                 continue

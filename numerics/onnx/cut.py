@@ -89,7 +89,7 @@ def _between(
             edge[value] = None
         elif node not in kept:
             kept.add(node)
-            pending += (each for each in _reads(node) if each.graph is graph)
+            pending += (read for read in _reads(node) if read.graph is graph)
     fed, weights = [], []
     for value in edge:
         name, new = str(value.name), ir.Value(name=value.name, type=value.type, shape=value.shape)
@@ -118,4 +118,4 @@ def _reads(node: ir.Node) -> Iterator[ir.Value]:
     yield from filter(None, node.inputs)
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
-            yield from (each for inner in attribute.value for each in _reads(inner))
+            yield from (read for inner in attribute.value for read in _reads(inner))

@@ -12,7 +12,7 @@ from numerics._support.tensors import tensors_in
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import seeded
 from numerics.onnx.model import OnnxModel, torch_dtype_of
-from numerics.onnx.ops.registry import UnknownOp
+from numerics.onnx.ops.refusals import UnknownOp
 
 _SIZES = ((2, 16), (1, 16), (1, 64), (1, 224), (1, 1024), (1, 3), (1, 1))
 """The batch size and the size of other open dimensions, in the order in which they are tried."""
@@ -21,12 +21,15 @@ _PASSING_ON = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten",
 
 def made_up_sample(model: OnnxModel, seed: int, given: Mapping[str, int]) -> Sample:
     """The first inputs on which the model runs, and if any will do, gives no NaN."""
-    if others := [name for name, each in model.inputs.items() if torch_dtype_of(each) is None]:
+    if others := [name for name, value in model.inputs.items() if torch_dtype_of(value) is None]:
         raise TargetError(
             f'input "{others[0]}" of {model.name} is no tensor of numbers. Give a model that takes those.'
         )
     named = {
-        str(dim) for each in model.inputs.values() for dim in each.shape or () if getattr(dim, "value", None)
+        str(dim)
+        for value in model.inputs.values()
+        for dim in value.shape or ()
+        if getattr(dim, "value", None)
     }
     if wrong := [name for name in given if name not in named]:
         hint = (
@@ -48,7 +51,7 @@ def made_up_sample(model: OnnxModel, seed: int, given: Mapping[str, int]) -> Sam
             except (RuntimeError, IndexError, ValueError) as error:
                 problem = problem or summarize(error, 160)
                 break
-            if not any(bool(each.isnan().any()) for each in outputs):
+            if not any(bool(output.isnan().any()) for output in outputs):
                 return samples[-1]
         else:
             return samples[0]
@@ -62,14 +65,15 @@ def _drawn(model: OnnxModel, known: dict[str, int], batch: int, length: int, pos
         if isinstance(dim, int) and dim >= 0:
             return dim
         usual = batch if axis == 0 and rank > 1 else length
-        terms = [each.strip() for each in str(getattr(dim, "value", None) or "").split("+")]
+        terms = [part.strip() for part in str(getattr(dim, "value", None) or "").split("+")]
         return sum(
-            int(each) if each.isdigit() else known.setdefault(each, usual) if each else usual
-            for each in terms
+            int(term) if term.isdigit() else known.setdefault(term, usual) if term else usual
+            for term in terms
         )
 
     shapes = {
-        name: [length] * 2 if each.shape is None else list(each.shape) for name, each in model.inputs.items()
+        name: [length] * 2 if value.shape is None else list(value.shape)
+        for name, value in model.inputs.items()
     }
     sized = {
         name: [size(dim, axis, len(dims)) for axis, dim in enumerate(dims)]
@@ -77,8 +81,10 @@ def _drawn(model: OnnxModel, known: dict[str, int], batch: int, length: int, pos
             shapes.items(), key=lambda item: -len(item[1])
         )  # So that `batch` is met as one.
     }
-    length = min((each[-1] for each in sized.values() if len(each) > 1 and each[-1]), default=length)
-    return Sample(tuple(_values(each, sized[name], length, positive) for name, each in model.inputs.items()))
+    length = min((group[-1] for group in sized.values() if len(group) > 1 and group[-1]), default=length)
+    return Sample(
+        tuple(_values(value, sized[name], length, positive) for name, value in model.inputs.items())
+    )
 
 
 def _values(value: ir.Value, shape: list[int], length: int, positive: bool) -> Tensor:
@@ -107,4 +113,4 @@ def _rows_looked_up(value: ir.Value) -> int | None:
             found.append(_rows_looked_up(node.outputs[0]))
         elif node.op_type == "Gather" and place == 1 and table is not None and table.shape:
             found.append(table.shape[node.attributes.get_int("axis", 0)])
-    return min((each for each in found if isinstance(each, int)), default=None)
+    return min((number for number in found if isinstance(number, int)), default=None)

@@ -40,7 +40,7 @@ class OnnxModel:
         """The files of its external data."""
         self.kept: dict[str, str] = {}
         """The nodes that a conversion kept in another dtype, without casts."""
-        self.inputs = {str(each.name): each for each in model.graph.inputs if each.const_value is None}
+        self.inputs = {str(value.name): value for value in model.graph.inputs if value.const_value is None}
         self.input_names = list(self.inputs)
         self.weights: weakref.WeakValueDictionary[ir.Value, Tensor] = weakref.WeakValueDictionary()
         """Those that a trace holds, so that the trace of another shape need not copy them again."""
@@ -69,8 +69,10 @@ class OnnxModel:
     def save(self, path: Path) -> list[Path]:
         """Write the model, with no reference to another's data. Gives the files, its own first."""
         model = _on_views(self.ir.clone())
-        weights = (each.const_value for graph in model.graphs() for each in graph.initializers.values())
-        if sum(each.nbytes for each in weights if each is not None) > _ONE_FILE:
+        weights = (
+            initializer.const_value for graph in model.graphs() for initializer in graph.initializers.values()
+        )
+        if sum(weight.nbytes for weight in weights if weight is not None) > _ONE_FILE:
             ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
             return [path, path.with_name(f"{path.name}.data")]
         ir.save(model, path, format="protobuf")
@@ -86,9 +88,9 @@ class OnnxModel:
 
     @cached_property
     def dtype(self) -> str:
-        weights = (each for graph in self.ir.graphs() for each in graph.initializers.values())
+        weights = (initializer for graph in self.ir.graphs() for initializer in graph.initializers.values())
         declared = (
-            torch_dtype_of(each) for each in (*self.inputs.values(), *self.ir.graph.outputs, *weights)
+            torch_dtype_of(value) for value in (*self.inputs.values(), *self.ir.graph.outputs, *weights)
         )
         return narrowest({*map(name_of, declared)})
 
@@ -110,11 +112,11 @@ class OnnxModel:
         scopes = {name.rpartition("/")[0] for name in self.nodes}
         owners = {part for name in self.ir.graph.initializers for part in name.split(".")}
         return {
-            each
-            for each in scopes
-            if each.rpartition("_")[0] in scopes - {""}
-            and each.rpartition("_")[2].isdigit()
-            and each.rpartition("/")[2] not in owners
+            scope
+            for scope in scopes
+            if scope.rpartition("_")[0] in scopes - {""}
+            and scope.rpartition("_")[2].isdigit()
+            and scope.rpartition("/")[2] not in owners
         }
 
     def sample_of(self, given: Mapping[int | str, Any], where: str) -> Sample:
@@ -158,8 +160,8 @@ class OnnxModel:
         )
 
     def _signature(self) -> str:
-        shown = [f"{name} {each.shape or '[]'}" for name, each in self.inputs.items()]
-        return ", ".join(shown[:12]) + " and more" * (len(shown) > 12) or "none"
+        shown = [f"{name} {value.shape or '[]'}" for name, value in self.inputs.items()]
+        return ", ".join(shown[:12]) + (" and more" if len(shown) > 12 else "") or "none"
 
 
 def _on_views(model: ir.Model) -> ir.Model:

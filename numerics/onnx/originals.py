@@ -38,14 +38,14 @@ def adopt_names(converted: OnnxModel, original: OnnxModel) -> dict[str, Tensor]:
 def find_weights(exported: OnnxModel, wide: Iterable[Tensor]) -> dict[str, Tensor]:
     """The originals of an export's weights, known by their values. Exporters transpose some."""
     by_shape: dict[torch.Size, list[Tensor]] = {}
-    for tensor in (each.detach() for each in wide if each.is_floating_point() and each.numel() > _FEW):
+    for tensor in (part.detach() for part in wide if part.is_floating_point() and part.numel() > _FEW):
         for form in (tensor, *([tensor.T] if tensor.ndim == 2 else [])):
             by_shape.setdefault(form.shape, []).append(form)
     weights = {}
-    for value in dict.fromkeys(each for node in exported.nodes.values() for each in node.inputs):
+    for value in dict.fromkeys(item for node in exported.nodes.values() for item in node.inputs):
         if value and (narrow := _weight(value)) is not None:
             alike = (
-                each for each in by_shape.get(narrow.shape, ()) if _is_rounding(narrow, each, strict=True)
+                part for part in by_shape.get(narrow.shape, ()) if _is_rounding(narrow, part, strict=True)
             )
             if (found := next(alike, None)) is not None:
                 weights[str(value.name)] = found
@@ -86,7 +86,7 @@ def _is_added(node: ir.Node) -> bool:
 
 def _pairs(converted: OnnxModel, original: OnnxModel) -> dict[ir.Node, ir.Node]:
     """By name, by the name of a result, or else as the first node of its type that reads the same values."""
-    makers = {each.name: node for node in original.nodes.values() for each in node.outputs}
+    makers = {output.name: node for node in original.nodes.values() for output in node.outputs}
     same: dict[ir.Value | None, ir.Value | None] = dict(
         zip(converted.inputs.values(), original.inputs.values(), strict=False)
     )
@@ -94,10 +94,10 @@ def _pairs(converted: OnnxModel, original: OnnxModel) -> dict[ir.Node, ir.Node]:
     taken: set[ir.Node] = set()
 
     def reading_the_same(node: ir.Node) -> Iterator[ir.Node]:
-        known = {at: same[each] for at, each in enumerate(map(_uncast, node.inputs)) if each in same}
+        known = {at: same[value] for at, value in enumerate(map(_uncast, node.inputs)) if value in same}
         for reader in _readers(next(iter(known.values()), None)):
             given = list(map(_uncast, reader.inputs))
-            if len(given) == len(node.inputs) and all(given[at] is each for at, each in known.items()):
+            if len(given) == len(node.inputs) and all(given[at] is value for at, value in known.items()):
                 weights = zip(map(_weight, map(_uncast, node.inputs)), map(_weight, given), strict=True)
                 if all(
                     a is None or b is None or a.dtype == b.dtype or _is_rounding(a, b) for a, b in weights
@@ -119,5 +119,5 @@ def _pairs(converted: OnnxModel, original: OnnxModel) -> dict[ir.Node, ir.Node]:
 
 
 def _readers(value: ir.Value | None) -> Iterator[ir.Node]:
-    for node in sorted(value.consumers(), key=lambda each: str(each.name)) if value else ():
+    for node in sorted(value.consumers(), key=lambda item: str(item.name)) if value else ():
         yield from _readers(node.outputs[0]) if _is_added(node) else [node]

@@ -31,7 +31,7 @@ def is_float(value: ir.Value | None) -> bool:
 
 
 def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
-    return [each for each in values if each is not None and is_float(each)]
+    return [value for value in values if value is not None and is_float(value)]
 
 
 def is_constant(value: ir.Value) -> bool:
@@ -59,22 +59,22 @@ def takes(node: ir.Node, side: str, place: int, dtype: DataType, opsets: Mapping
 def _allowed(op_type: str, domain: str, opset: int, side: str) -> list[set[str]]:
     if not onnx.defs.has(op_type, opset, domain):
         return []
-    return [set(each.types) for each in getattr(onnx.defs.get_schema(op_type, opset, domain), side)]
+    return [set(value.types) for value in getattr(onnx.defs.get_schema(op_type, opset, domain), side)]
 
 
 def can_compute_in(node: ir.Node, dtype: DataType, opsets: Mapping[str, int]) -> bool:
     """Branches, loops and sequences keep their dtypes at their edges, and quantised products their scales."""
-    values = [each for each in (*node.inputs, *node.outputs) if each is not None and each.name]
-    has_bodies = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    has_bodies = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
     if has_bodies or node.op_type in ("Constant", *_SIZING) or not floats(values):
         return False
-    if any(each.type is not None and not isinstance(each.type, ir.TensorType) for each in values):
+    if any(value.type is not None and not isinstance(value.type, ir.TensorType) for value in values):
         return False
-    if node.domain and any(each.dtype in (DataType.INT8, DataType.UINT8) for each in values):
+    if node.domain and any(value.dtype in (DataType.INT8, DataType.UINT8) for value in values):
         return False
     sides = {"inputs": node.inputs, "outputs": node.outputs}
     firsts = {
-        side: next((at for at, each in enumerate(held) if is_float(each)), None)
+        side: next((at for at, value in enumerate(held) if is_float(value)), None)
         for side, held in sides.items()
     }
     return all(place is None or takes(node, side, place, dtype, opsets) for side, place in firsts.items())
@@ -98,8 +98,8 @@ def only_for_indices(model: ir.Model) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(nodes):
         results = floats(node.outputs)
-        if node not in data and not any(each.is_graph_output() for each in results):
-            uses = (use for each in results for use in each.uses())
+        if node not in data and not any(result.is_graph_output() for result in results):
+            uses = (use for result in results for use in result.uses())
             if all(
                 user in found or not takes(user, "inputs", place, DataType.FLOAT16, model.opset_imports)
                 for user, place in uses
@@ -120,24 +120,28 @@ def carried_between(model: ir.Model, kept: Collection[ir.Node], wide: Collection
 
     def makers(node: ir.Node) -> Iterator[ir.Node | None]:
         """None for an input, a weight or an integer."""
-        yield from (None if is_constant(each) else each.producer() for each in floats(node.inputs))
+        yield from (None if is_constant(value) else value.producer() for value in floats(node.inputs))
         yield from [] if floats(node.inputs) else [None]
 
     def readers(node: ir.Node) -> set[ir.Node]:
         return {
             use.node
-            for each in floats(node.outputs)
-            for use in each.uses()
+            for value in floats(node.outputs)
+            for use in value.uses()
             if use.node.op_type not in _SIZING
         }
 
-    after_kept, after_wide, before_kept, before_wide = (set(each) for each in (kept, wide, kept, wide))
+    after_kept, after_wide, before_kept, before_wide = (
+        set(collection) for collection in (kept, wide, kept, wide)
+    )
     for node in nodes:
-        after_kept.update([node] * any(each in after_kept for each in makers(node)))
+        after_kept.update(([node]) if (any(maker in after_kept for maker in makers(node))) else [])
         if not _looks_up_large_table(node):
-            after_wide.update([node] * any(each is None or each in after_wide for each in makers(node)))
+            after_wide.update(
+                ([node]) if (any(maker is None or maker in after_wide for maker in makers(node))) else []
+            )
     for node in reversed(nodes):
-        before_kept.update([node] * (not before_kept.isdisjoint(readers(node))))
-        leaves = any(each.is_graph_output() for each in node.outputs)
-        before_wide.update([node] * (leaves or not before_wide.isdisjoint(readers(node))))
+        before_kept.update(([node]) if (not before_kept.isdisjoint(readers(node))) else [])
+        leaves = any(output.is_graph_output() for output in node.outputs)
+        before_wide.update(([node]) if (leaves or not before_wide.isdisjoint(readers(node))) else [])
     return (after_kept & (before_kept | before_wide)) | (after_wide & before_kept)

@@ -33,7 +33,7 @@ def read_model(path: Path) -> tuple[ir.Model, set[Path]]:
         raise TargetError(f"{path} is not a whole ONNX model ({summarize(error, 160)}). {_AGAIN}") from error
     name_all(model)
     for node in model.graph.all_nodes():
-        if lost := next((each for each in node.inputs if each and each.graph is None), None):
+        if lost := next((value for value in node.inputs if value and value.graph is None), None):
             raise TargetError(f'{path}: nothing gives "{lost.name}", which {node.name} reads. {_AGAIN}')
     return model, data
 
@@ -52,7 +52,7 @@ def _external_data(model: ir.Model, path: Path) -> Iterator[Path]:
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value = tensor = _checked(value.const_value, path)
                 yield Path(tensor.path)
-        for attribute in [each for node in graph for each in node.attributes.values()]:
+        for attribute in [item for node in graph for item in node.attributes.values()]:
             if isinstance(attribute.value, ir.ExternalTensor):
                 yield Path(_checked(attribute.value, path).path)
 
@@ -61,7 +61,7 @@ def _checked(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
     """A download cache links a model and its data into one other folder, which is then the model's."""
     folder = path.absolute().parent
     data, homes = (folder / tensor.location).resolve(), (folder.resolve(), path.resolve().parent)
-    home = next((each for each in homes if data.is_relative_to(each)), None)
+    home = next((file for file in homes if data.is_relative_to(file)), None)
     about = f'{path}: the weights of "{tensor.name}" are in {tensor.location}'
     if home is None:
         raise TargetError(f"{about}, outside the model's folder. Save the model with its data beside it.")

@@ -70,7 +70,7 @@ class OnnxSource(Source):
 
     def _keeping_nodes(self, kept: Kept) -> Program:
         if kept not in self._models:
-            for old in [each for each in self._models if each][: 1 - _HELD]:
+            for old in [model for model in self._models if model][: 1 - _HELD]:
                 del self._models[old]
             self._models[kept] = self._convert(dict(kept))
         if self._latest is None or self._latest[0] is not self._models[kept]:
@@ -110,12 +110,14 @@ class OnnxSource(Source):
             sites.setdefault(origin_of(op).name, []).insert(0, site_of(op, backend))
         kept, eager, counts = dict[str, str](), set[str](), Counter[Origin | None]()
         for name, own in sites.items():
-            wanted = (policy.setting("apply", "compute", each) for each in own if each.dtype in FLOATS)
-            if (decision := next((each for each in wanted if each.value), None)) and name in self.model.nodes:
+            wanted = (policy.setting("apply", "compute", site) for site in own if site.dtype in FLOATS)
+            if (
+                decision := next((other for other in wanted if other.value), None)
+            ) and name in self.model.nodes:
                 kept[name] = decision.value
                 counts[decision.origin] += 1
-            left = (policy.setting("apply", "eager", each) for each in own)
-            if decision := next((each for each in left if each.value), None):
+            left = (policy.setting("apply", "eager", site) for site in own)
+            if decision := next((other for other in left if other.value), None):
                 eager.add(name)
                 counts[decision.origin] += 1
         program = self._keeping_nodes(Kept(kept.items())) if kept else self.narrowed

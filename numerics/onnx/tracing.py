@@ -22,7 +22,7 @@ from numerics.onnx.cut import Traced, edges_of
 from numerics.onnx.model import OnnxModel, narrowest
 from numerics.onnx.ops.dtypes import CARRIERS, ONNX_DTYPES
 from numerics.onnx.ops.evaluate import Evaluator
-from numerics.onnx.ops.registry import UnknownOp
+from numerics.onnx.ops.refusals import UnknownOp
 
 Choice = Callable[[dict[str, Tensor]], Mapping[str, str]]
 """From the file's outputs to the file's name for each of the program's."""
@@ -60,10 +60,10 @@ def trace_model(
     """Raises `CaptureError` where the graph has no truth."""
     tracer = _OnnxTracer(model)
     walk, feeds = _Walk(model, tracer), {}
-    for each in inputs:
-        tensor = copy_of(each.tensor)
-        tracer.name(tracer.leaf(tensor, each.label, is_input=True), each.port)
-        feeds.update({each.port: tensor} if each.port else {})
+    for other in inputs:
+        tensor = copy_of(other.tensor)
+        tracer.name(tracer.leaf(tensor, other.label, is_input=True), other.port)
+        feeds.update({other.port: tensor} if other.port else {})
     try:
         with default_dtype(torch.float32), seeded(seed):
             with torch.inference_mode(), ReadWatcher(tracer), tracer:
@@ -78,9 +78,9 @@ def trace_model(
     outputs = dict(named_leaves(results, "output"))
     names = {key: name for name in results for key, _ in named_leaves({name: results[name]}, "output")}
     if choose:
-        names = dict(choose({name: each for name, each in results.items() if isinstance(each, Tensor)}))
+        names = dict(choose({name: result for name, result in results.items() if isinstance(result, Tensor)}))
         outputs = {own: results[theirs] for own, theirs in names.items()}
-    outputs = {key: each for key, each in outputs.items() if isinstance(each, Tensor)}
+    outputs = {key: output for key, output in outputs.items() if isinstance(output, Tensor)}
     tracer.graph.output(tuple(map(tracer.node_of, outputs.values())))
     program = tidied(Program(tracer.graph, tracer.weights, tuple(outputs), ""))
     used = {name for node in program.ops() if not only_carries(node) for name in float_dtypes(node)}
@@ -106,7 +106,7 @@ class _OnnxTracer(Tracer):
         node = super().leaf(tensor, label, is_input)
         label = label or f"a constant of {self.running[-1].name if self.running else 'the model'}"
         node.meta[INFO] = replace(info(node), label=label, onnx=OnnxOrigin(), size=tensor.nbytes)
-        self._fed.update([node] * is_input)
+        self._fed.update(([node]) if (is_input) else [])
         return node
 
     def name(self, node: fx.Node, value: str | None) -> None:
@@ -163,13 +163,15 @@ class _Walk(Evaluator):
         except (RuntimeError, IndexError, ValueError, TypeError, KeyError, ArithmeticError) as error:
             if is_out_of_memory(error):
                 raise
-            shapes = ", ".join(f"{name_of(each.dtype)}{list(each.shape)}" for each in tensors_in(inputs))
+            shapes = ", ".join(
+                f"{name_of(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors_in(inputs)
+            )
             raise NodeError(f"{node.op_type} {node.name} refuses {shapes}: {summarize(error, 200)}") from None
         finally:
             tracer.running.pop()
         for value, result in zip(node.outputs, results, strict=False):
             if isinstance(result, Tensor) and value.name:
-                self._note(value, result, is_new=not any(result is each for each in inputs))
+                self._note(value, result, is_new=not any(result is item for item in inputs))
         return results
 
     def _folded(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any] | None:
@@ -177,8 +179,8 @@ class _Walk(Evaluator):
         given, is_random = tensors_in(inputs), node.op_type in _RANDOM
         if is_random:
             self.drew[node.op_type] = None
-        elif any(is_inexact(each) or not self._tracer.is_constant(each) for each in given) or any(
-            each.type == ir.AttributeType.GRAPH for each in node.attributes.values()
+        elif any(is_inexact(tensor) or not self._tracer.is_constant(tensor) for tensor in given) or any(
+            attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()
         ):
             return None
         with without_dispatch_modes():

@@ -99,12 +99,16 @@ def _rule_changes(before: Policy, after: Policy, role: str) -> list[Difference]:
 
 
 def _suppression_changes(before: Policy, after: Policy) -> Iterator[Difference]:
-    for each in after.suppressions:
-        if not any(_includes(other, each) for other in before.suppressions):
-            yield Difference(each.describe(), "suppression", None, each.reason, each.origin, LOOSER)
-    for each in before.suppressions:
-        if not any(_includes(other, each) for other in after.suppressions):
-            yield Difference(each.describe(), "suppression", each.reason, None, each.origin, TIGHTER)
+    for suppression in after.suppressions:
+        if not any(_includes(other, suppression) for other in before.suppressions):
+            yield Difference(
+                suppression.describe(), "suppression", None, suppression.reason, suppression.origin, LOOSER
+            )
+    for suppression in before.suppressions:
+        if not any(_includes(other, suppression) for other in after.suppressions):
+            yield Difference(
+                suppression.describe(), "suppression", suppression.reason, None, suppression.origin, TIGHTER
+            )
 
 
 def _includes(wide: Suppression, narrow: Suppression) -> bool:

@@ -179,7 +179,11 @@ class Policy:
     ) -> list[Suppression]:
         """Every suppression that covers a lint finding, strongest first."""
         paths = tuple(files)
-        return [each for each in self.suppressions[::-1] if each.covers(rule, op, module, paths, backend)]
+        return [
+            suppression
+            for suppression in self.suppressions[::-1]
+            if suppression.covers(rule, op, module, paths, backend)
+        ]
 
     def choices(self) -> list[str]:
         """The names of what the policy's device may choose to do."""

@@ -60,7 +60,9 @@ def rule_effect(role: str, key: str, dtype: str, before: Decisions, after: Decis
         return _accumulator_effect(old, new, dtype)
     overridden = [bool(side.keys() & set(OVERRIDES)) for side in (before, after)]
     if key in OVERRIDES and not all(overridden):
-        exact = overridden[1] and not any(after[each].value for each in OVERRIDES if each in after)
+        exact = overridden[1] and not any(
+            after[override].value for override in OVERRIDES if override in after
+        )
         # An op with no class has no factors, and is inconclusive until it has a tolerance.
         return TIGHTER if exact and "sum_factor" in before else UNORDERED
     return _by_room(_ROOM[key](old), _ROOM[key](new)) if key in _ROOM else UNORDERED

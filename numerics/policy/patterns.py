@@ -23,9 +23,9 @@ class TooIntricateError(Exception):
 def telling_names(changed: Collection[str], others: Collection[str]) -> set[str]:
     """General names for each pattern, and for each pair of patterns of which one is in `changed`."""
     forms = {pattern: _forms(pattern) for pattern in (*changed, *others)}
-    open_forms = {form for each in forms.values() for form in each if _is_open(form)}
+    open_forms = {form for group in forms.values() for form in group if _is_open(form)}
     changed_forms = {form for pattern in changed for form in forms[pattern]}
-    general = {form for each in forms.values() for form in each}
+    general = {form for group in forms.values() for form in group}
     # A name without wildcards is all that it can share with another pattern, and is already there.
     starts = {form: re.split(f"[{_ANY_TEXT}{_ANY_LETTER}]", form)[0] for form in open_forms}
     for first, second in itertools.product(changed_forms & open_forms, open_forms):

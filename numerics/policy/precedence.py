@@ -85,7 +85,7 @@ def _winners(policy: Policy, rules: list[Rule], site: Site) -> Iterator[tuple[st
             continue
         decided = policy.decide(rules[0].role, site)
         rivals = (*OVERRIDES, key) if key in _FACTORS else (key, *OVERRIDES, *_FACTORS)
-        yield key, next(by_origin[decided[each].origin] for each in rivals if each in decided)
+        yield key, next(by_origin[decided[rival].origin] for rival in rivals if rival in decided)
 
 
 class _Contest:
@@ -100,7 +100,7 @@ class _Contest:
     def add(self, rule: Rule, key: str, winner: Rule, rules: list[Rule]) -> None:
         value = rule.settings[key]
         if winner is rule:
-            weaker = (each.settings[key] for each in rules if each is not rule and key in each.settings)
+            weaker = (other.settings[key] for other in rules if other is not rule and key in other.settings)
             self._wins = True
             self.is_won |= not rule.conditions() or value != next(weaker, _UNSAID.get(key))
         else:

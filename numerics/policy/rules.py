@@ -104,7 +104,7 @@ class Rule:
     def selects_name(self, selector: str, name: str | None) -> bool:
         """For `node` and `op_type`, which only the ops of an ONNX file have."""
         patterns = self.selectors.get(selector)
-        return patterns is None or (name is not None and any(_names(name, each) for each in patterns))
+        return patterns is None or (name is not None and any(_names(name, pattern) for pattern in patterns))
 
     def selects_module(self, module: str | None) -> bool:
         if "occurrence" in self.selectors:

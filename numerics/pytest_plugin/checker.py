@@ -144,7 +144,7 @@ class CheckNumerics:
         diagnoses: list[Callable[[], list[Any]]] = []
 
         def visit(calls: Calls, judged: Sequence[RunnerResult]) -> None:
-            worst = max(judged, key=lambda each: each.result.severity)
+            worst = max(judged, key=lambda outcome: outcome.result.severity)
             diagnoses.append(functools.cache(functools.partial(_diagnosis, request, worst)))
             if calls.samples and worst.result.verdict == FAIL and config.getoption("numerics_diagnose"):
                 diagnoses[0]()  # The samples are gone once the comparison ends.
@@ -177,9 +177,9 @@ class CheckNumerics:
         notes = replace(notes, flag=answers.flag() if self._suite else None)
         if result.verdict == PASS:
             return replace(notes, mismatch=UNEXPECTED_PASS if listed and listed[0].strict else None)
-        for each in listed:
-            if each.entry.explains(result.stage, result.verdict, result.reason):
-                return replace(notes, known_failure=each.entry.reason)
+        for other in listed:
+            if other.entry.explains(result.stage, result.verdict, result.reason):
+                return replace(notes, known_failure=other.entry.reason)
         if listed:
             return replace(notes, mismatch=DIFFERENT_FAILURE)
         return replace(notes, excused=bool(notes.flag) and answers.excuses(result, self._names))

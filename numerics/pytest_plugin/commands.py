@@ -34,5 +34,5 @@ def diagnose(
     target = f"{package}.targets:" + quote(f"{case.name}-{case.dtype}", safe="/+").replace(".", "%2E")
     policy = options.choices(item.config).policy
     words = ["--backend", backend, "--autocast" if autocast else "--dtype", case.dtype]
-    words += ["--gradients"] * gradients + ["--policy", policy] * (policy != "default")
+    words += ["--gradients"] * gradients + (["--policy", policy] if policy != "default" else [])
     return shlex.join(["numerics", "diagnose", target, *words])

@@ -40,7 +40,7 @@ def shared_device(item: pytest.Item) -> str | None:
     module = getattr(item, "module", None)
     if module is None or item.path.suffix != ".py":
         return None
-    if any(each.func.__module__ != module.__name__ for each in internals.fixtures_named("device", item)):
+    if any(other.func.__module__ != module.__name__ for other in internals.fixtures_named("device", item)):
         return "device"
     return next((name for name in _imported_devices(item.path) if str(vars(module).get(name)) == "cpu"), None)
 
@@ -48,5 +48,7 @@ def shared_device(item: pytest.Item) -> str | None:
 @functools.cache
 def _imported_devices(file: Path) -> list[str]:
     statements = ast.parse("".join(linecache.getlines(str(file)))).body
-    imports = [name for each in statements if isinstance(each, ast.ImportFrom) for name in each.names]
-    return [name for each in imports if "device" in (name := each.asname or each.name).lower()]
+    imports = [
+        name for statement in statements if isinstance(statement, ast.ImportFrom) for name in statement.names
+    ]
+    return [name for value in imports if "device" in (name := value.asname or value.name).lower()]

@@ -62,7 +62,7 @@ def muted(item: pytest.Item) -> Iterator[list[pytest.TestReport]]:
         if name == "pytest_runtest_logreport":
             held.append(kwargs["report"])
         if name.startswith("pytest_runtest_"):
-            methods = [each for each in methods if each.plugin_name != idle]
+            methods = [method for method in methods if method.plugin_name != idle]
         return [] if name in _REPORTING else execute(name, methods, kwargs, firstresult)
 
     show = rewrite._saferepr
@@ -92,13 +92,13 @@ def fixtures_named(name: str, item: pytest.Item) -> list[pytest.FixtureDef[Any]]
 @contextlib.contextmanager
 def rebuilt(fixtures: Iterable[pytest.FixtureDef[Any]], requests: dict[Any, Any]) -> Iterator[None]:
     """Have wide fixtures set up anew inside the block, and give them their old values back after it."""
-    saved = [(each, each.cached_result, each._finalizers) for each in fixtures]
-    for each, _, _ in saved:
-        each.cached_result, each._finalizers = None, []  # type: ignore[misc]
+    saved = [(fixture, fixture.cached_result, fixture._finalizers) for fixture in fixtures]
+    for other, _, _ in saved:
+        other.cached_result, other._finalizers = None, []  # type: ignore[misc]
     try:
         yield
     finally:
-        for each, result, finalizers in reversed(saved):
+        for other, result, finalizers in reversed(saved):
             with contextlib.suppress(Exception):
-                each.finish(requests[each])
-            each.cached_result, each._finalizers = result, finalizers
+                other.finish(requests[other])
+            other.cached_result, other._finalizers = result, finalizers

@@ -74,7 +74,7 @@ def sources(config: pytest.Config, backend: set[str], suites: bool) -> list[List
     if _OWN not in config.stash:
         given = options.known_files(config).items()
         config.stash[_OWN] = [ListedFile(name, KnownFile.model_validate(table)) for name, table in given]
-    return [each for each in [*config.stash[_OWN], *(_shipped() if suites else ())] if each.is_for(backend)]
+    return [file for file in [*config.stash[_OWN], *(_shipped() if suites else ())] if file.is_for(backend)]
 
 
 def known_for(

@@ -96,7 +96,7 @@ def read_known(path: Path) -> KnownFile:
 
 def problem_in(error: ValidationError) -> str:
     """A misspelt key is also a missing one, and says more."""
-    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
     place, where, fields = first["loc"], "", ["schema", *list(KnownFile.model_fields)[1:]]
     if place[0] == "known_failure" and len(place) > 1:
         place, where, fields = place[2:], f"entry {int(place[1]) + 1}: ", list(KnownFailure.model_fields)

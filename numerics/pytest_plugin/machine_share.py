@@ -15,7 +15,7 @@ _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 def _gpus() -> list[str]:
     available = torch.cuda.is_available()  # This process reads the list now, and keeps every GPU.
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [each.strip() for each in listed.split(",") if each.strip()]
+        return [part.strip() for part in listed.split(",") if part.strip()]
     return [str(index) for index in range(torch.cuda.device_count() if available else 0)]
 
 

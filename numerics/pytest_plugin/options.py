@@ -66,8 +66,8 @@ def add_options(parser: pytest.Parser) -> None:
 
 def questions(config: pytest.Config) -> list[str]:
     """What is to be found out about each test. `--numerics-strict` alone asks about portability."""
-    asked = [each for each in ("portability", "sensitivity") if config.getoption(f"numerics_{each}")]
-    return asked or ["portability"] * is_strict(config)
+    asked = [value for value in ("portability", "sensitivity") if config.getoption(f"numerics_{value}")]
+    return asked or (["portability"] if is_strict(config) else [])
 
 
 def is_strict(config: pytest.Config) -> bool:

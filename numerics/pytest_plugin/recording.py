@@ -42,7 +42,9 @@ def _replays(config: pytest.Config, also: str | None = None) -> list["Replay"]:
     from numerics.runners.recording.replay import Replay
 
     return [
-        each for name in names for each in Replay.named(options.anchored(str(name), config)[len(_REPLAY) :])
+        replay
+        for name in names
+        for replay in Replay.named(options.anchored(str(name), config)[len(_REPLAY) :])
     ]
 
 
@@ -52,7 +54,7 @@ def _is_replay(name: str | None) -> bool:
 
 def recorded_cuda(config: pytest.Config, case: str) -> "Backend | None":
     """The first recording of `cuda` among the run's backends."""
-    return next((each.for_case(case) for each in _replays(config) if each.name == "cuda"), None)
+    return next((replay.for_case(case) for replay in _replays(config) if replay.name == "cuda"), None)
 
 
 def for_case(item: pytest.Item, request: "Request", case: str) -> "Request":
@@ -164,7 +166,7 @@ class _Cases:
         report = yield
         if pending := item.stash.get(_PENDING, None):
             sent = [
-                [[name, base64.b64encode(data).decode()] for name, data in each.items()] for each in pending
+                [[name, base64.b64encode(data).decode()] for name, data in row.items()] for row in pending
             ]
             setattr(report, _SENT, sent)
             pending.clear()

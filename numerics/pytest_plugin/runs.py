@@ -50,11 +50,11 @@ class FirstRun:
 
 def outcome(reports: list[pytest.TestReport]) -> bool | None:
     """Whether the test's own code passed, whatever an xfail mark makes of that. None for a skip."""
-    if any(each.skipped and hasattr(each, "wasxfail") for each in reports):
+    if any(report.skipped and hasattr(report, "wasxfail") for report in reports):
         return False
-    if any(each.failed and not str(each.longrepr).startswith("[XPASS(strict)]") for each in reports):
+    if any(report.failed and not str(report.longrepr).startswith("[XPASS(strict)]") for report in reports):
         return False
-    return None if all(each.skipped or each.when != "call" for each in reports) else True
+    return None if all(report.skipped or report.when != "call" for report in reports) else True
 
 
 class _CheckedOnce:
@@ -203,11 +203,11 @@ class Runs:
 
     def _note_fixtures(self, item: pytest.Item) -> None:
         run = self._run
-        run.fixtures = [each for each in internals.active_fixtures(item) if each in self._by_fixture]
+        run.fixtures = [other for other in internals.active_fixtures(item) if other in self._by_fixture]
         for fixture in run.fixtures:
             tracks = self._by_fixture[fixture]
             self.trail.tracks.add(tracks)
-            if tracks.run or any(each.argname in fixture.argnames for each in run.to_rebuild):
+            if tracks.run or any(other.argname in fixture.argnames for other in run.to_rebuild):
                 run.to_rebuild.append(fixture)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

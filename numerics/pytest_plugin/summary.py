@@ -52,7 +52,7 @@ class Summary:
         row = self._unanswered.pop(nodeid, unanswered(case, backend) if backend else None)
         if row:
             self._rows["results"].append(row | {"reason": _DIED})
-        if questions := options.questions(self._config) or ["portability"] * bool(row and row["name"]):
+        if questions := options.questions(self._config) or (["portability"] if row and row["name"] else []):
             unknown = plain(Assessment(UNKNOWN, reason=_DIED))
             verdicts = dict.fromkeys(questions, unknown.pop("verdict"))
             self._rows["tests"].append({"id": nodeid, "accepted": None, **verdicts, **unknown})
@@ -69,7 +69,7 @@ class Summary:
         return [distinct[key] for key in sorted(distinct)]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if session.exitstatus == pytest.ExitCode.OK and any(each["unmatched"] for each in self.files()):
+        if session.exitstatus == pytest.ExitCode.OK and any(file["unmatched"] for file in self.files()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         for kind in ("json", "html"):
             if path := options.output_path(self._config, f"numerics_{kind}"):

@@ -49,12 +49,14 @@ class Unmatched:
     def _missing(self, source: "ListedFile") -> Iterator[str]:
         from numerics.pytest_plugin.known_files import fits
 
-        items = [each for found in self._children.values() for each in found if isinstance(each, pytest.Item)]
-        ids = [case_of(each, name) for each in items if (name := backend_of(each))]
+        items = [
+            other for found in self._children.values() for other in found if isinstance(other, pytest.Item)
+        ]
+        ids = [case_of(other, name) for other in items if (name := backend_of(other))]
         cases = set()
-        for each in items:
+        for item in items:
             with contextlib.suppress(NumericsError):  # A wrong mark fails its own test.
-                cases.update([(case.name, case.dtype)] if (case := suite_case(each)) else [])
+                cases.update([(case.name, case.dtype)] if (case := suite_case(item)) else [])
 
         def names_a_case(pattern: str, dtypes: tuple[str, ...], among: set[tuple[str, str]]) -> bool:
             return any(fits(pattern, name) and dtype in (dtypes or [dtype]) for name, dtype in among)
@@ -63,7 +65,7 @@ class Unmatched:
         for entry in source.file.known_failure:
             for pattern in entry.case:
                 test = pattern.rpartition("#")[0] if pattern.rpartition("#")[2].isdigit() else pattern
-                if names_a_case(pattern, entry.dtype, cases) or any(fits(test, each) for each in ids):
+                if names_a_case(pattern, entry.dtype, cases) or any(fits(test, name) for name in ids):
                     continue
                 if "::" in pattern:
                     gone = self._would_be_collected(pattern)
@@ -83,7 +85,7 @@ class Unmatched:
         for part in parts[:-1]:
             inner = f"{parent}::{part}"
             if inner not in self._children:
-                return "*" not in part and all(each.nodeid != inner for each in self._children[parent])
+                return "*" not in part and all(item.nodeid != inner for item in self._children[parent])
             parent = inner
         return True
 

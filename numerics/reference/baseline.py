@@ -103,8 +103,8 @@ class Draw(Baseline):
         if tolerance.kind != "override" and tolerance.op_class in (*EXACT_CLASSES, "random"):
             return exact_op.value
         noisy = [
-            each + self._gain * self._error(exact_op, index) if is_inexact(each) else each
-            for index, each in enumerate(exact_op.results)
+            value + self._gain * self._error(exact_op, index) if is_inexact(value) else value
+            for index, value in enumerate(exact_op.results)
         ]
         return noisy if info(exact_op.node).several else next(iter(noisy), None)
 

@@ -54,7 +54,7 @@ class Cut:
         """The call for each block. `lift` is applied, once, to the tensors that all blocks read."""
         factor = realized(self.factor)
         given = {
-            name: map_tensors(lambda each: each if each is self.factor else lift(each), value)
+            name: map_tensors(lambda tensor: tensor if tensor is self.factor else lift(tensor), value)
             for name, value in named_arguments(op, args, kwargs).items()
             if tensors_in(value)
         }
@@ -63,7 +63,7 @@ class Cut:
         varies = addend is not None and addend.ndim >= -self.dim and addend.shape[self.dim] > 1
         for span in self.spans():
             block = factor.narrow(self.along, *span)
-            changes = map_tensors(lambda each, block=block: block if each is self.factor else each, given)  # type: ignore[misc]
+            changes = map_tensors(lambda value, block=block: block if value is self.factor else value, given)  # type: ignore[misc]
             changes |= {added: given[added].narrow(self.dim, *span)} if varies else {}
             yield with_arguments(op, args, kwargs, **changes)
 
@@ -88,8 +88,8 @@ def cut_of(op: OpOverload, args: Args, kwargs: Kwargs) -> Cut | None:
     factor = max(tensors, key=Tensor.numel)
     if factor.numel() <= LARGE or not factor.is_floating_point() or factor.dtype == torch.float64:
         return None
-    is_plain = all(each.layout == torch.strided and not each.is_nested for each in tensors)
-    if not is_plain or sum(each is factor for each in tensors) > 1 or is_kept(factor):
+    is_plain = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+    if not is_plain or sum(tensor is factor for tensor in tensors) > 1 or is_kept(factor):
         return None
     return max(
         (cut for cut in _cuts(op, named_arguments(op, args, kwargs)) if cut.factor is factor),

@@ -49,6 +49,6 @@ def _one_rounding(exact: Tensor, dtype: torch.dtype) -> Tensor:
     if format_of(dtype) is None:
         return torch.zeros(exact.shape, dtype=torch.float64)
     direct, stepwise = (
-        size_of(each.to(exact.dtype) - exact) for each in (narrow(exact, dtype), exact.to(dtype))
+        size_of(tensor.to(exact.dtype) - exact) for tensor in (narrow(exact, dtype), exact.to(dtype))
     )
     return direct.maximum(stepwise).double()

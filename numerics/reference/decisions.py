@@ -39,7 +39,7 @@ def selects(node: fx.Node) -> bool:
 def _routes_gradients(node: fx.Node) -> bool:
     """Whether it is a max pool whose backward reads its indices."""
     readers = (user for part in parts_of(node) if part.args[1] == 1 for user in part.users)
-    return "max_pool" in op_of(node) and any(is_op(each) and info(each).backward for each in readers)
+    return "max_pool" in op_of(node) and any(is_op(reader) and info(reader).backward for reader in readers)
 
 
 def _decides(node: fx.Node) -> bool:

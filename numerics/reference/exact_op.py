@@ -52,7 +52,7 @@ class ExactOp:
     @cached_property
     def spreads(self) -> list[Spread]:
         op, results = self.node.target, self.results
-        dtype = next((each for each in info(self.node).dtypes if format_of(each)), None)
+        dtype = next((kind for kind in info(self.node).dtypes if format_of(kind)), None)
         if dtype is None or self.unlifted or self.tolerance.op_class in EXACT_CLASSES:
             return [Spread()] * len(results)
         assert isinstance(op, OpOverload)
@@ -77,7 +77,7 @@ class ExactOp:
         return is_float and torch.equal(actual, value)
 
     def with_input(self, old: Tensor, new: Tensor) -> "ExactOp":
-        args, kwargs = map_tensors(lambda each: new if each is old else each, (self.args, self.kwargs))
+        args, kwargs = map_tensors(lambda tensor: new if tensor is old else tensor, (self.args, self.kwargs))
         return ExactOp(self.node, args, kwargs, self.tolerance)
 
     def deviation(self, index: int, dtype: torch.dtype) -> Tensor | float:
@@ -104,10 +104,12 @@ class ExactOp:
 
 def _joined(cut: Cut, spreads: list[Spread], results: list[Tensor]) -> Spread:
     def amount(name: str) -> Tensor | float:
-        amounts = [getattr(each, name) for each in spreads]
-        if not any(isinstance(each, Tensor) or each for each in amounts):
+        amounts = [getattr(spread, name) for spread in spreads]
+        if not any(isinstance(value, Tensor) or value for value in amounts):
             return 0.0
         pairs = zip(amounts, results, strict=True)
-        return cut.joined(torch.as_tensor(each, dtype=torch.float64).expand_as(like) for each, like in pairs)
+        return cut.joined(
+            torch.as_tensor(value, dtype=torch.float64).expand_as(like) for value, like in pairs
+        )
 
-    return Spread(*(amount(each.name) for each in fields(Spread)))
+    return Spread(*(amount(field.name) for field in fields(Spread)))

@@ -95,14 +95,14 @@ class Expectation:
     def reach(self, name: str, draws: int) -> Reach | None:
         """How far an output moves if decisions err as in a sound run, or by the factor more either way."""
         factor, truth = self.policy.tables["conformance.factor"].value, self.truth.outputs[name].value
-        moves = [move for each in self.moves_by_flips(name, draws) for move in each]
+        moves = [move for flip in self.moves_by_flips(name, draws) for move in flip]
         pairs = [(self._baseline(hold=False), self.steady_runs(0)[0])]
         for index in range(draws):
             held = self._draw(index, 1, hold=True)
             if held and held.flips and (free := self._draw(index, 1, hold=False)):
                 pairs.append((free, held))
         moves += [clear_move(a.outputs[name], b.outputs[name], truth, factor) for a, b in pairs if a is not b]
-        own = [each for each in moves if each is not None and each.shape == truth.shape]
+        own = [move for move in moves if move is not None and move.shape == truth.shape]
         return Reach.of(own, factor * roundoff(self.lineage[name].gate)) if own else None
 
     def moves_by_flips(self, name: str, draws: int) -> Iterator[list[Tensor | None]]:
@@ -120,7 +120,7 @@ class Expectation:
     def _flip_moves(self, run: SoundRun, gain: float) -> Outputs:
         moves = flip_moves(self.program, self.sample, self.run_with_fixed_decisions(), run, gain)
         # Those of gradients are as large as the model, and only their sizes are read.
-        return {name: each.float() if is_gradient(name) else each for name, each in moves.items()}
+        return {name: move.float() if is_gradient(name) else move for name, move in moves.items()}
 
     def clipped(self) -> Outputs:
         """The outputs where each quantiser has too short a range, and does not round."""

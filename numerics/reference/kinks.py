@@ -36,5 +36,5 @@ def moved_into(name: str, given: Mapping[str, Any], wanted: Tensor) -> dict[str,
     for point in map(float, _POINTS[name](given)):
         low += [point, point + max(abs(point), 1e-20) * 2.0**-40]
         high += [point - max(abs(point), 1e-20) * 2.0**-40, point]
-    bounds = (torch.tensor(each, dtype=torch.float64)[wanted.long()] for each in (low, [*high, math.inf]))
+    bounds = (torch.tensor(group, dtype=torch.float64)[wanted.long()] for group in (low, [*high, math.inf]))
     return {_subject(given): given[_subject(given)].double().clamp(*bounds)}

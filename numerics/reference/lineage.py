@@ -55,7 +55,7 @@ def lineages(
     stored = program.stored_dtype or program.dtype
     for node in program.nodes[:-1]:
         own = float_dtypes(node) if computes(node) else []
-        gates[node] = _narrowest([stored, *own, *(gates[each] for each in node.all_input_nodes)])
+        gates[node] = _narrowest([stored, *own, *(gates[source] for source in node.all_input_nodes)])
     inexact, picked = _downstream(program, computes), _downstream(program, selects)
     chained = _downstream(program, lambda n: selects(n) and not picked.isdisjoint(n.all_input_nodes))
     indices = _downstream(program, selects, lambda n: not float_dtypes(n) and kind(n) in _KEEPS_INDICES)
@@ -76,7 +76,7 @@ def lineages(
 
 
 def _narrowest(names: list[str]) -> str:
-    name = min(names, key=lambda each: FORMATS[each].precision)
+    name = min(names, key=lambda text: FORMATS[text].precision)
     return name if name in FLOATS else "bfloat16"
 
 

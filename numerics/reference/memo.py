@@ -44,7 +44,7 @@ class Memos:
         for key in [key for key in self._memos if key not in self._sizes]:
             leaves = (leaf for _, leaf in named_leaves(self._memos[key]))
             self._sizes[key] = sum(
-                each.numel() * each.itemsize for each in leaves if isinstance(each, Tensor)
+                leaf.numel() * leaf.itemsize for leaf in leaves if isinstance(leaf, Tensor)
             )
         while sum(self._sizes.values()) > self._budget:
             oldest = next(iter(self._sizes))

@@ -44,7 +44,7 @@ def typical_sizes(size: Tensor) -> Tensor:
     live = without_fill(size)
     rest, count = (size, torch.ones_like(size)) if live is None else (size * live, live.double())
     for dim in range(size.ndim if size.ndim > 1 and size.numel() else 0):
-        others = [each for each in range(size.ndim) if each != dim]
+        others = [number for number in range(size.ndim) if number != dim]
         elements = count.sum(others, keepdim=True).clamp_(min=1)
         sizes = sizes.minimum(rest.amax(others, keepdim=True) * _LUCK ** (-1 / elements))
     return sizes
@@ -60,6 +60,6 @@ def by_scale(size: Tensor, columns: list[Tensor], least: float) -> Iterator[tupl
         smaller = (size <= top) & (size > 0)
         if 2 * int(smaller.sum()) >= nonzero:
             smaller = size <= top
-        size, columns = size[smaller], [each[smaller] for each in columns]
+        size, columns = size[smaller], [column[smaller] for column in columns]
         if size.numel():
             yield size, columns

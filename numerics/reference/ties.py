@@ -45,7 +45,7 @@ class Selection:
         if not self.is_open or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return expected
         places, valid = self.places_of(actual, expected)
-        picked, wanted = (self.scores.reshape(-1)[each] for each in (places, self.places))
+        picked, wanted = (self.scores.reshape(-1)[tensor] for tensor in (places, self.places))
         equal = (picked == wanted) | (picked.isnan() & wanted.isnan())
         return torch.where(valid & equal, actual, expected)
 

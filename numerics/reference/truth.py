@@ -33,11 +33,11 @@ def index_arithmetic(program: Program) -> set[fx.Node]:
         # In an ONNX file, the numbers in a formula are weights too.
         is_factor = node.op == "get_attr" and info(node).onnx and info(node).size <= _FACTOR_BYTES
         leaf = node.op != "call_function" and not is_factor
-        if float_dtypes(node) and (leaf or any(each in from_data for each in node.all_input_nodes)):
+        if float_dtypes(node) and (leaf or any(source in from_data for source in node.all_input_nodes)):
             from_data.add(node)
     only_indices: set[fx.Node] = set()
     for node in reversed(program.nodes[:-1]):
-        if node not in from_data and not any(each in from_data for each in node.all_input_nodes):
+        if node not in from_data and not any(source in from_data for source in node.all_input_nodes):
             feeds_indices = all(user in only_indices for user in node.users)
             if feeds_indices or not float_dtypes(node):
                 only_indices.add(node)
@@ -66,7 +66,7 @@ class WideInterpreter(Interpreter):
         result = run_node_wide(node, args, kwargs, self.unlifted)
         # torch's own cast, since that is the one that the program asks for.
         narrows = self._narrows(node, op)
-        return map_tensors(lambda each: each.to(info(node).dtypes[0]), result) if narrows else result
+        return map_tensors(lambda tensor: tensor.to(info(node).dtypes[0]), result) if narrows else result
 
     def decide(self, node: fx.Node, call: DecidingCall) -> Any:
         """The result of an op that makes discrete decisions."""

@@ -53,7 +53,7 @@ def run_wide(op: OpOverload, args: Args, kwargs: Kwargs, dtype: torch.dtype | No
         return args[0]
     if cut := blocks.cut_of(op, args, kwargs):
         calls = cut.calls(op, args, kwargs, widen)
-        return cut.joined(op(*widen(each), **widen(keywords)) for each, keywords in calls)
+        return cut.joined(op(*widen(group), **widen(keywords)) for group, keywords in calls)
     args, kwargs = wide_call(op, args, kwargs, dtype)
     with default_dtype(torch.float64):
         result = from_gpu(op, args, kwargs)

@@ -20,14 +20,14 @@ _FREE_SIGNS = {"linalg_eigh": (1,), "linalg_svd": (0, 2), "svd": (0, 2)}
 
 def operand_dtype(node: fx.Node) -> torch.dtype | None:
     """The dtype of the node's first floating input, or else of its first floating result."""
-    dtypes = (dtype for each in (*node.all_input_nodes, node) for dtype in info(each).dtypes)
+    dtypes = (dtype for other in (*node.all_input_nodes, node) for dtype in info(other).dtypes)
     return next((dtype for dtype in dtypes if format_of(dtype)), None)
 
 
 def run_as_written(node: fx.Node, args: Args, kwargs: Kwargs) -> Any:
     """Run the node in its own dtypes, on inputs that may be wider."""
     declared: list[torch.dtype] = []
-    fx.node.map_arg((node.args, node.kwargs), lambda each: declared.extend(filter(None, info(each).dtypes)))
+    fx.node.map_arg((node.args, node.kwargs), lambda other: declared.extend(filter(None, info(other).dtypes)))
     if len(declared) == len(tensors_in((args, kwargs))):
         dtypes = iter(declared)
         args, kwargs = map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
@@ -54,7 +54,7 @@ def run_node_wide(node: fx.Node, args: Args, kwargs: Kwargs, unlifted: set[str] 
 
 def _stays_narrow(result: Any) -> bool:
     """A custom op may take float64, and still compute in a dtype of its own."""
-    return any(each.dtype != wide_dtype(each.dtype) for each in tensors_in(result))
+    return any(tensor.dtype != wide_dtype(tensor.dtype) for tensor in tensors_in(result))
 
 
 def _with_signs_of(written: Any, wide: Any, name: str) -> tuple[Any, ...]:
@@ -74,7 +74,7 @@ def as_declared(node: fx.Node, value: Any) -> Any:
     """A wide result, correctly rounded to the node's dtypes."""
     details = info(node)
     results = [
-        narrow(each, dtype) if isinstance(each, Tensor) and dtype else each
-        for each, dtype in zip(results_of(value), details.dtypes, strict=False)
+        narrow(result, dtype) if isinstance(result, Tensor) and dtype else result
+        for result, dtype in zip(results_of(value), details.dtypes, strict=False)
     ]
     return tuple(results) if details.several else next(iter(results), None)

@@ -30,7 +30,7 @@ def is_kept(tensor: Tensor) -> bool:
     is_matrix = isinstance(tensor, nn.Parameter) and tensor.dim() > 1
     if kept is None or not is_matrix or torch.is_inference_mode_enabled():
         return False
-    return tensor in kept or 8 * tensor.numel() + sum(each.nbytes for each in kept.values()) <= _BUDGET
+    return tensor in kept or 8 * tensor.numel() + sum(value.nbytes for value in kept.values()) <= _BUDGET
 
 
 def widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,16 +14,26 @@ def annotation_lines(report: LintReport) -> list[str]:
     """One line for each finding. No text of the user's can end a line, and so start a command."""
     root = project_root()
     lines = [
-        _command(_COMMANDS[each.severity], each.rule, full_message(each, root), *place_of(each, root))
-        for each in report.findings
+        _command(
+            _COMMANDS[finding.severity], finding.rule, full_message(finding, root), *place_of(finding, root)
+        )
+        for finding in report.findings
     ]
     lines += [
-        _command("warning", "unused suppression", each.message, project_path(each.file, root), each.line)
-        for each in report.unused_suppressions
+        _command(
+            "warning",
+            "unused suppression",
+            suppression.message,
+            project_path(suppression.file, root),
+            suppression.line,
+        )
+        for suppression in report.unused_suppressions
     ]
-    for each in report.unchecked:
-        file = project_path(target_file(each.target), root)
-        lines.append(_command("warning", "not checked", f"{each.target}: {each.reason}", file, None))
+    for unchecked in report.unchecked:
+        file = project_path(target_file(unchecked.target), root)
+        lines.append(
+            _command("warning", "not checked", f"{unchecked.target}: {unchecked.reason}", file, None)
+        )
     return lines
 
 

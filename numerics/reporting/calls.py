@@ -17,23 +17,23 @@ def call_lines(result: Result) -> list[Text]:
     lines += [field("in common", result.pattern)] if result.pattern else []
     lines += _time_lines(result.samples)
     if result.made_up:
-        calls = "; ".join(f"{each.name}: {each.verdict}" for each in result.made_up)
+        calls = "; ".join(f"{row.name}: {row.verdict}" for row in result.made_up)
         lines.append(field("made up", f"{calls} (held to conformance only)"))
     if result.metrics:
         lines.append(
             field("metrics", ", ".join(f"{name} {number(v, 4)}" for name, v in result.metrics.items()))
         )
-    return [*lines, *_break_lines(result.details), *(field("note", each) for each in result.notes)]
+    return [*lines, *_break_lines(result.details), *(field("note", note) for note in result.notes)]
 
 
 def _sample_lines(samples: Sequence[SampleResult], whole: str) -> list[Text]:
-    verdicts = [each.verdict for each in samples]
+    verdicts = [sample.verdict for sample in samples]
     words = {FAIL: "fail", INCONCLUSIVE: "are inconclusive"}
     counts = [f"{verdicts.count(v)} of {len(samples)} {word}" for v, word in words.items() if v in verdicts]
-    verdict = next(each for each in (FAIL, INCONCLUSIVE, PASS) if each in verdicts)
+    verdict = next(name for name in (FAIL, INCONCLUSIVE, PASS) if name in verdicts)
     worst = max(
-        (each for each in samples if each.verdict == verdict),
-        key=lambda each: math.inf if math.isnan(each.relative_l2) else each.relative_l2,
+        (sample for sample in samples if sample.verdict == verdict),
+        key=lambda row: math.inf if math.isnan(row.relative_l2) else row.relative_l2,
     )
     shapes = " ".join(str(list(shape)) for shape in worst.shapes)
     fine = f"all {len(samples)} {'are within tolerance' if whole == FAIL else 'pass'}"
@@ -43,7 +43,7 @@ def _sample_lines(samples: Sequence[SampleResult], whole: str) -> list[Text]:
 def _time_lines(samples: Sequence[SampleResult]) -> list[Text]:
     parts = []
     for kind in ("first_call", "steady"):
-        if times := sorted(each.seconds[kind] for each in samples if kind in each.seconds):
+        if times := sorted(sample.seconds[kind] for sample in samples if kind in sample.seconds):
             span = " to ".join(dict.fromkeys(map(number, (times[0], times[-1]))))
             parts.append(f"{kind.replace('_', ' ')} {span} s")
     return [field("times", ", ".join(parts))] if parts else []
@@ -53,7 +53,7 @@ def _break_lines(details: Mapping[str, Any]) -> list[Text]:
     if not details.get("graph_breaks"):
         return []
     text = f"{counted(details['graphs'], 'graph')}, with {counted(details['graph_breaks'], 'graph break')}"
-    return [field("compiled", text), *(field("", each) for each in details["break_reasons"])]
+    return [field("compiled", text), *(field("", value) for value in details["break_reasons"])]
 
 
 def resolution_lines(result: Result) -> list[Text]:

@@ -71,7 +71,7 @@ def result_lines(result: Result) -> list[Text]:
     lines += call_lines(result) + resolution_lines(result)
     lines += [field("recorded", origin["summary"])] if (origin := result.details.get("recorded")) else []
     lines += _segment_lines(result.details) + simulation_lines(result.details)
-    lines += [field("applied", each) for each in result.applied[:_SHOWN]]
+    lines += [field("applied", name) for name in result.applied[:_SHOWN]]
     if len(result.applied) > _SHOWN:
         lines.append(field("", f"and {len(result.applied) - _SHOWN} more rules, listed by --json"))
     return lines + (_op_lines(result.ops) if result.ops else [])
@@ -79,18 +79,18 @@ def result_lines(result: Result) -> list[Text]:
 
 def meaning_lines(result: Result) -> list[Text]:
     """Whose fault a failure is, in plain words. That of a file has its own."""
-    failed = [each for each in result.outputs if each.verdict == FAIL and each.measurement]
+    failed = [output for output in result.outputs if output.verdict == FAIL and output.measurement]
     if not failed or result.label != result.backend or result.dtype not in FLOATS:
         return []
     if result.blame == RUNTIME:
         text = f"{result.label} is further off than {result.dtype}'s rounding explains: it computes something"
         return [field("in short", f"{text} wrongly, or in fewer bits")]
-    if any(_overflows_anyway(each) for each in failed):
+    if any(_overflows_anyway(output) for output in failed):
         text = (
             f"{result.dtype} lacks the range: even with each op computed exactly, the model gives NaN or inf"
         )
         return [field("in short", text)]
-    if all(each.conformant for each in failed):
+    if all(output.conformant for output in failed):
         return [field("in short", f"the arithmetic is right, but {result.dtype} lacks the range or digits")]
     return []
 
@@ -115,11 +115,11 @@ def simulation_lines(details: Mapping[str, Any]) -> list[Text]:
     """Which of the hardware's choices break, and how well the simulated rules are known."""
     lines = []
     for word in (FAIL, PASS):
-        if names := [name for name, each in details.get("choices", {}).items() if each == word]:
+        if names := [name for name, value in details.get("choices", {}).items() if value == word]:
             shown = ", ".join("all together" if "+" in name else name for name in names)
             lines.append(field("choices", f"{word} with {shown}"))
     for kind, label in (("measured", "measured"), ("source", "read in source"), ("assumed", "assumed")):
-        if rules := [each["rule"] for each in details.get("evidence", ()) if each["evidence"] == kind]:
+        if rules := [value["rule"] for value in details.get("evidence", ()) if value["evidence"] == kind]:
             names = [rule.partition(" ")[2].removeprefix("rule ").strip('"') for rule in rules]
             lines.append(field("rests on", f"{label}: {', '.join(names)}"))
     return lines

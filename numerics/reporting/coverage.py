@@ -29,7 +29,10 @@ def coverage_lines(coverage: Coverage) -> list[Text]:
     for gap in coverage.ranking:
         lines += [Text(), *_gap_lines(gap)]
     if coverage.violations:
-        lines += [Text(), *(verdict(coverage.verdict) + safe(f" {each}") for each in coverage.violations)]
+        lines += [
+            Text(),
+            *(verdict(coverage.verdict) + safe(f" {violation}") for violation in coverage.violations),
+        ]
     return lines
 
 
@@ -47,11 +50,14 @@ def _segments(coverage: Coverage) -> str:
 
 
 def _gap_lines(gap: Gap) -> list[Text]:
-    lines = [safe(gap.op, "bold"), field("why", gap.reason[:300] + "..." * (len(gap.reason) > 300))]
-    for each in gap.sources[:_SHOWN]:
-        written = f"from {each.written_as}" if each.written_as not in (None, gap.op) else ""
-        times = f"{each.count} times" if each.count > 1 else ""
-        parts = (each.module or "the model", source(each.file, each.line), written, times)
+    lines = [
+        safe(gap.op, "bold"),
+        field("why", gap.reason[:300] + ("..." if len(gap.reason) > 300 else "")),
+    ]
+    for usage in gap.sources[:_SHOWN]:
+        written = f"from {usage.written_as}" if usage.written_as not in (None, gap.op) else ""
+        times = f"{usage.count} times" if usage.count > 1 else ""
+        parts = (usage.module or "the model", source(usage.file, usage.line), written, times)
         lines.append(field("in", "  ".join(filter(None, parts))))
     if len(gap.sources) > _SHOWN:
         lines.append(field("", f"and {len(gap.sources) - _SHOWN} more places, listed by --json"))

@@ -52,21 +52,23 @@ def verdict_lines(diagnosis: Diagnosis) -> list[Text]:
         lines += result_lines(result)
     else:
         lines += [figures(result), *simulation_lines({"choices": result.details.get("choices", {})})]
-        has_figures = any(each.verdict == FAIL and each.measurement for each in result.outputs)
+        has_figures = any(output.verdict == FAIL and output.measurement for output in result.outputs)
         lines += [] if has_figures else [field("reason", result.reason)]
-        blamed = (each.reason for each in result.outputs if each.blame == result.blame)
+        blamed = (output.reason for output in result.outputs if output.blame == result.blame)
         lines += (
             [field("reason", str(next(blamed)).partition("; ")[0])] if result.blame and has_figures else []
         )
-        is_quiet = len(result.samples) < 2 and all(each.verdict == PASS for each in result.made_up)
+        is_quiet = len(result.samples) < 2 and all(row.verdict == PASS for row in result.made_up)
         lines += [] if is_quiet and not result.metrics else call_lines(result)
     return lines
 
 
 def suspect_lines(suspects: Sequence[Culprit]) -> list[Text]:
     groups = grouped(suspects)
-    titles = [each.title for each in groups[:_SUSPECTS]]
-    return _labelled("suspects", titles + [f"and {len(groups) - _SUSPECTS} more"] * (len(groups) > _SUSPECTS))
+    titles = [group.title for group in groups[:_SUSPECTS]]
+    return _labelled(
+        "suspects", titles + ([f"and {len(groups) - _SUSPECTS} more"] if len(groups) > _SUSPECTS else [])
+    )
 
 
 def finding_lines(diagnosis: Diagnosis, written: list[str]) -> list[Text]:
@@ -102,13 +104,15 @@ def _culprit_lines(culprits: Sequence[Culprit]) -> list[Text]:
     shown = set()
     for rank, group in enumerate(full, start=1):
         lines.append(safe(f"{rank}. {group.title}  ", "bold") + _status(group))
-        if (each := group.first).file:
-            lines.append(field("at", source(each.file, each.line)))
-            code = linecache.getline(each.file, each.line or 0).strip()[:100]
-            lines += [field("", code)] if code and (each.file, each.line) not in shown else []
-            shown.add((each.file, each.line))
-        lines += [field("backward", f"{each.backward}, which comes from that line")] if each.backward else []
-        lines.append(field("evidence", each.evidence))
+        if (culprit := group.first).file:
+            lines.append(field("at", source(culprit.file, culprit.line)))
+            code = linecache.getline(culprit.file, culprit.line or 0).strip()[:100]
+            lines += [field("", code)] if code and (culprit.file, culprit.line) not in shown else []
+            shown.add((culprit.file, culprit.line))
+        lines += (
+            [field("backward", f"{culprit.backward}, which comes from that line")] if culprit.backward else []
+        )
+        lines.append(field("evidence", culprit.evidence))
     brief = groups[len(full) : len(full) + _IN_BRIEF]
     rows = [(f"{n}.", g.first.cause, g.op, g.modules, _status(g)) for n, g in enumerate(brief, len(full) + 1)]
     lines += table([""] * 5, rows)[1:]
@@ -119,7 +123,7 @@ def _culprit_lines(culprits: Sequence[Culprit]) -> list[Text]:
 
 def _progression_lines(progression: Progression) -> list[Text]:
     count = len(progression.before.errors)
-    steps = sorted({round(each * (count - 1) / (_STEPS - 1)) for each in range(_STEPS)})
+    steps = sorted({round(number * (count - 1) / (_STEPS - 1)) for number in range(_STEPS)})
     drifts = {"as it is": progression.before} | ({"fixed": progression.after} if progression.after else {})
     rows = [(name, *(number(drift.errors[at], 2) for at in steps)) for name, drift in drifts.items()]
     lines = [safe(f"relative L2 at each {progression.of}", "bold")]
@@ -129,8 +133,8 @@ def _progression_lines(progression: Progression) -> list[Text]:
 
 
 def _fix_lines(fix: Fix) -> list[Text]:
-    counts = Counter(each.action for each in fix.ops)
-    noun = "node" if any(each.node for each in fix.ops) else "op"
+    counts = Counter(op.action for op in fix.ops)
+    noun = "node" if any(op.node for op in fix.ops) else "op"
     steps = [
         f"{'run' if action == 'eager' else 'keep'} {counted(count, noun)} in {action}"
         for action, count in counts.items()
@@ -144,12 +148,12 @@ def _fix_lines(fix: Fix) -> list[Text]:
     ]
     rows = [f"{name}: {_op_names(ops)}"[:100] for name, ops in kept_by_module(fix)]
     lines += _labelled(
-        "in", rows[:_FIX_ROWS] + [f"and {len(rows) - _FIX_ROWS} more"] * (len(rows) > _FIX_ROWS)
+        "in", rows[:_FIX_ROWS] + ([f"and {len(rows) - _FIX_ROWS} more"] if len(rows) > _FIX_ROWS else [])
     )
     lines.append(field("after", "") + figures(fix.after))
     if fix.verified and fix.skip:
         lines.append(field("skip", ", ".join(fix.skip)))
-    lines += [field(*each) for each in fix_facts(fix)]
+    lines += [field(*fact) for fact in fix_facts(fix)]
     lines += _labelled("or edit", _edited(fix.source_change)) if fix.source_change else []
     if fix.verified and fix.nodes_to_exclude:
         lines.append(field("AutoCast", f"--nodes_to_exclude {shlex.join(fix.nodes_to_exclude)}"))
@@ -157,7 +161,7 @@ def _fix_lines(fix: Fix) -> list[Text]:
 
 
 def _op_names(ops: Sequence[FixedOp]) -> str:
-    counts = Counter(each.node or each.op.split(".")[1] for each in ops)
+    counts = Counter(op.node or op.op.split(".")[1] for op in ops)
     return ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
 
 
@@ -170,6 +174,6 @@ def _edited(diff: str) -> list[str]:
         elif hunk := re.match(r"@@ \S+ \+(\d+)", line):
             at = int(hunk[1])
         elif not line.startswith("-"):
-            texts += [source(file, at), line[1:].strip()] * line.startswith("+")
+            texts += ([source(file, at), line[1:].strip()]) if (line.startswith("+")) else []
             at += 1
     return texts

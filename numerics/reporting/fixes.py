@@ -14,10 +14,10 @@ def fix_lines(fixed: Fixed) -> list[Text]:
     checked = f"{kept}, checked against the float64 truth" if fixed.kept else "no rewrite"
     lines = [Text(), safe(f"Wrote {fixed.path} with {checked}.", "bold")]
     lines += table(("count", "op", "change", "at"), _rows(fixed.kept), indent=2) if fixed.kept else []
-    for each in fixed.rejected:
-        lines.append(field("rejected", f"{each.op} at {_place(each)}, {each.change}: {each.reason}"))
-    lines += [field("note", each) for each in fixed.notes]
-    counts = Counter(each.rule for each in fixed.remaining)
+    for edit in fixed.rejected:
+        lines.append(field("rejected", f"{edit.op} at {_place(edit)}, {edit.change}: {edit.reason}"))
+    lines += [field("note", note) for note in fixed.notes]
+    counts = Counter(finding.rule for finding in fixed.remaining)
     left = ", ".join(f"{count} {rule}" for rule, count in counts.items()) or "no finding"
     return [*lines, field("left", f"{left}, before any lowering")]
 
@@ -27,5 +27,5 @@ def _place(edit: Edit) -> str:
 
 
 def _rows(edits: Sequence[Edit]) -> list[tuple[object, ...]]:
-    counts = Counter((each.op, each.change, _place(each)) for each in edits)
+    counts = Counter((edit.op, edit.change, _place(edit)) for edit in edits)
     return [(count, *row) for row, count in counts.items()]

@@ -37,7 +37,7 @@ def _cell(rows: Sequence[tuple[int, Row]]) -> Cell:
     return Cell(
         worst,
         counts,
-        max((each for each in shares if not math.isnan(each)), default=math.nan),
+        max((share for share in shares if not math.isnan(share)), default=math.nan),
         next((number for number, row in rows if _is_noted(row)), None),
         any(row["flag"] for _, row in rows),
         any(row["mismatch"] for _, row in rows),

@@ -16,9 +16,9 @@ _READERS = {"exported": "the exported graph", "torchscript": "TorchScript", "onn
 
 def lint_lines(report: LintReport) -> Iterator[Text]:
     groups: dict[object, list[Finding]] = {}
-    for each in report.findings:
-        key = each.severity, each.rule, each.target, each.message, _author(each)
-        groups.setdefault(key, []).append(each)
+    for finding in report.findings:
+        key = finding.severity, finding.rule, finding.target, finding.message, _author(finding)
+        groups.setdefault(key, []).append(finding)
     for group in groups.values():
         yield from _group_lines(group)
         yield Text()
@@ -48,8 +48,8 @@ def _group_lines(group: Sequence[Finding]) -> Iterator[Text]:
         (first.severity, _STYLES[first.severity]), " ", (first.rule, "bold"), safe(f"  {first.target}")
     )
     yield safe(f"  {first.message}")
-    for each in group[:_SHOWN]:
-        yield field("at", _where(each))
+    for finding in group[:_SHOWN]:
+        yield field("at", _where(finding))
     if len(group) > _SHOWN:
         yield field("", f"and {len(group) - _SHOWN:,} more, which --json lists")
     if author := _author(first):
@@ -72,7 +72,7 @@ def _author(finding: Finding) -> str | None:
 
 
 def _totals(report: LintReport) -> str:
-    counts = Counter(each.severity for each in report.findings)
+    counts = Counter(finding.severity for finding in report.findings)
     parts = [counted(number, severity) for severity, number in counts.items()] or ["no findings"]
     others = {
         "suppressed": len(report.suppressed),

@@ -24,7 +24,7 @@ def project_path(file: str | None, root: Path) -> str | None:
 
 def target_file(target: str) -> str | None:
     """The file that a target names, if it names one."""
-    return next((each for each in (target, target.rpartition(":")[0]) if os.path.isfile(each)), None)
+    return next((name for name in (target, target.rpartition(":")[0]) if os.path.isfile(name)), None)
 
 
 def place_of(finding: Finding, root: Path) -> tuple[str | None, int | None]:

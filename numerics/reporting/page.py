@@ -53,7 +53,9 @@ def _listing(culprit: Culprit, shown: set[tuple[str, int]]) -> list[tuple[int, s
         return []
     shown.add((culprit.file, culprit.line))
     numbers = range(max(culprit.line - _CONTEXT, 1), culprit.line + _CONTEXT)
-    return [(each, text.rstrip()) for each in numbers if (text := linecache.getline(culprit.file, each))]
+    return [
+        (number, text.rstrip()) for number in numbers if (text := linecache.getline(culprit.file, number))
+    ]
 
 
 def diagnosis_page(diagnosis: Diagnosis) -> str:
@@ -84,10 +86,10 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
         shown_limits=shown,
         form=form,
         marks=[
-            (rank, place[each.node])
+            (rank, place[culprit.node])
             for rank, group in enumerate(groups, start=1)
-            for each in group.culprits
-            if each.node in place
+            for culprit in group.culprits
+            if culprit.node in place
         ],
         groups=groups,
         findings=findings,
@@ -110,7 +112,7 @@ class Axes:
 
     @classmethod
     def around(cls, count: int, values: Iterable[float], most_decades: int = 24) -> "Axes":
-        logs = [math.log10(each) for each in values if 0 < each < math.inf] or [0.0]
+        logs = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
         high = math.floor(max(logs)) + 1
         return cls(count, max(math.ceil(min(logs)) - 1, high - most_decades), high)
 

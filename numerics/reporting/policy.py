@@ -23,13 +23,18 @@ def policy_lines(policy: Policy) -> list[Text]:
         safe(policy.name, "bold") + safe(f"  {policy.description}"),
         field("files", " < ".join(policy.files)),
     ]
-    rows = [(key, _value(each.value), each.origin) for key, each in policy.tables.items()]
+    rows = [(key, _value(decision.value), decision.origin) for key, decision in policy.tables.items()]
     lines += [Text(), *table(("setting", "value", "from"), rows)]
     for rule in policy.rules:
         settings = ", ".join(f"{key} = {_value(value)}" for key, value in rule.settings.items())
         lines += [Text(), safe(rule.origin), field("selects", rule.describe()), field(rule.role, settings)]
-    for each in policy.suppressions:
-        lines += [Text(), safe(each.origin), field("hides", each.describe()), field("reason", each.reason)]
+    for suppression in policy.suppressions:
+        lines += [
+            Text(),
+            safe(suppression.origin),
+            field("hides", suppression.describe()),
+            field("reason", suppression.reason),
+        ]
     return lines
 
 
@@ -41,12 +46,12 @@ def explanation_lines(explanations: Sequence[Explanation]) -> list[Text]:
     for explanation in explanations:
         rows = [
             (
-                each.role,
-                each.key,
-                _value(each.value),
-                str(each.origin) + "".join(f", over {o}" for o in each.overruled),
+                setting.role,
+                setting.key,
+                _value(setting.value),
+                str(setting.origin) + "".join(f", over {o}" for o in setting.overruled),
             )
-            for each in explanation.settings
+            for setting in explanation.settings
         ]
         lines += [Text(), Text(explanation.dtype, "bold"), field("tolerance", explanation.tolerance)]
         lines += table(("role", "setting", "value", "from"), rows, indent=2) if rows else []
@@ -58,15 +63,15 @@ def change_lines(changes: Sequence[Difference]) -> list[Text]:
         return [Text("The two policies decide everything alike.")]
     rows = [
         (
-            safe(each.effect, "bold red" if each.loosens else ""),
-            each.key,
-            _value(each.before),
-            _value(each.after),
-            each.where,
+            safe(change.effect, "bold red" if change.loosens else ""),
+            change.key,
+            _value(change.before),
+            _value(change.after),
+            change.where,
         )
-        for each in sorted(changes, key=lambda each: not each.loosens)
+        for change in sorted(changes, key=lambda difference: not difference.loosens)
     ]
-    count = sum(each.loosens for each in changes)
+    count = sum(change.loosens for change in changes)
     summary = (
         f"Changes that can let more through: {count} of {len(changes)}." if count else "Nothing is loosened."
     )

@@ -12,7 +12,7 @@ def probing_lines(probing: Probing) -> list[Text]:
     title = safe(probing.backend, "bold") + safe(
         f"  {probing.basis}" + f", against policy {probing.policy}" * judged
     )
-    return [title, Text(), *table(header, (_row(each, judged) for each in probing.probes))]
+    return [title, Text(), *table(header, (_row(probe, judged) for probe in probing.probes))]
 
 
 def _row(probe: Probe, judged: bool) -> list[object]:

@@ -28,23 +28,23 @@ def sarif_log(report: LintReport) -> Json:
     root, rules = project_root(), all_rules()
     order = {name: index for index, name in enumerate(rules)}
     unused = [
-        _notification(each.message, project_path(each.file, root), each.line)
-        for each in report.unused_suppressions
+        _notification(suppression.message, project_path(suppression.file, root), suppression.line)
+        for suppression in report.unused_suppressions
     ]
     unchecked = [
-        _notification(f"{each.target}: {each.reason}", project_path(target_file(each.target), root), None)
-        for each in report.unchecked
+        _notification(f"{other.target}: {other.reason}", project_path(target_file(other.target), root), None)
+        for other in report.unchecked
     ]
     driver = {"name": "torch-numerics", "version": __version__, "rules": list(map(_rule, rules.values()))}
     invocation = {
-        "executionSuccessful": all(each.op is not None for each in report.unchecked),
+        "executionSuccessful": all(other.op is not None for other in report.unchecked),
         "toolConfigurationNotifications": unused,
         "toolExecutionNotifications": unchecked,
     }
     run = {
         "tool": {"driver": driver},
         "invocations": [invocation],
-        "results": [_result(each, order.get(each.rule, -1), root) for each in report.findings],
+        "results": [_result(finding, order.get(finding.rule, -1), root) for finding in report.findings],
         "properties": {
             "policy": report.policy,
             "verdict": report.verdict,

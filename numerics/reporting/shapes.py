@@ -39,7 +39,7 @@ def _label(result: ShapeResult) -> str:
 
 def _row(result: ShapeResult) -> list[object]:
     shapes = ["x".join(map(str, shape)) or "()" for shape in result.shapes]
-    inputs = " ".join(shapes[:_SHOWN]) + " ..." * (len(shapes) > _SHOWN)
+    inputs = " ".join(shapes[:_SHOWN]) + (" ..." if len(shapes) > _SHOWN else "")
     measured = any(output.measurement for output in result.outputs)
     figures = [number(result.relative_l2), percent(result.tolerance_used)] if measured else ["-", "-"]
     compiled = "yes" if result.compiled else "no"

@@ -47,14 +47,14 @@ def portability_line(results: Sequence[Row]) -> str | None:
 
 def file_notes(files: Sequence[Row]) -> list[str]:
     """The entries that name no case, and the files that were passed over where none took their place."""
-    served = {(each["backend"], each["shipped"]) for each in files if not each["not_used"]}
+    served = {(file["backend"], file["shipped"]) for file in files if not file["not_used"]}
     notes = [
-        f"{each['file']}: the entry {name} names no case" for each in files for name in each["unmatched"]
+        f"{file['file']}: the entry {name} names no case" for file in files for name in file["unmatched"]
     ]
     return notes + [
-        f"{each['file']} is not used: {each['not_used']}"
-        for each in files
-        if each["not_used"] and (each["backend"], each["shipped"]) not in served
+        f"{file['file']} is not used: {file['not_used']}"
+        for file in files
+        if file["not_used"] and (file["backend"], file["shipped"]) not in served
     ]
 
 

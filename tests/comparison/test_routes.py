@@ -144,7 +144,7 @@ def options_for(route, runtime, dtype, folder, samples):
 
 ROUTES = ["backend", "callable", "builder", "file", "saved", "command", "shapes", "fixture"]
 TABLE = [
-    pytest.param(route, name, dtype, marks=[pytest.mark.subprocess] if route == "command" else [])
+    (route, name, dtype)
     for route, (name, situation) in itertools.product(ROUTES, SITUATIONS.items())
     for dtype in situation.dtypes
     if (route, dtype) != ("backend", "int8")  # No backend is asked to quantise.

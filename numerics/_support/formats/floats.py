@@ -34,8 +34,8 @@ def _ieee(name: str, precision: int, max_exponent: int) -> Format:
 
 
 FORMATS = {
-    each.name: each
-    for each in (
+    other.name: other
+    for other in (
         _ieee("float64", 53, 1023),
         _ieee("float32", 24, 127),
         _ieee("tf32", 11, 127),

@@ -25,7 +25,9 @@ _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 @functools.cache
 def _arguments(op: OpOverload) -> tuple[tuple[str, bool, Any], ...]:
-    return tuple((each.name, each.kwarg_only, each.default_value) for each in op._schema.arguments)
+    return tuple(
+        (argument.name, argument.kwarg_only, argument.default_value) for argument in op._schema.arguments
+    )
 
 
 def named_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
@@ -66,22 +68,22 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     plain = "__" + name.removeprefix("__i") if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), plain, None) if plain != name else None
 
-    def signature(each: OpOverload) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+    def signature(other: OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in other._schema.arguments]
 
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return next((each for each in overloads if signature(each) == signature(op)), None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((overload for overload in overloads if signature(overload) == signature(op)), None)
 
 
 @functools.cache
 def pure_form(op: OpOverload) -> OpOverload | None:
     """The overload that returns what `op` writes in place or to `out`."""
-    outs = [each.name for each in op._schema.arguments if each.is_out]
+    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
     if not outs:
         return out_of_place(op) or (None if op._schema.name.endswith("_") else op)
-    wanted = [(each.name, str(each.type)) for each in op._schema.arguments if not each.is_out]
+    wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
     for overload in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
-        if [(each.name, str(each.type)) for each in overload._schema.arguments] == wanted:
+        if [(argument.name, str(argument.type)) for argument in overload._schema.arguments] == wanted:
             return overload
     return None
 
@@ -195,7 +197,11 @@ def written_arguments(op: object, args: Args, kwargs: Kwargs) -> list[Any]:
     if not isinstance(op, OpOverload) or not op._schema.is_mutable:
         return []
     given = named_arguments(op, args, kwargs)
-    return [given[each.name] for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [
+        given[argument.name]
+        for argument in op._schema.arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 def write_count(tensor: Tensor) -> int:

@@ -89,9 +89,9 @@ def _as_decorated() -> bool | None:
         frame = frame.f_back
     try:
         function: Any = ast.parse(textwrap.dedent(inspect.getsource(frame.f_locals["func"]))).body[0]
-        calls = (each for each in function.decorator_list if isinstance(each, ast.Call))
-        (call,) = (each for each in calls if ast.unparse(each.func).endswith("autocast"))
-        given = {each.arg: each.value for each in call.keywords}
+        calls = (other for other in function.decorator_list if isinstance(other, ast.Call))
+        (call,) = (other for other in calls if ast.unparse(other.func).endswith("autocast"))
+        given = {keyword.arg: keyword.value for keyword in call.keywords}
         place = 2 if "device_type" in given or ast.unparse(call.args[:1]).startswith("'") else 0  # type: ignore[arg-type]
         value = given.get("enabled", call.args[place] if len(call.args) > place else None)
         return None if None in given else value is None or bool(ast.literal_eval(value))
@@ -179,7 +179,7 @@ def _as_on_cuda(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             torch.inference_mode(),
             autocast_state("cuda", torch.get_autocast_dtype("cpu"), True),
         ):
-            stand_ins = tree_map_only(Tensor, lambda each: _OnCuda.of(each, each.dtype), (args, kwargs))
+            stand_ins = tree_map_only(Tensor, lambda tensor: _OnCuda.of(tensor, tensor.dtype), (args, kwargs))
             op._op_dk(_KEYS.AutocastCUDA, *stand_ins[0], **stand_ins[1])
     except _ArrivedError as arrived:
         op, *call = arrived.args
@@ -213,7 +213,7 @@ def _cast_like(stand_in: Any) -> Tensor:
 
 
 def _tensors(args: Args) -> list[Tensor]:
-    return [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+    return [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
 
 
 class _Parts(DispatchMode):
@@ -222,13 +222,17 @@ class _Parts(DispatchMode):
         self.seen: list[Any] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        self.seen += [(op, [each.dtype for each in _tensors(args)])] if op.namespace != "prim" else []
+        self.seen += [(op, [tensor.dtype for tensor in _tensors(args)])] if op.namespace != "prim" else []
         return op(*args, **(kwargs or {}))
 
 
 def _casts_inside(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     """Whether autocast changes the parts of an op that it does not list, as it does `einsum`'s on the CPU."""
-    if not _is_composite(op) or op._schema.is_mutable or any(each.alias_info for each in op._schema.returns):
+    if (
+        not _is_composite(op)
+        or op._schema.is_mutable
+        or any(argument.alias_info for argument in op._schema.returns)
+    ):
         return False
     runs = []
     for enabled in (True, False):

@@ -19,12 +19,12 @@ def running_node() -> tuple[str, int] | None:
 
 
 def _nodes(outputs: Iterable[Tensor]) -> list[Any]:
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in outputs]
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
     found: dict[Any, None] = {}
     while pending:
         if (node := pending.pop()) is not None and node not in found:
             found[node] = None
-            pending += [each for each, _ in node.next_functions]
+            pending += [value for value, _ in node.next_functions]
     return list(found)
 
 

@@ -56,7 +56,7 @@ def carry_compiles(old: nn.Module, new: nn.Module, keep: bool) -> bool:
         new._compiled_call_impl = wrap(new._call_impl) if keep else None
     members = {**vars(type(old)), **vars(old)}.items()
     methods = [
-        (name, each) for name, each in members if type(each) is types.FunctionType and wrapping_of(each)
+        (name, other) for name, other in members if type(other) is types.FunctionType and wrapping_of(other)
     ]
     for name, method in methods:
         inner = inspect.unwrap(method, stop=inspect.ismethod)

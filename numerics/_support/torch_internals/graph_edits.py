@@ -17,20 +17,20 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def graph_modules(root: fx.GraphModule) -> dict[str, fx.GraphModule]:
     """The module and its branches, loop bodies and regions, by path."""
-    return {path: each for path, each in root.named_modules() if isinstance(each, fx.GraphModule)}
+    return {path: module for path, module in root.named_modules() if isinstance(module, fx.GraphModule)}
 
 
 def copied_graphs(root: fx.GraphModule) -> fx.GraphModule:
     """A copy with graphs of its own, and the same weights and node names."""
     held = (
         value
-        for each in root.modules()
-        for value in (*each.parameters(), *each.buffers(), *vars(each).values())
+        for module in root.modules()
+        for value in (*module.parameters(), *module.buffers(), *vars(module).values())
     )
     memo: dict[int, Any] = {
         id(value): value for value in held if isinstance(value, Tensor | torch.ScriptObject)
     }
-    memo |= {id(each.meta): dict(each.meta) for each in graph_modules(root).values()}
+    memo |= {id(module.meta): dict(module.meta) for module in graph_modules(root).values()}
     result = copy.deepcopy(root, memo)
     for old, new in zip(graph_modules(root).values(), graph_modules(result).values(), strict=True):
         for theirs, ours in zip(old.graph.nodes, new.graph.nodes, strict=True):
@@ -53,13 +53,20 @@ def with_graphs(
         elif not isinstance(spec.arg, ConstantArgument):
             spec.arg = ConstantArgument("", value)
     state, constants = (
-        {name: weight(each) if weight and isinstance(each, Tensor) else each for name, each in held.items()}
+        {
+            name: weight(tensor) if weight and isinstance(tensor, Tensor) else tensor
+            for name, tensor in held.items()
+        }
         for held in (exported.state_dict, exported.constants)
     )
     result = exported._update(root, signature, state_dict=state, constants=constants)
     result._guards_code = list(getattr(exported, "_guards_code", ()))
     used = {symbol for node in _nodes(root) for symbol in _symbols(node.meta.get("val"))}
-    for symbol in [each for each in result.range_constraints if _is_unbacked(each) and each not in used]:
+    for symbol in [
+        constraint
+        for constraint in result.range_constraints
+        if _is_unbacked(constraint) and constraint not in used
+    ]:
         del result.range_constraints[symbol]
     return result
 
@@ -79,8 +86,8 @@ def with_flat_calls(module: fx.GraphModule) -> fx.GraphModule:
 @contextlib.contextmanager
 def faking(root: fx.GraphModule) -> Iterator[None]:
     """Let ops run on the graph's fake values, and assume nothing new about its sizes."""
-    fakes = (each for node in root.graph.nodes for each in tree_leaves(node.meta.get("val")))
-    mode = next((each.fake_mode for each in fakes if hasattr(each, "fake_mode")), None)
+    fakes = (leaf for node in root.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    mode = next((fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")), None)
     with contextlib.ExitStack() as stack:
         if mode is not None:
             stack.enter_context(mode)
@@ -113,7 +120,7 @@ def substitute_reads(root: fx.GraphModule, reads: list[tuple[Any, Any]]) -> None
             known[old.node._expr] = expression(_substituted(new, known))
     for node in _nodes(root) if known else ():
         if _symbols(node.meta.get("val")) & known.keys():
-            node.meta["val"] = tree_map(lambda each: _substituted(each, known), node.meta["val"])
+            node.meta["val"] = tree_map(lambda value: _substituted(value, known), node.meta["val"])
             node.meta.pop("tensor_meta", None)
 
 
@@ -125,7 +132,7 @@ def _substituted(value: Any, known: Mapping[Any, Any]) -> Any:
         return value
     if isinstance(value, Tensor):
         shape, strides = (
-            [_substituted(each, known) for each in part] for part in (value.shape, value.stride())
+            [_substituted(number, known) for number in part] for part in (value.shape, value.stride())
         )
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
     result, kind = sympy.sympify(value.node._expr.xreplace(known)), value.node.pytype
@@ -135,13 +142,13 @@ def _substituted(value: Any, known: Mapping[Any, Any]) -> Any:
 
 
 def _symbols(value: Any) -> set[Any]:
-    parts = ((*each.shape, *each.stride()) if _is_strided(each) else (each,) for each in tree_leaves(value))
+    parts = ((*leaf.shape, *leaf.stride()) if _is_strided(leaf) else (leaf,) for leaf in tree_leaves(value))
     return {
         name
         for part in parts
-        for each in part
-        if isinstance(each, _SYMBOLIC)
-        for name in each.node._expr.free_symbols
+        for item in part
+        if isinstance(item, _SYMBOLIC)
+        for name in item.node._expr.free_symbols
     }
 
 
@@ -156,4 +163,4 @@ def _is_unbacked(symbol: Any) -> bool:
 
 
 def _nodes(root: fx.GraphModule) -> list[fx.Node]:
-    return [node for each in graph_modules(root).values() for node in each.graph.nodes]
+    return [node for module in graph_modules(root).values() for node in module.graph.nodes]

@@ -27,4 +27,4 @@ def script_schema(node: Any) -> tuple[str, list[str]] | None:
         schema = torch._C.parse_schema(node.schema())
     except RuntimeError:
         return None
-    return schema.overload_name or "default", [each.name for each in schema.arguments]
+    return schema.overload_name or "default", [argument.name for argument in schema.arguments]

@@ -54,23 +54,23 @@ def _decompose(op: str, target: BlankCall, survey: Callable[[Program, Sample], S
     """Decompose the op, and in turn each of its parts that is refused, until none is or one cannot be."""
     blanks: list[Any] = []
     fx.node.map_aggregate((target.args, target.kwargs), blanks.append)
-    inputs = tuple(_filled(each) for each in blanks if isinstance(each, Blank))
+    inputs = tuple(_filled(blank) for blank in blanks if isinstance(blank, Blank))
 
     def run(*tensors: Tensor) -> list[Tensor]:
         feed = iter(tensors)
         args, kwargs = fx.node.map_aggregate(
             (target.args, target.kwargs),
-            lambda each: next(feed) if isinstance(each, Blank) else each,
+            lambda entry: next(feed) if isinstance(entry, Blank) else entry,
         )
-        return [each for each in results_of(find_op(op)(*args, **kwargs)) if isinstance(each, Tensor)]
+        return [result for result in results_of(find_op(op)(*args, **kwargs)) if isinstance(result, Tensor)]
 
     opened = {op}
     while True:
         module = trace_decomposed(run, inputs, opened)
         parts = [op_of(node) for node in module.graph.nodes if "." in op_of(node)]
-        names = {family(each) for each in opened}
+        names = {family(name) for name in opened}
         # `prims.lgamma` is no decomposition of `aten.lgamma`, nor `native_layer_norm` of `layer_norm`.
-        refused = {each for each in parts if family(each.replace("prims.", "aten.")) in names}
+        refused = {part for part in parts if family(part.replace("prims.", "aten.")) in names}
         if not refused and parts:
             steps = survey(capture(Target(module, Sample(inputs))), Sample(inputs)).steps
             refused = {step.op for step in steps if step.refusal}

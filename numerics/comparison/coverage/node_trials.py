@@ -43,20 +43,22 @@ def try_nodes(
 
 
 def _reads(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    return [each for node in nodes for each in node.all_input_nodes if each not in nodes]
+    return [source for node in nodes for source in node.all_input_nodes if source not in nodes]
 
 
 def _kinds(
     program: Program, sample: Sample, groups: Groups
 ) -> tuple[dict[str, list[str]], dict[fx.Node, Any]]:
     """The nodes that a runtime cannot tell apart, under the first of them, and what those first ones read."""
-    read = {each for own in groups.values() for each in _reads(own)}
+    read = {node for own in groups.values() for node in _reads(own)}
     steps = Interpreter().steps(program, sample.tensors)
     values = {node: held[node] for node, held in steps if node in read}
     kinds: dict[str, list[str]] = {}
     for name, own in groups.items():
-        given = [(each.op, info(each).dtypes, _rank(values[each])) for each in _reads(own)]
-        options = [[each for each in node.args if isinstance(each, str | float | bool)] for node in own]
+        given = [(node.op, info(node).dtypes, _rank(values[node])) for node in _reads(own)]
+        options = [
+            [argument for argument in node.args if isinstance(argument, str | float | bool)] for node in own
+        ]
         key = origin_of(own[0]).outer_type, [node.target for node in own], given, options
         kinds.setdefault(repr(key), []).append(name)
     return {names[0]: names for names in kinds.values()}, values
@@ -68,5 +70,5 @@ def _rank(value: Any) -> int | None:
 
 def _steps(groups: Groups, refusals: dict[str, str]) -> Iterator[SurveyedOp]:
     for name, own in groups.items():
-        inputs = dict.fromkeys(origin_of(each).outer for each in _reads(own) if each.op == "call_function")
+        inputs = dict.fromkeys(origin_of(read).outer for read in _reads(own) if read.op == "call_function")
         yield SurveyedOp(name, origin_of(own[0]).outer_type, tuple(inputs), own[0].name, refusals.get(name))

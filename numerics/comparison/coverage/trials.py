@@ -91,11 +91,11 @@ class _Census:
 
     def _sort(self, node: fx.Node, values: dict[fx.Node, Any]) -> None:
         self.calls[node] = target = BlankCall.of(node, values.__getitem__)
-        fixed = [each in self.constants for each in node.all_input_nodes]
+        fixed = [source in self.constants for source in node.all_input_nodes]
         used = [user.args[1] for user in node.users] if info(node).several else []
         kind = self.kinds.setdefault(repr((op_of(node), target or node.name, fixed, used)), [])
         if not kind:
-            self.values |= {each: values[each] for each in node.all_input_nodes}
+            self.values |= {source: values[source] for source in node.all_input_nodes}
         kind.append(node)
 
 

@@ -39,10 +39,10 @@ def probe(runner: Runner, ops: Sequence[str], dtypes: Sequence[str], policy: Pol
     with contained(runner.seed):
         probes = [_probe(runner, name, dtype) for name in ops for dtype in dtypes]
     if policy is None:
-        verdict = PASS if any(each.accumulate != UNKNOWN for each in probes) else INCONCLUSIVE
+        verdict = PASS if any(other.accumulate != UNKNOWN for other in probes) else INCONCLUSIVE
     else:
-        probes = [_judged(each, policy, backend.name) for each in probes]
-        verdict = worst_verdict(str(each.verdict) for each in probes)
+        probes = [_judged(other, policy, backend.name) for other in probes]
+        verdict = worst_verdict(str(other.verdict) for other in probes)
     return Probing(
         backend.label, backend.facts.basis, policy.name if policy else None, verdict, tuple(probes)
     )
@@ -70,7 +70,9 @@ class _Bench:
             raise _NoReadingError(f"{runs.stage} failed: {runs.reason}")
         if unmodelled := runs[-1].unmodelled:
             raise _NoReadingError(f"the policy does not model {', '.join(unmodelled)}")
-        shape = function(*(each.float() if each.is_floating_point() else each for each in feeds[0])).shape
+        shape = function(
+            *(tensor.float() if tensor.is_floating_point() else tensor for tensor in feeds[0])
+        ).shape
         if not all(len(ran.outputs) == 1 and getattr(ran.outputs[0], "shape", None) == shape for ran in runs):
             raise _NoReadingError("the backend gave a result of the wrong shape")
         self.ran_dtype = runs[-1].ran_dtype
@@ -103,7 +105,7 @@ def _read_plain(bench: _Bench, form: PlainSum, terms: int, products: bool) -> Re
     operands = [form.operand(terms, getattr(torch, dtype))] if form.operand else []
     run, scale = bench.runner(form.function, *operands), terms if form.averages else 1
     reading = linear.read_linear(
-        lambda tables: [each[:, 0] * scale for each in run(tables)], terms, dtype, products
+        lambda tables: [tensor[:, 0] * scale for tensor in run(tables)], terms, dtype, products
     )
     if reading.accumulate in HALVES:
         return replace(reading, tf32=None)  # The accumulator has cut the value, whatever the factors were.
@@ -129,7 +131,7 @@ def _judged(found: Probe, policy: Policy, backend: str) -> Probe:
         )
     if required.value is None:
         return found
-    narrow = [is_wider(required.value, each) for each in (found.accumulate, *found.indistinguishable)]
+    narrow = [is_wider(required.value, name) for name in (found.accumulate, *found.indistinguishable)]
     if any(narrow):
         return replace(
             found,
@@ -150,21 +152,21 @@ def as_policy(probing: Probing) -> str:
             "source": "not probed",
         }
     ]
-    for each in probing.probes:
-        name = family(each.op)
+    for other in probing.probes:
+        name = family(other.op)
         settings = {
-            "order": None if each.order == UNKNOWN else each.order,
-            "block": each.block,
-            "divide": each.divide,
-            "tf32": bool(each.tf32) or None,
-            "tf32_rounding": each.tf32,
+            "order": None if other.order == UNKNOWN else other.order,
+            "block": other.block,
+            "divide": other.divide,
+            "tf32": bool(other.tf32) or None,
+            "tf32_rounding": other.tf32,
         }
-        if each.accumulate in FLOATS:
+        if other.accumulate in FLOATS:
             rules.append(
-                {"name": f"{name}-{each.dtype}", "role": "model", "op": [name, *_ALSO_COVERS.get(name, ())]}
-                | {"dtype": each.dtype, "accumulate": each.accumulate}
+                {"name": f"{name}-{other.dtype}", "role": "model", "op": [name, *_ALSO_COVERS.get(name, ())]}
+                | {"dtype": other.dtype, "accumulate": other.accumulate}
                 | {key: value for key, value in settings.items() if value is not None}
                 | {"evidence": "assumed" if probing.basis == "simulated" else "measured"}
-                | {"source": f"a probe of {each.op} on {probing.backend}, with {each.terms} terms"}
+                | {"source": f"a probe of {other.op} on {probing.backend}, with {other.terms} terms"}
             )
     return to_toml(f"How {probing.backend} accumulates, as probed.", "default", rules)

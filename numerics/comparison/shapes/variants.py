@@ -46,7 +46,7 @@ def combinations(options: Sequence[str]) -> list[dict[str, Any]]:
         raise NumericsError(
             f"--vary gives {count:,} shapes, and the limit is {MAX_SHAPES:,}. Give fewer values."
         )
-    return [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
+    return [dict(zip(choices, entry, strict=True)) for entry in itertools.product(*choices.values())]
 
 
 def _values(text: str) -> list[Any]:
@@ -78,7 +78,9 @@ def _sized(model: SavedGraph, choices: Sequence[Mapping[str, Any]], seed: int) -
     for keyword, value in (item for values in choices for item in values.items()):
         if type(value) is not int or value < 0:
             raise TargetError(f"{keyword}={value!r} is no size for {model.name}. Give whole numbers.")
-    return [Variant(each, Target(model, model.made_up(seed, each), is_made_up=True)) for each in choices]
+    return [
+        Variant(choice, Target(model, model.made_up(seed, choice), is_made_up=True)) for choice in choices
+    ]
 
 
 class _Finder(Copier):
@@ -101,10 +103,10 @@ def _take_weights(variant: Variant, first: Variant) -> None:
     ours, theirs = _Finder(variant.target.model).found, _Finder(first.target.model).found
 
     def kinds(tensors: list[Tensor], parameters: bool) -> list[Tensor]:
-        return [each for each in tensors if isinstance(each, nn.Parameter) == parameters]
+        return [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) == parameters]
 
-    if [(each.shape, each.dtype) for each in kinds(ours, True)] != [
-        (each.shape, each.dtype) for each in kinds(theirs, True)
+    if [(kind.shape, kind.dtype) for kind in kinds(ours, True)] != [
+        (kind.shape, kind.dtype) for kind in kinds(theirs, True)
     ]:
         raise TargetError(
             f"the model has other parameters at {variant.label} than at {first.label}, so one set of weights "

@@ -33,12 +33,12 @@ class _Counting(DispatchMode):
 def multiplications(node: fx.Node, values: Mapping[fx.Node, Any]) -> int:
     """Those of one matrix product, convolution or attention. 0 where torch cannot count them."""
 
-    def outline(each: fx.Node) -> Any:
-        value = values[each]
+    def outline(other: fx.Node) -> Any:
+        value = values[other]
         return (value.shape, value.dtype) if isinstance(value, Tensor) else value
 
-    def stand_in(each: fx.Node) -> Any:
-        value = values[each]
+    def stand_in(other: fx.Node) -> Any:
+        value = values[other]
         if not isinstance(value, Tensor):
             return value
         return torch.empty(
@@ -64,20 +64,24 @@ def _counts(op: object) -> dict[str, int]:
 
 def cost_of(plan: Plan, before: Program, after: Program, products: Mapping[fx.Node, int]) -> FixCost:
     """`products` has the multiplications of each op of `before`."""
-    wide = {replace(each, action="") for each in plan if each.action != EAGER}
+    wide = {replace(rule, action="") for rule in plan if rule.action != EAGER}
     kept = sum(
         count
         for node, count in products.items()
         if wide & {FixRule.of(node, ""), FixRule.of_module(info(node).module, "")}
     )
     old, new = _weights(before), _weights(after)
-    widened = sum(each.numel() for name, each in old.items() if new.get(name, each).itemsize > each.itemsize)
-    total = sum(each.numel() for each in old.values())
+    widened = sum(
+        tensor.numel() for name, tensor in old.items() if new.get(name, tensor).itemsize > tensor.itemsize
+    )
+    total = sum(tensor.numel() for tensor in old.values())
     return FixCost(widened / (total or 1), kept / (sum(products.values()) or 1))
 
 
 def _weights(program: Program) -> dict[str | None, Tensor]:
     """The widest form of each floating weight that the program reads, by the user's name for it."""
     named = ((info(n).label, program.weights[str(n.target)]) for n in program.nodes if n.op == "get_attr")
-    floats = [(name, each) for name, each in named if isinstance(each, Tensor) and each.is_floating_point()]
+    floats = [
+        (name, tensor) for name, tensor in named if isinstance(tensor, Tensor) and tensor.is_floating_point()
+    ]
     return dict(sorted(floats, key=lambda pair: pair[1].itemsize))

@@ -34,10 +34,10 @@ def with_deployment(
     source, fix, patched = reference.source, diagnosis.fix, None
     if source.target.gradients:
         return diagnosis
-    is_small = sum(each.nbytes for each in source.original.weights.tensors()) <= memory
+    is_small = sum(tensor.nbytes for tensor in source.original.weights.tensors()) <= memory
     may_run = is_small and source.original.file is None and not source.target.carried
     is_cast = may_run and source.narrowed is not source.original and not source.has_autocast
-    if fix and fixed and may_run and all(each.action != EAGER for each in plan):
+    if fix and fixed and may_run and all(rule.action != EAGER for rule in plan):
         fix = replace(fix, source_change=source_change(plan, reference, replace(fixed, policy=runner.policy)))
         if is_cast and isinstance(source.target.model, nn.Module):
             runner.progress("trying patch")
@@ -62,9 +62,9 @@ def with_deployment(
 def _by_position(reference: Reference, runner: Runner, fixed: Runner | None) -> Progression | None:
     """One call of a language model scores every next token, given the true ones before it."""
     source, truths = reference.source, reference.truth.outputs
-    ids = {each.shape for each in reference.sample.tensors if not each.is_floating_point()}
+    ids = {tensor.shape for tensor in reference.sample.tensors if not tensor.is_floating_point()}
     named = (name for name in truths if "logits" in name.lower() or hasattr(source.target.model, "generate"))
-    name = next((each for each in named if truths[each].value.shape[:-1] in ids), None)
+    name = next((text for text in named if truths[text].value.shape[:-1] in ids), None)
     if name is None or (truth := truths[name].value).dim() != 3 or not truth.numel():
         return None
 

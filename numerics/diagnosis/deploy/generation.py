@@ -52,8 +52,8 @@ def generated(reference: Reference, patched: nn.Module | None) -> Progression | 
         live = [~ended[:, step - 1] if step else torch.ones_like(ended[:, 0]) for step in range(len(truth))]
         given = {k: narrow.tensor(v) if isinstance(v, Tensor) else v for k, v in given.items()}
         before, after = (
-            None if each is None else token_drift(_decoded(each, given, tokens)[0], truth, live)
-            for each in (narrow.model(source.target.model), patched)
+            None if value is None else token_drift(_decoded(value, given, tokens)[0], truth, live)
+            for value in (narrow.model(source.target.model), patched)
         )
     except Exception:
         LOG.debug("the model does not generate from its inputs", exc_info=True)

@@ -46,10 +46,10 @@ def patched_run(reference: Reference, fixed: Runner) -> tuple[nn.Module, AsPatch
 
 def wide_share(model: nn.Module, dtype: str) -> float:
     """Of its floating weights, the share that is wider than `dtype`."""
-    weights = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
-    wide = sum(each.numel() for each in weights if each.itemsize > getattr(torch, dtype).itemsize)
-    return wide / (sum(each.numel() for each in weights) or 1)
+    weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+    wide = sum(weight.numel() for weight in weights if weight.itemsize > getattr(torch, dtype).itemsize)
+    return wide / (sum(weight.numel() for weight in weights) or 1)
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(each.numel() * each.itemsize for each in (*model.parameters(), *model.buffers()))
+    return sum(tensor.numel() * tensor.itemsize for tensor in (*model.parameters(), *model.buffers()))

@@ -49,7 +49,8 @@ def loop_progression(reference: Reference, runner: Runner, fixed: Runner | None)
             for e in observe(expectation.program, expectation.sample, on, only=nodes)
         }
         if any(
-            not isinstance(seen.get(at), Tensor) or seen[at].shape != each.shape for at, each in truth.items()
+            not isinstance(seen.get(at), Tensor) or seen[at].shape != value.shape
+            for at, value in truth.items()
         ):
             return None
         changes = (_change(step, seen[at], truth[at]) for step, at in enumerate(loop.choices))
@@ -66,19 +67,21 @@ def _loop_of(program: Program) -> _Loop | None:
     for node in filter(computes, program.nodes):
         sites.setdefault((info(node).module, info(node).file, info(node).line, op_of(node)), []).append(node)
     total = sum(map(len, sites.values()))
-    counts = sorted({len(each) for each in sites.values()}, reverse=True)
+    counts = sorted({len(site) for site in sites.values()}, reverse=True)
     covered = (n for n in counts if sum(len(e) for e in sites.values() if len(e) % n == 0) >= _SHARE * total)
     most = next(covered, 0)
-    turning = [each for each in sites.values() if math.gcd(len(each), most) >= _FEWEST_TURNS] if most else []
-    floats = [each for each in turning if float_dtypes(each[0]) and not info(each[0]).several]
+    turning = [site for site in sites.values() if math.gcd(len(site), most) >= _FEWEST_TURNS] if most else []
+    floats = [group for group in turning if float_dtypes(group[0]) and not info(group[0]).several]
     if program.file or not floats:
         return None
-    turns, last = math.gcd(*map(len, turning)), max(floats, key=lambda each: each[-1])
+    turns, last = math.gcd(*map(len, turning)), max(floats, key=lambda group: group[-1])
     turns = turns if turns >= _FEWEST_TURNS else math.gcd(len(last), most)
-    picks = [each for each in turning if family(op_of(each[0])) == "argmax" and len(each) == turns]
+    picks = [group for group in turning if family(op_of(group[0])) == "argmax" and len(group) == turns]
     every = len(last) // turns
-    ends = [FixRule.of(each, "") for each in last[every - 1 :: every]]
-    return _Loop(ends, [FixRule.of(each, "") for each in max(picks, key=lambda each: each[-1], default=())])
+    ends = [FixRule.of(other, "") for other in last[every - 1 :: every]]
+    return _Loop(
+        ends, [FixRule.of(other, "") for other in max(picks, key=lambda group: group[-1], default=())]
+    )
 
 
 def _nodes(program: Program, loop: _Loop) -> dict[fx.Node, FixRule]:
@@ -89,7 +92,7 @@ def _nodes(program: Program, loop: _Loop) -> dict[fx.Node, FixRule]:
 def _change(step: int, actual: Tensor, expected: Tensor) -> TokenChange | None:
     """The newest token of each row, where a turn picks one for every position."""
     actual, expected = (
-        each.reshape(len(each) if each.dim() else 1, -1)[:, -1] for each in (actual, expected)
+        tensor.reshape(len(tensor) if tensor.dim() else 1, -1)[:, -1] for tensor in (actual, expected)
     )
     rows = (actual != expected).nonzero()
     return TokenChange(step, row := int(rows[0]), int(actual[row]), int(expected[row])) if len(rows) else None

@@ -95,7 +95,7 @@ def write_repro(path: Path, culprits: Sequence[Culprit], search: Search) -> str 
     runner = search.trials.runner
     options = runner.options(search.program)
     source = runner.backend.repro_source(options)
-    suspects = {each.node.name: each for each in (*search.scan.suspects, *search.found_by_bisecting)}
+    suspects = {other.node.name: other for other in (*search.scan.suspects, *search.found_by_bisecting)}
     if source is None:
         return f"{runner.backend.name} cannot be called from a script of its own"
     if any(map(is_control_flow, search.program.nodes)):
@@ -157,8 +157,8 @@ def regions(program: Program, suspect: Suspect | None) -> Iterator[list[fx.Node]
     computed = [node for node in program.nodes if node.op == "call_function"]
     groups = []
     if suspect is not None:
-        readers = [each for node in suspect.nodes for each in consumers(node)]
-        further = [each for node in readers for each in consumers(node)]
+        readers = [consumer for node in suspect.nodes for consumer in consumers(node)]
+        further = [consumer for node in readers for consumer in consumers(node)]
         groups = [
             set(suspect.nodes),
             upstream(suspect.nodes, 1) | set(readers),
@@ -186,7 +186,7 @@ def on_true_inputs(nodes: list[fx.Node], search: Search) -> tuple[Program, Sampl
     values: dict[fx.Node, Any] = {}
     for node in nodes:
         shadow.advance(node)
-        values |= {each: shadow.values[each] for each in node.all_input_nodes if each not in inside}
+        values |= {source: shadow.values[source] for source in node.all_input_nodes if source not in inside}
     stored = {
         node: as_declared(node, value) if isinstance(value, Tensor) else value
         for node, value in values.items()
@@ -217,7 +217,8 @@ def _cut_out(nodes: list[fx.Node], search: Search) -> tuple[_Cut, bool]:
         expected = [truths[program.output_names[program.outputs.index(node)]].value for node in outputs]
     else:
         expected = [
-            each.value for each in Truth.of(uncast(piece, reference.source.original), inputs).outputs.values()
+            output.value
+            for output in Truth.of(uncast(piece, reference.source.original), inputs).outputs.values()
         ]
     sound = max(
         measure(a, e).relative_l2
@@ -226,9 +227,12 @@ def _cut_out(nodes: list[fx.Node], search: Search) -> tuple[_Cut, bool]:
     limit = min(
         policy.tables[f"gate.{program.dtype}.relative_l2"].value, 8 * max(sound, roundoff(program.dtype))
     )
-    weights = {f"w{index}": each.clone() for index, each in enumerate(piece.weights.values())}
+    weights = {f"w{index}": weight.clone() for index, weight in enumerate(piece.weights.values())}
     buffer = io.BytesIO()
-    tensors = {"inputs": list(map(copy_of, inputs.tensors)), "float64": [each.clone() for each in expected]}
+    tensors = {
+        "inputs": list(map(copy_of, inputs.tensors)),
+        "float64": [tensor.clone() for tensor in expected],
+    }
     torch.save({"weights": weights, **tensors}, buffer)
     with search.trials.runner.open(piece, inputs) as session:
         run = session.run(inputs)
@@ -262,7 +266,10 @@ def _forward(piece: Program, device: str) -> str:
     lines = [f"    def forward(self{inputs}):"]
     for node in piece.nodes:
         if node.op == "call_function":
-            arguments = [*map(text, node.args), *(f"{key}={text(each)}" for key, each in node.kwargs.items())]
+            arguments = [
+                *map(text, node.args),
+                *(f"{key}={text(argument)}" for key, argument in node.kwargs.items()),
+            ]
             home = "torch.ops" if is_op(node) else f"__import__({node.target.__module__!r})"
             call = f"{home}.{op_of(node)}({', '.join(arguments)})"
             if op_of(node) == "getitem":

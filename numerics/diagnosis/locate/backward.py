@@ -70,7 +70,7 @@ def diagnose_backward(
     budget = limits.budget(reference.source.narrowed)
     if trials := CompileKnobs.showing(verify.calls, judged, budget):
         return _of_the_compile(blank, judged, trials, verify)
-    culprits = tuple(culprit(each, confirmed=False) for each in _parting(judged, program, reference))
+    culprits = tuple(culprit(suspect, confirmed=False) for suspect in _parting(judged, program, reference))
     kind = "candidate" if runner.is_black_box else "backend"
     note = f"eager PyTorch's backward passes. The {kind}'s cannot be mended here, so nothing is confirmed."
     return replace(found, culprits=culprits, notes=(*found.notes, note))
@@ -81,7 +81,7 @@ def _by_module(found: Diagnosis, reference: Reference, runner: Runner, verify: V
     if found.fix is None:
         return found
     wide = "float32" if reference.source.dtype in HALVES else "float64"
-    owners, names = {each.module for each in found.fix.ops}, reference.source.modules()
+    owners, names = {op.module for op in found.fix.ops}, reference.source.modules()
     fix = verify(Plan(FixRule.of_module(name, wide) for name in owners), False, reference, runner)
     while not fix.verified and owners != names:
         inside = tuple(f"{name.rpartition('.')[0]}.".removeprefix(".") for name in owners)
@@ -91,7 +91,11 @@ def _by_module(found: Diagnosis, reference: Reference, runner: Runner, verify: V
 
 
 def _named(judged: RunnerResult, verdict: str) -> list[str]:
-    return [each.name for each in judged.result.outputs if each.verdict == verdict and is_gradient(each.name)]
+    return [
+        output.name
+        for output in judged.result.outputs
+        if output.verdict == verdict and is_gradient(output.name)
+    ]
 
 
 def _behind(program: Program, names: Iterable[str]) -> set[fx.Node]:
@@ -113,7 +117,7 @@ def _parting(judged: RunnerResult, program: Program, reference: Reference) -> li
     most = max(counts.values(), default=0)
     shared = sorted(node for node, count in counts.items() if count == most > 0)
     steps: dict[int, fx.Node] = {}
-    for node in [each for each in shared if computes(each)] or shared:
+    for node in [other for other in shared if computes(other)] or shared:
         steps.setdefault(node.meta[STEP], node)
     text = f"{most:,} of {counted(len(wrong), 'wrong gradient')} come through it, and no right one"
     return [
@@ -154,19 +158,19 @@ def _of_the_compile(
     if ties and trials([exclusions_for(ties.values())]).passed:
         among = [node for node in among if _place(node) in ties]
     found, culprits = diagnose_compile(blank, judged, trials, verify, among), []
-    for each in found.culprits:
-        place = each.module, each.file, each.line
+    for other in found.culprits:
+        place = other.module, other.file, other.line
         own = [node for node in ops if _place(node) == place]
         if node := ties.get(place):
             text = (
                 f"it looks for the saved result among its inputs, which {found.stage} may compute again "
-                f"without their rounding; {each.evidence}"
+                f"without their rounding; {other.evidence}"
             )
-            each = replace(each, cause=RECOMPUTED, evidence=text)
+            other = replace(other, cause=RECOMPUTED, evidence=text)
         if node := node or next(filter(computes, own), next(iter(own), None)):
-            each = replace(each, op=op_of(node), node=node.name, backward=info(node).backward)
-        culprits.append(replace(each, evidence=each.evidence + shape))
-    parting = (culprit(each, confirmed=False) for each in _parting(judged, program, reference))
+            other = replace(other, op=op_of(node), node=node.name, backward=info(node).backward)
+        culprits.append(replace(other, evidence=other.evidence + shape))
+    parting = (culprit(suspect, confirmed=False) for suspect in _parting(judged, program, reference))
     return replace(found, culprits=tuple(culprits or parting))
 
 

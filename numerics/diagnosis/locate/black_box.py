@@ -48,16 +48,16 @@ def diagnose_black_box(blank: Diagnosis, judged: RunnerResult, reference: Refere
     )
     program = reference.prepared_for(runner).rewritten.program
     hazards = Scanner(program, reference, runner.policy).without_backend().suspects
-    hazards.sort(key=lambda each: -each.size)
+    hazards.sort(key=lambda other: -other.size)
     found = f"these are the model's own hazards in {program.dtype}, and none is confirmed"
     found = found if hazards else f"the model has no hazard of its own in {program.dtype}"
     notes = [f"the inside of {runner.backend.name} cannot be scanned: {found}."]
     if isinstance(run, Run) and (parted := _divergence(run.exposed, program, reference, runner)):
         suspect, between = parted
-        near = [replace(each, evidence=f"{each.evidence}; {suspect.evidence}") for each in hazards]
-        hazards = [each for each in near if between.intersection(each.nodes)] or [suspect]
+        near = [replace(hazard, evidence=f"{hazard.evidence}; {suspect.evidence}") for hazard in hazards]
+        hazards = [other for other in near if between.intersection(other.nodes)] or [suspect]
         notes = [f"{runner.backend.name} cannot be mended here, so nothing is confirmed: {suspect.evidence}."]
-    culprits = tuple(culprit(each, confirmed=False) for each in hazards[:_MOST_HAZARDS])
+    culprits = tuple(culprit(hazard, confirmed=False) for hazard in hazards[:_MOST_HAZARDS])
     return replace(blank, culprits=culprits, notes=(*notes, reproduced or tried))
 
 
@@ -82,7 +82,7 @@ def _flag(reference: Reference) -> str:
 
 def _has_its_error(checked: CheckedCall, judged: RunnerResult, reference: Reference) -> bool:
     ours, theirs, truths = checked.outputs(), judged.checked.outputs(), reference.truth.outputs
-    failed = [each.name for each in judged.result.outputs if each.verdict == FAIL]
+    failed = [output.name for output in judged.result.outputs if output.verdict == FAIL]
     return bool(failed) and all(_errs_alike(ours.get(n), theirs.get(n), truths[n].value) for n in failed)
 
 
@@ -110,7 +110,7 @@ def _reproduction(judged: RunnerResult, reference: Reference) -> str | None:
 
 
 def _errs_alike(ours: Any, theirs: Any, truth: Tensor) -> bool:
-    if not all(isinstance(each, Tensor) and each.shape == truth.shape for each in (ours, theirs)):
+    if not all(isinstance(value, Tensor) and value.shape == truth.shape for value in (ours, theirs)):
         return False
     ours, theirs, finite = ours.to(truth.dtype), theirs.to(truth.dtype), theirs.isfinite()
     if not torch.equal(finite, truth.isfinite()) or not truth.is_floating_point():
@@ -156,7 +156,7 @@ def _errors(
                     if is_named or error < _SAME_ERROR:
                         entry = not is_named, error, node
                         best[name] = min(best.get(name, entry), entry)
-    for name, (_, error, node) in sorted(best.items(), key=lambda each: each[1][2]):
+    for name, (_, error, node) in sorted(best.items(), key=lambda row: row[1][2]):
         yield node, name, error
 
 

@@ -36,7 +36,7 @@ def held_in(tensor: Any) -> torch.dtype | None:
     """The coarsest narrower dtype that holds every value of the tensor."""
     for dtype in _narrower(tensor):
         parts = tensor.flatten()[:64], tensor  # Most tensors are ruled out by their first few values.
-        if all(bool(((_through(each, dtype) == each) | each.isnan()).all()) for each in parts):
+        if all(bool(((_through(part, dtype) == part) | part.isnan()).all()) for part in parts):
             return dtype
     return None
 
@@ -49,7 +49,7 @@ def narrowing(seen: Observation, exact_op: ExactOp, actual: Tensor, exact: Tenso
 
     def explains(changed: ExactOp, dtype: torch.dtype | None) -> bool:
         wanted = next(
-            each for each, old in zip(changed.results, exact_op.results, strict=True) if old is exact
+            result for result, old in zip(changed.results, exact_op.results, strict=True) if old is exact
         )
         if dtype is not None:
             return measure(actual, _through(wanted, dtype)).relative_l2 <= roundoff(dtype) / 8
@@ -67,8 +67,8 @@ def narrowing(seen: Observation, exact_op: ExactOp, actual: Tensor, exact: Tenso
         return suspect(f"the op is right, but its result is handed on in {name_of(leaves)}")
     # Both factors of a product in 10 bits is TF32, which is the kernel's own doing.
     together = exact_op.tolerance.op_class not in ("matmul", "convolution", "attention") and len(inputs) > 1
-    for dtype in dict.fromkeys(each for value in inputs.values() for each in _narrower(value)):
-        for sources in [*([node] for node in inputs), *[list(inputs)] * together]:
+    for dtype in dict.fromkeys(kind for value in inputs.values() for kind in _narrower(value)):
+        for sources in [*([node] for node in inputs), *([list(inputs)] if together else [])]:
             changed = exact_op
             for node in sources:
                 changed = changed.with_input(inputs[node], _through(inputs[node], dtype))
@@ -87,16 +87,20 @@ def at_edges(suspects: Sequence[Suspect], narrowed: set[fx.Node]) -> list[Suspec
 
     Of a run of such values, only the last ones leave the segment in the real graph.
     """
-    found = {each.node: each for each in suspects if each.cause == CAUSE and each.node in narrowed}
+    found = {
+        suspect.node: suspect for suspect in suspects if suspect.cause == CAUSE and suspect.node in narrowed
+    }
     inner: dict[fx.Node, list[fx.Node]] = {}
     for node in found:
         if edge := _edge_after(node, found, narrowed):
             inner.setdefault(edge, []).append(node)
     hidden = {node for nodes in inner.values() for node in nodes}
     return [
-        replace(each, others=(*each.others, *inner.get(each.node, ()))) if each.cause == CAUSE else each
-        for each in suspects
-        if each.node not in hidden or each.cause != CAUSE
+        replace(suspect, others=(*suspect.others, *inner.get(suspect.node, ())))
+        if suspect.cause == CAUSE
+        else suspect
+        for suspect in suspects
+        if suspect.node not in hidden or suspect.cause != CAUSE
     ]
 
 
@@ -112,9 +116,9 @@ def _edge_after(start: fx.Node, found: Mapping[fx.Node, Suspect], narrowed: set[
 def declared_narrowings(details: Mapping[str, Any]) -> list[str]:
     """What a backend itself says that it narrows at the boundaries of its segments."""
     changes = Counter(
-        (each["dtype"], each["carried_as"])
-        for each in details.get("boundaries", ())
-        if each["carried_as"] != each["dtype"]
+        (value["dtype"], value["carried_as"])
+        for value in details.get("boundaries", ())
+        if value["carried_as"] != value["dtype"]
     )
     return [
         f"the backend narrows {dtype} to {narrow} at segment boundaries, in {count} of its tensors."

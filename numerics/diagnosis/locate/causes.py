@@ -61,8 +61,8 @@ def explain(seen: Observation, actual: Tensor, exact: Tensor, found: Excess | st
 
 
 def _dropped(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
-    for each in tensors_in(seen.args):
-        if each.shape == actual.shape and each.dtype == actual.dtype and torch.equal(each, actual):
+    for tensor in tensors_in(seen.args):
+        if tensor.shape == actual.shape and tensor.dtype == actual.dtype and torch.equal(tensor, actual):
             return "graph_rewrite", "the op was removed: its result is its input"
     return None
 
@@ -94,7 +94,7 @@ def _masked_row(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation
 
 
 def _nan_handling(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
-    count = sum(int(each.isnan().sum()) for each in tensors_in(seen.args))
+    count = sum(int(tensor.isnan().sum()) for tensor in tensors_in(seen.args))
     if count and not (exact.is_floating_point() and torch.equal(actual.isnan(), exact.isnan())):
         return "nan_handling", f"{count:,} of its inputs are NaN, and it treats them otherwise than PyTorch"
     return None
@@ -102,9 +102,11 @@ def _nan_handling(seen: Observation, actual: Tensor, exact: Tensor) -> Explanati
 
 def _integer_narrowing(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
     integers = [
-        each for each in (*tensors_in(seen.args), exact) if format_of(each.dtype) is None and each.numel()
+        tensor
+        for tensor in (*tensors_in(seen.args), exact)
+        if format_of(tensor.dtype) is None and tensor.numel()
     ]
-    largest = max((float(size_of(each).max()) for each in integers), default=0)
+    largest = max((float(size_of(integer).max()) for integer in integers), default=0)
     if largest > 2**24:
         holder = "int32" if largest >= 2**31 else "float32"
         return "integer_narrowing", f"integers reach {largest:,.0f}, more than {holder} holds"
@@ -121,7 +123,7 @@ def _errs_alike(seen: Observation, actual: Tensor, exact: Tensor, settings: dict
     with Simulation(replace(device_for("pytorch-cuda"), flags=frozenset()), adjust=adjust):
         results = results_of(seen.node.target(*seen.args, **seen.kwargs))  # type: ignore[operator]
     simulated = next(
-        (each for each in results if isinstance(each, Tensor) and each.shape == exact.shape), exact
+        (result for result in results if isinstance(result, Tensor) and result.shape == exact.shape), exact
     )
     # Every guess shares the last rounding, which would make a harmless one look like a small fault.
     rounded = exact.to(actual.dtype)
@@ -147,7 +149,7 @@ def _overflow_inside(seen: Observation, actual: Tensor, exact: Tensor) -> Explan
     largest = float(values.square().nan_to_num(0, 0, 0).sum(-1).max()) if values.numel() else 0
     if largest <= torch.finfo(actual.dtype).max or measure(actual, exact).relative_l2 < _BEYOND_ROUNDING:
         return None
-    ways = ({"accumulate": "float16", "variance": each} for each in ("two_pass", "mean_of_squares"))
+    ways = ({"accumulate": "float16", "variance": value} for value in ("two_pass", "mean_of_squares"))
     if any(_errs_alike(seen, actual, exact, way) < _ALIKE for way in ways):
         return "overflow", f"it errs as if it summed its squares in float16, and they reach {largest:.4g}"
     return None
@@ -208,7 +210,7 @@ def _cancellation(seen: Observation, actual: Tensor, exact: Tensor) -> Explanati
     """Is the error one rounding of the squares that the op subtracts from each other?"""
     if family(op_of(seen.node)) not in _DISTANCES or not actual.is_floating_point():
         return None
-    squares = max(float(size_of(each.double()).square().sum(-1).max()) for each in tensors_in(seen.args))
+    squares = max(float(size_of(tensor.double()).square().sum(-1).max()) for tensor in tensors_in(seen.args))
     power = 1 if family(op_of(seen.node)) == "mse_loss" else 2
     lost = float(size_of(actual.double() ** power - exact**power).max())
     if lost < 8 * torch.finfo(actual.dtype).eps * squares:
@@ -221,7 +223,7 @@ def _unstable(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
     if op_class(op_of(seen.node)) != "pointwise" or not actual.is_floating_point():
         return None
     blown = ~actual.isfinite() & exact.isfinite()
-    inputs = [float(size_of(each).max()) for each in tensors_in(seen.args) if each.numel()]
+    inputs = [float(size_of(tensor).max()) for tensor in tensors_in(seen.args) if tensor.numel()]
     gap, eps = float(size_of(actual.double() - exact).max()), torch.finfo(actual.dtype).eps
     if gap <= 4 * eps * max(1.0, *inputs, 0.0) and not bool(blown.any()):
         return "unstable_lowering", f"its absolute error of {gap:.2g} is that of a formula that cancels"
@@ -249,7 +251,7 @@ def compiled_alone(seen: Observation, program: Program, runner: Runner) -> Obser
     """The op on the same inputs, with no neighbours for the backend to combine it with."""
     node, parts = seen.node, parts_of(seen.node)
     run = runner.run(*program.piece([node, *parts], parts or [node], seen.inputs()))
-    if isinstance(run, Stopped) or {type(each) for each in run.outputs} != {Tensor}:
+    if isinstance(run, Stopped) or {type(output) for output in run.outputs} != {Tensor}:
         return None
     by_index = dict(zip((part.args[1] for part in parts), run.outputs, strict=False)) or {0: run.outputs[0]}
     return replace(seen, results=tuple(by_index.get(index) for index in range(len(info(node).dtypes))))

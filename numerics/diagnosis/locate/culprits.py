@@ -28,30 +28,30 @@ def culprit(suspect: Suspect, confirmed: bool, effect: float | None = None) -> C
 
 
 def suspected(suspects: Sequence[Suspect]) -> tuple[Culprit, ...]:
-    return tuple(culprit(each, False) for each in sorted(suspects, key=lambda each: -each.size))
+    return tuple(culprit(suspect, False) for suspect in sorted(suspects, key=lambda suspect: -suspect.size))
 
 
 def _groups(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
     kinds: dict[str, list[Suspect]] = {}
-    for each in suspects:
-        kinds.setdefault(op_of(each.node) if each.wrong else "", []).append(each)
+    for suspect in suspects:
+        kinds.setdefault(op_of(suspect.node) if suspect.wrong else "", []).append(suspect)
     together = [group for kind, group in kinds.items() if kind and len(group) > _ONE_BY_ONE]
-    return together + [[each] for each in suspects if not any(each in group for group in together)]
+    return together + [[other] for other in suspects if not any(other in group for group in together)]
 
 
 def _own_rules(group: Sequence[Suspect], plan: Plan) -> Plan:
     """The changes that mend these suspects themselves. A cast or a view is mended by its neighbours."""
-    nodes = [each.node for each in group]
+    nodes = [suspect.node for suspect in group]
     nodes += [
         reader
-        for each in group
-        if not each.wrong and not computes(each.node)
-        for reader in consumers(each.node)
+        for suspect in group
+        if not suspect.wrong and not computes(suspect.node)
+        for reader in consumers(suspect.node)
     ]
     places = {replace(FixRule.of(node, ""), action="") for node in nodes}
     modules = {info(node).module for node in nodes}
     return frozenset(
-        each for each in plan if (replace(each, action="") in places if each.op else each.module in modules)
+        rule for rule in plan if (replace(rule, action="") in places if rule.op else rule.module in modules)
     )
 
 
@@ -61,40 +61,40 @@ def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) 
     Also gives the plan without the bystanders' changes. The `known` nodes are confirmed already.
     """
     suspects, trials = [*search.scan.suspects, *search.found_by_bisecting], search.trials
-    settled = [each for each in suspects if each.node.name in known]
-    suspects = [each for each in suspects if each.node.name not in known]
+    settled = [suspect for suspect in suspects if suspect.node.name in known]
+    suspects = [suspect for suspect in suspects if suspect.node.name not in known]
     found: list[tuple[Suspect, bool, float | None]] = []
     harmless: list[tuple[list[Suspect], Plan]] = []
     whole: set[Plan] = set()
-    for group in _groups(sorted(suspects, key=lambda each: -each.size)):
+    for group in _groups(sorted(suspects, key=lambda suspect: -suspect.size)):
         own = _own_rules(group, plan)
-        if own and not any(each.op for each in own):
+        if own and not any(rule.op for rule in own):
             if own in whole:  # One change to a module cannot tell its suspects apart, so the worst stands.
                 continue
             whole.add(own)
         if own and not trials.may_try(plan - own):
-            found += [(each, False, None) for each in group]
+            found += [(suspect, False, None) for suspect in group]
         elif own and (outcome := trials(plan - own)).passed:
             harmless.append((group, own))
         elif own:
             ran = not math.isnan(outcome.error)
-            found += [(each, ran, outcome.error if ran else None) for each in group]
+            found += [(suspect, ran, outcome.error if ran else None) for suspect in group]
     # Faults that are each too small to fail may still add up.
     if not trials(rest := plan.difference(*(own for _, own in harmless))).passed:
         rest, mended = plan, trials(plan).error
-        for group, own in sorted(harmless, key=lambda each: trials(plan - each[1]).error):
+        for group, own in sorted(harmless, key=lambda entry: trials(plan - entry[1]).error):
             if trials.may_try(rest - own) and trials(rest - own).passed:
                 rest -= own
             else:
                 effect = trials(plan - own).error
-                found += [(each, effect > mended, effect) for each in group]
+                found += [(suspect, effect > mended, effect) for suspect in group]
     # An op that only a confirmed fault's own mend needs is part of that fault.
-    parts = {node for each, confirmed, _ in found if confirmed for node in each.others}
-    parts |= {node for each in settled for node in each.others}
-    overflows = [each for each, confirmed, _ in found if confirmed and each.out_of_range]
-    overflows += [each for each in settled if each.out_of_range]
+    parts = {node for suspect, confirmed, _ in found if confirmed for node in suspect.others}
+    parts |= {node for suspect in settled for node in suspect.others}
+    overflows = [suspect for suspect, confirmed, _ in found if confirmed and suspect.out_of_range]
+    overflows += [suspect for suspect in settled if suspect.out_of_range]
     region = search.nearest_plan(overflows)
-    parts |= {each.node for each, _, _ in found if search.widened([each.node]) & region}
+    parts |= {suspect.node for suspect, _, _ in found if search.widened([suspect.node]) & region}
     found = [
         entry for entry in found if entry[0].node not in parts or entry[0].out_of_range or entry[0].wrong
     ]
@@ -105,19 +105,19 @@ def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) 
 def still_needed(culprits: list[Culprit], search: Search, fix: Plan) -> list[Culprit]:
     """Of wrong ops that were confirmed together, one that the passing `fix` leaves alone is a bystander."""
     groups = _groups([*search.scan.suspects, *search.found_by_bisecting])
-    together = (each for group in groups if len(group) > 1 and _own_rules(group, fix) for each in group)
-    idle = {each.node.name for each in together if not _own_rules([each], fix)}
-    return [each for each in culprits if each.node not in idle]
+    together = (suspect for group in groups if len(group) > 1 and _own_rules(group, fix) for suspect in group)
+    idle = {suspect.node.name for suspect in together if not _own_rules([suspect], fix)}
+    return [other for other in culprits if other.node not in idle]
 
 
 def partly_confirmed(search: Search, before: float) -> list[Culprit]:
     """With no plan that passes, a suspect is confirmed if mending it alone halves the error."""
     found = []
-    for group in _groups(sorted(search.scan.suspects, key=lambda each: -each.size)):
+    for group in _groups(sorted(search.scan.suspects, key=lambda suspect: -suspect.size)):
         plan = search.nearest_plan(group)
         helps = bool(plan) and search.trials.may_try(plan) and search.trials(plan).error < before / 2
-        found += [culprit(each, helps) for each in group]
-    confirmed = [each for each in found if each.confirmed]
+        found += [culprit(suspect, helps) for suspect in group]
+    confirmed = [other for other in found if other.confirmed]
     return confirmed or found[:_MOST_UNCONFIRMED]
 
 
@@ -143,4 +143,4 @@ def diffuse_culprits(program: Program, plan: Plan, trials: OpKnobs) -> list[Culp
                 f"and {trials(plan).error:.2g} with it"
             )
             found.append(culprit(Suspect(node, cause, text, 0.0), True, outcome.error))
-    return sorted(found, key=lambda each: -(each.effect or 0))[:_MOST_DIFFUSE]
+    return sorted(found, key=lambda other: -(other.effect or 0))[:_MOST_DIFFUSE]

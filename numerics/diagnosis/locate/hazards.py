@@ -32,7 +32,7 @@ _SUMMING = frozenset(("reduction", "scan", "scatter", "matmul", "convolution", "
 
 
 def first_float(value: Any) -> Tensor | None:
-    return next((each for each in tensors_in(value) if each.is_floating_point()), None)
+    return next((tensor for tensor in tensors_in(value) if tensor.is_floating_point()), None)
 
 
 def overflowing(value: Tensor, dtype: torch.dtype | None) -> Tensor | None:
@@ -69,7 +69,7 @@ def overflow(node: fx.Node, value: Tensor) -> Suspect | None:
     if (lost := overflowing(value, dtype)) is None:
         return None
     text = _range_text(value, lost, dtype)
-    weighs = any(op_class(op_of(each)) in ("softmax", "attention") for each in consumers(node))
+    weighs = any(op_class(op_of(consumer)) in ("softmax", "attention") for consumer in consumers(node))
     if weighs and value.ndim and (rows := int((value.to(dtype) == -math.inf).all(-1).sum())):
         text = f"{rows:,} rows become all -inf before a softmax: {text}"
         return Suspect(node, "masked_row", text, math.inf, out_of_range=True)
@@ -92,15 +92,15 @@ def round_trip(node: fx.Node, value: Tensor) -> Suspect | None:
     """A cast that rounds counts or angles, which only wider ops read. Those ops then see no narrow input."""
     if not is_cast(node) or not (own := float_dtypes(node)) or not (readers := consumers(node)):
         return None
-    if not all(any(is_wider(name, own[0]) for name in float_dtypes(each)) for each in readers):
+    if not all(any(is_wider(name, own[0]) for name in float_dtypes(reader)) for reader in readers):
         return None
     stored = as_stored(value, info(node).dtypes[0]).double()
     gaps = size_of(stored - value).flatten()
-    following = (*readers, *(later for each in readers for later in consumers(each)))
-    is_angle = any(family(op_of(each)) in ("sin", "cos", "polar") for each in following)
+    following = (*readers, *(later for reader in readers for later in consumers(reader)))
+    is_angle = any(family(op_of(other)) in ("sin", "cos", "polar") for other in following)
     if float(gaps.max()) < _PHASE or not (is_angle or not float_dtypes(node.all_input_nodes[0])):
         return None
-    before, after = (float(each.flatten()[gaps.argmax()]) for each in (value, stored))
+    before, after = (float(tensor.flatten()[gaps.argmax()]) for tensor in (value, stored))
     text = (
         f"the cast to {own[0]} moves {int(gaps.count_nonzero()):,} of {value.numel():,} values, "
         f"such as {before:.6g} to {after:.6g}, before {op_of(min(readers))} reads them in a wider dtype"
@@ -125,11 +125,11 @@ def amplification(
     error = float((shaken != exact).double().mean()) if discrete else measure(shaken, exact).relative_l2
     if not error > (0 if discrete else least):
         return None
-    inherited = {each: measure(stored, wide).finite_relative_l2 for each, (wide, stored) in inputs.items()}
+    inherited = {node: measure(stored, wide).finite_relative_l2 for node, (wide, stored) in inputs.items()}
     source = max(inherited, key=inherited.__getitem__)
     growth = f"an input error of {inherited[source]:.2g} becomes {error:.2g}"
-    for each, (wide, stored) in inputs.items():
-        if suspect := _underflow(node, each, wide, stored, error, inherited[each]):
+    for other, (wide, stored) in inputs.items():
+        if suspect := _underflow(node, other, wide, stored, error, inherited[other]):
             return suspect
     if discrete or op_class(op_of(node)) == "comparison" or family(op_of(node)) == "floor_divide":
         flipped = int((shaken != exact).sum()) if discrete else 0
@@ -186,7 +186,8 @@ def _blame_maker(node: fx.Node, source: fx.Node, cause: str, text: str, error: f
     if maker := next(filter(computes, makers), None):
         return Suspect(maker, cause, text, error, others=(node,))
     if weight := next(
-        (each for each in makers if each.op == "get_attr" and info(each).dtypes == info(source).dtypes), None
+        (other for other in makers if other.op == "get_attr" and info(other).dtypes == info(source).dtypes),
+        None,
     ):
         cause = "constant_out_of_range" if cause == "underflow" else cause
         text = f"the cast damages {info(weight).label}: {text}"

@@ -41,7 +41,9 @@ class Underflow:
         """Powers of two under which nothing overflows, the more usual ones first."""
         top = 2.0 ** min(math.floor(math.log2(_HALF.max / self.largest)), 100)
         return [
-            each for each in dict.fromkeys((min(top / _HEADROOM, _USUAL), top / _HEADROOM, top)) if each > 1
+            number
+            for number in dict.fromkeys((min(top / _HEADROOM, _USUAL), top / _HEADROOM, top))
+            if number > 1
         ]
 
 
@@ -68,7 +70,7 @@ def find_underflow(program: Program, reference: Reference, reaching: set[fx.Node
                 )
                 first = Suspect(node, "underflow", text, error)
     cotangents = (value for leaf, value in shadow.leaves.items() if leaf in scaled and _is_half(leaf))
-    largest = max([largest, *(float(each.abs().max()) for each in cotangents)])
+    largest = max([largest, *(float(cotangent.abs().max()) for cotangent in cotangents)])
     return Underflow(first, largest) if first else None
 
 

@@ -11,8 +11,10 @@ from numerics.model.program.program import Program
 def named_culprits(culprits: Iterable[Culprit], program: Program) -> tuple[Culprit, ...]:
     """Those that have a node's name already are left as they are."""
     origins = {node.name: origin_of(node) for node in program.nodes[:-1]} if program.file else {}
-    pairs = ((each, None if each.op_type else origins.get(each.node)) for each in culprits)
-    return tuple(replace(each, node=at.name, op_type=at.op_type) if at else each for each, at in pairs)
+    pairs = ((culprit, None if culprit.op_type else origins.get(culprit.node)) for culprit in culprits)
+    return tuple(
+        replace(culprit, node=at.name, op_type=at.op_type) if at else culprit for culprit, at in pairs
+    )
 
 
 def with_node_names(diagnosis: Diagnosis, program: Program) -> Diagnosis:
@@ -21,8 +23,8 @@ def with_node_names(diagnosis: Diagnosis, program: Program) -> Diagnosis:
         return diagnosis
     origins = {node.name: origin_of(node) for node in program.nodes[:-1]}
     culprits: dict[str, Culprit] = {}
-    for each in named_culprits(diagnosis.culprits, program):
-        culprits.setdefault(each.node, each)
-    steps = {origins[each.node].name: each for each in diagnosis.steps}
-    named = tuple(replace(each, node=name) for name, each in steps.items())
+    for culprit in named_culprits(diagnosis.culprits, program):
+        culprits.setdefault(culprit.node, culprit)
+    steps = {origins[step.node].name: step for step in diagnosis.steps}
+    named = tuple(replace(step, node=name) for name, step in steps.items())
     return replace(diagnosis, culprits=tuple(culprits.values()), steps=named)

@@ -83,7 +83,9 @@ class Scanner:
             runner.progress(f"{runner.backend.name}: op {index + 1} of {total}")
             self._step(seen.node, seen, runner)
             if runner.backend.facts.fuses:  # Keep what each op read, until its own readers have been checked.
-                self._recent = {n: each for n, each in self._recent.items() if max(n.users) > seen.node}
+                self._recent = {
+                    n: observation for n, observation in self._recent.items() if max(n.users) > seen.node
+                }
                 self._recent.update({seen.node: seen} if seen.node.users else {})
         return self._finished()
 
@@ -94,11 +96,13 @@ class Scanner:
         """One suspect for each op. A wrong result says more than a hazard does."""
         merged: dict[fx.Node, Suspect] = {}
         suspects = boundaries.at_edges(self.scan.suspects, self._narrowed)
-        for each in sorted(suspects, key=lambda each: not each.wrong):
-            first = merged.setdefault(each.node, each)
+        for suspect in sorted(suspects, key=lambda other: not other.wrong):
+            first = merged.setdefault(suspect.node, suspect)
             if not first.wrong:
-                merged[each.node] = replace(first, others=tuple(dict.fromkeys((*first.others, *each.others))))
-        self.scan.suspects = sorted(merged.values(), key=lambda each: each.node)
+                merged[suspect.node] = replace(
+                    first, others=tuple(dict.fromkeys((*first.others, *suspect.others)))
+                )
+        self.scan.suspects = sorted(merged.values(), key=lambda other: other.node)
         return self.scan
 
     def _is_too_large(self, node: fx.Node, value: Any) -> bool:
@@ -123,7 +127,7 @@ class Scanner:
                 self._check(seen, exact_op, runner)
             except OpError:  # An earlier suspect gave it a wrong index or shape.
                 exact_op = None
-        index = next((i for i, each in enumerate(seen.results) if each is not None), 0) if seen else 0
+        index = next((i for i, result in enumerate(seen.results) if result is not None), 0) if seen else 0
         exact = results_of(value)[index]
         if self._is_too_large(node, value):
             self.scan.too_large.add(node)
@@ -194,10 +198,12 @@ class Scanner:
     def _hazards(
         self, node: fx.Node, exact: Tensor, index: int, seen: Observation | None, exact_op: ExactOp | None
     ) -> None:
-        sources = [each for each in node.all_input_nodes if float_dtypes(each) and not info(each).several]
+        sources = [
+            source for source in node.all_input_nodes if float_dtypes(source) and not info(source).several
+        ]
         if suspect := hazards.overflow(node, exact):
             inherited = (
-                hazards.overflowing(self._shadow.values[each], info(each).dtypes[0]) for each in sources
+                hazards.overflowing(self._shadow.values[source], info(source).dtypes[0]) for source in sources
             )
             if all(lost is None for lost in inherited):
                 self.scan.suspects.append(suspect)
@@ -205,20 +211,22 @@ class Scanner:
             self.scan.suspects.append(suspect)
         if not (computes(node) or (sources and not float_dtypes(node))) or not sources:
             return
-        wide = {each: self._shadow.values[each] for each in sources}
+        wide = {source: self._shadow.values[source] for source in sources}
         clean = all(
-            self._errors.get(each, 0) <= _CLEAN * roundoff(info(each).dtypes[0])
-            for each in node.all_input_nodes
+            self._errors.get(source, 0) <= _CLEAN * roundoff(info(source).dtypes[0])
+            for source in node.all_input_nodes
         )
         if seen and exact_op and clean and not self.scan.too_large.intersection(sources):
             stored, shaken = seen.inputs(), exact_op.results[index]
         else:  # A fault upstream would hide what this op does to mere rounding, so round the true inputs.
-            stored = {each: hazards.as_stored(value, info(each).dtypes[0]) for each, value in wide.items()}
+            stored = {other: hazards.as_stored(value, info(other).dtypes[0]) for other, value in wide.items()}
             args, kwargs = fx.node.map_arg(
                 (node.args, node.kwargs), lambda n: stored.get(n, self._shadow.values[n])
             )
             shaken = ExactOp(node, args, kwargs, self._policy.tolerance_at(site_of(node))).results[index]
-        inputs = {each: (wide[each], stored[each]) for each in sources if wide[each].is_floating_point()}
+        inputs = {
+            source: (wide[source], stored[source]) for source in sources if wide[source].is_floating_point()
+        }
         if suspect := hazards.amplification(node, exact, shaken, inputs, self._least):
             self.scan.suspects.append(suspect)
 

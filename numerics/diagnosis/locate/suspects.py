@@ -48,12 +48,12 @@ def _beyond_carriers(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]
 
 def consumers(node: fx.Node) -> list[fx.Node]:
     """The ops that compute with the node's value, looking through views and casts."""
-    return list(filter(computes, _beyond_carriers(node, lambda each: each.users)))
+    return list(filter(computes, _beyond_carriers(node, lambda other: other.users)))
 
 
 def origins(node: fx.Node) -> list[fx.Node]:
     """The ops, weights and inputs whose values the node reads, looking through views and casts."""
-    return _beyond_carriers(node, lambda each: each.all_input_nodes)
+    return _beyond_carriers(node, lambda other: other.all_input_nodes)
 
 
 def carried_to(node: fx.Node) -> set[fx.Node]:
@@ -71,6 +71,6 @@ def upstream(nodes: Iterable[fx.Node], depth: int) -> set[fx.Node]:
     found = set(nodes)
     edge = found
     for _ in range(depth):
-        edge = {each for node in edge for each in origins(node) if computes(each)} - found
+        edge = {origin for node in edge for origin in origins(node) if computes(origin)} - found
         found = found | edge
     return found

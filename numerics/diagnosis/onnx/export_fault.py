@@ -29,7 +29,7 @@ def diagnose_export(blank: Diagnosis, judged: RunnerResult) -> Diagnosis:
     notes = (f"{result.backend} is not to blame for it, and no choice of dtypes mends it.",)
     if not isinstance(reference, FileReference):
         return replace(blank, notes=notes)
-    name = next(each.name for each in result.outputs if each.blame == EXPORT)
+    name = next(output.name for output in result.outputs if output.blame == EXPORT)
     found = replace(blank, culprits=_culprits(reference, name), notes=notes)
     return with_node_names(found, reference.source.narrowed)
 
@@ -50,7 +50,7 @@ def _culprits(reference: FileReference, name: str) -> tuple[Culprit, ...]:
     if not nodes:
         return ()
     other = next(iter(others), None)
-    alike = (each for each in nodes if other and info(each).module == info(other).module)
+    alike = (source for source in nodes if other and info(source).module == info(other).module)
     node = next(alike, nodes[0])
     text = "in float64, the file's values are the model's up to this node, and no longer after it"
     text += f"; the model goes on with {op_of(other)}" if other else ""
@@ -91,5 +91,5 @@ def _astray(output: fx.Node, own: _Figures, others: _Figures, limit: float) -> l
 
     way = behind([output])
     astray = sorted(source_of(node) for node in (way & own.keys()) - behind(filter(is_known, way)))
-    last = [source_of(output)] * is_op(source_of(output))
+    last = ([source_of(output)]) if (is_op(source_of(output))) else []
     return [*filter(computes, astray), *filter(is_op, astray), *last]

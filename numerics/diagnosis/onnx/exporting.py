@@ -25,7 +25,7 @@ def exported(calls: Calls, precision: Precision) -> OnnxTarget:
     """With every dimension open that the model allows, or failing that, those that vary among the samples."""
     sample, samples = calls.first.source.target.sample, calls.samples
     span = samples.spanning(samples.families[0]) if samples else [sample]
-    choices = [tuple(tuple(range(each.ndim)) for each in sample.tensors), varying_dims(span)]
+    choices = [tuple(tuple(range(tensor.ndim)) for tensor in sample.tensors), varying_dims(span)]
     for varying in dict.fromkeys(choices):
         try:
             model = _export(calls, replace(calls.first.source.target, sample=span[0]), varying)
@@ -48,7 +48,7 @@ def exported(calls: Calls, precision: Precision) -> OnnxTarget:
 def _export(calls: Calls, target: Target, varying: tuple[tuple[int, ...], ...]) -> Any:
     source = calls.first.source.at(target, calls.first.source.eager)
     program = (source.with_open_sizes(varying) if any(varying) else source).original
-    inputs = tuple(each.contiguous() for each in program.feed(source.target.sample).tensors)
+    inputs = tuple(tensor.contiguous() for tensor in program.feed(source.target.sample).tensors)
     shapes = dynamic_shapes(varying) if any(varying) else None
     graph = torch.export.export(program.module(), inputs, dynamic_shapes=shapes, strict=False)
     names = [

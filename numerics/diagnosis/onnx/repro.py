@@ -45,7 +45,7 @@ def write_graph(path: Path, culprits: Sequence[Culprit], search: Search) -> None
 
 def _cuts(culprits: Sequence[Culprit], search: Search) -> Iterator[list[fx.Node]]:
     """Ever larger runs of whole nodes, short of the graph."""
-    suspects = {each.node.name: each for each in (*search.scan.suspects, *search.found_by_bisecting)}
+    suspects = {suspect.node.name: suspect for suspect in (*search.scan.suspects, *search.found_by_bisecting)}
     computed = [node for node in search.program.nodes if node.op == "call_function"]
     for nodes in regions(search.program, suspects.get(culprits[0].node) if culprits else None):
         names = {origin_of(node).outer for node in nodes}

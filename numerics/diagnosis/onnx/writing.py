@@ -24,7 +24,7 @@ def with_fixed_file(diagnosis: Diagnosis, judged: RunnerResult, verify: Verifier
     fix, runner, reference = diagnosis.fix, judged.runner, judged.call.reference
     if diagnosis.verdict != PASS and not (fix and fix.verified):
         return diagnosis
-    if fix and any(each.action == EAGER for each in fix.ops):
+    if fix and any(op.action == EAGER for op in fix.ops):
         reason = f"{runner.backend.name} computes a node wrongly, and no choice of dtypes mends that"
         return replace(diagnosis, no_fix_file=f"{reason}. Replace the node, or ask for --repro")
     assert isinstance(reference, Reference)

@@ -48,12 +48,7 @@ class CallableKnobs(QuantiserKnobs):
             skip=self._trials.modules_of(kept),
         )
         audit = after.checked.run.audit if isinstance(after.checked.run, Run) else None
-        return replace(diagnosis, fix=fix), [each.op for each in audit.kernel_faults] if audit else []
+        return replace(diagnosis, fix=fix), [fault.op for fault in audit.kernel_faults] if audit else []
 
-    def notes(self) -> list[str]:
-        lost, unknown = sorted(op.node for op in self._trials.lost), sorted(self._trials.unknown)
-        return [
-            *[f"the float model has no weight like that of {', '.join(lost[:5])}, so it stays quantised."]
-            * bool(lost),
-            *[f"{', '.join(unknown)} cannot be left in float here, and is not ranked."] * bool(unknown),
-        ]
+    def left_quantised(self) -> tuple[list[str], list[str]]:
+        return sorted(op.node for op in self._trials.lost), sorted(self._trials.unknown)

@@ -89,10 +89,10 @@ def _with_kernel_faults(
     blank: Diagnosis, kernel_faults: Sequence[KernelFault], judged: RunnerResult, verify: Verifier
 ) -> Diagnosis:
     culprits = tuple(
-        _culprit(each.op, each.cause, bool(each.remedy), each.evidence, None) for each in kernel_faults
+        _culprit(fault.op, fault.cause, bool(fault.remedy), fault.evidence, None) for fault in kernel_faults
     )
     found = replace(blank, culprits=culprits)
-    if not (entry := next((each.remedy for each in kernel_faults if each.remedy), None)):
+    if not (entry := next((fault.remedy for fault in kernel_faults if fault.remedy), None)):
         return found
     key, _, value = entry.partition("=")
     remedy = f'the session entry {entry}, from options.add_session_config_entry("{key}", "{value}")'
@@ -110,11 +110,11 @@ def _with_kernel_faults(
 
 def _ranked(found: Diagnosis, knobs: QuantiserKnobs, kernel_faults: Sequence[KernelFault]) -> Diagnosis:
     if not knobs.ops:
-        return found.noting(*(knobs.notes() or [_CLOSED]))
+        return found.noting(*([*knobs.notes()] or [_CLOSED]))
     result, runner = knobs.judged.result, knobs.judged.runner
     ranking = Ranking(knobs, runner.progress)
     limit = runner.policy.tables[f"gate.{result.dtype}.relative_l2"].value
-    wrong = [op for op in knobs.ops if any(each.op.node == op.node for each in kernel_faults)]
+    wrong = [op for op in knobs.ops if any(fault.op.node == op.node for fault in kernel_faults)]
     kept, floor = ranking.fewest(wrong, limit), knobs(knobs.ops).error
     found = found.noting(*knobs.notes())
     if kept is None:
@@ -143,7 +143,7 @@ def _ranked(found: Diagnosis, knobs: QuantiserKnobs, kernel_faults: Sequence[Ker
     if knobs(()).passed:
         listed = [op for op in listed if op in (kept or ())]
     operands = knobs.operands(ranking.calls[0]) if listed else {}
-    culprits = [replace(each, confirmed=each.confirmed or is_sure) for each in found.culprits]
+    culprits = [replace(culprit, confirmed=culprit.confirmed or is_sure) for culprit in found.culprits]
     for op in listed:
         runner.progress(f"looking into {op.node}")
         effect, operand = ranking.alone[op].error, _blamed(op, operands.get(op, []), knobs, ranking)
@@ -171,7 +171,7 @@ def _mended(
         mended, wrong = knobs.verified(found, Fix(ops, (), False, is_least, knobs.judged.result, ""), kept)
         if (mended.fix and mended.fix.verified) or not more(1) or attempt == _ATTEMPTS - 1:
             break
-        added = [op for op in knobs.ops if op not in kept and any(each.node == op.node for each in wrong)]
+        added = [op for op in knobs.ops if op not in kept and any(other.node == op.node for other in wrong)]
         is_least, kept = is_least and bool(added or not attempt), kept + (added or more(2**attempt))
     return mended, kept
 
@@ -180,12 +180,14 @@ def _blamed(
     op: QuantisedOp, operands: Sequence[Operand], knobs: QuantiserKnobs, ranking: Ranking
 ) -> Operand | None:
     """Its weights, if they alone give half of its squared error, and otherwise what it reads or gives."""
-    operands = [each for each in operands if each.exact.numel()]
-    weights, others = ([each for each in operands if each.is_weight is kind] for kind in (True, False))
+    operands = [operand for operand in operands if operand.exact.numel()]
+    weights, others = (
+        [operand for operand in operands if operand.is_weight is kind] for kind in (True, False)
+    )
     if weights and others:
         own = knobs.score(knobs.ops, [op], ranking.calls[:1]).error
         operands = weights if own >= ranking.alone[op].errors[0] / math.sqrt(2) else others
-    matrices = [each for each in operands if each.exact.ndim > 1 or not each.is_weight]
+    matrices = [operand for operand in operands if operand.exact.ndim > 1 or not operand.is_weight]
     return max(matrices or operands, key=loss_of, default=None)
 
 

@@ -46,8 +46,8 @@ class FileKnobs(QuantiserKnobs):
         assert isinstance(call.reference, Reference)
         lineage = call.reference.prepared_for(self.judged.runner).expectation.lineage
         return [
-            given[self._names[name]].to(each.dtype) if name in self._names else None
-            for name, each in lineage.items()
+            given[self._names[name]].to(other.dtype) if name in self._names else None
+            for name, other in lineage.items()
         ]
 
     def run(self, call: Call, kept: Ops, coarse: Ops = ()) -> Outputs:
@@ -83,13 +83,8 @@ class FileKnobs(QuantiserKnobs):
         wrong = found.fix.after.details.get("kernel_faults", ()) if found.fix else ()
         return found, [op for op in self.ops if op.node in wrong]
 
-    def notes(self) -> list[str]:
-        lost, closed = sorted(self._trials.lost), self._trials.graph.closed()
-        return [
-            *[f"the float model has no weight like that of {', '.join(lost[:5])}, so it stays quantised."]
-            * bool(lost),
-            *[f"{', '.join(closed[:5])} cannot be left in float here, and is not ranked."] * bool(closed),
-        ]
+    def left_quantised(self) -> tuple[list[str], list[str]]:
+        return sorted(self._trials.lost), self._trials.graph.closed()
 
 
 def _nodes(ops: Ops) -> set[str]:

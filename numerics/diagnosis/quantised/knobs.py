@@ -1,7 +1,7 @@
 """The knobs of a quantised candidate: ops to leave in float."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -78,9 +78,16 @@ class QuantiserKnobs(Knobs[QuantisedOp]):
         """The diagnosis with the fix, checked on all calls, and the ops that are still computed wrongly."""
         raise NotImplementedError
 
-    def notes(self) -> list[str]:
-        """What the trials could not put back in float."""
+    def left_quantised(self) -> tuple[list[str], list[str]]:
+        """The ops whose float weights were not found, and the kernels that have no float form."""
         raise NotImplementedError
+
+    def notes(self) -> Iterator[str]:
+        lost, closed = (", ".join(names[:5]) for names in self.left_quantised())
+        if lost:
+            yield f"the float model has no weight like that of {lost}, so it stays quantised."
+        if closed:
+            yield f"{closed} cannot be left in float here, and is not ranked."
 
     def score(self, kept: Ops, coarse: Ops = (), calls: Sequence[Call] = ()) -> Score:
         return self.scored([(call, self.run(call, kept, coarse)) for call in calls or self.cached])

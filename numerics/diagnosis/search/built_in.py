@@ -25,7 +25,9 @@ def built_in_calls(calls: Calls) -> Iterator[Call]:
     target, seed = calls.target, calls.request.seed
     others = target.others if calls.samples is None and not target.gradients else ()
     if is_file := isinstance(target.model, SavedGraph):
-        others = tuple(target.model.made_up(seed + 1 + each) for each in range(_MADE_UP * target.is_made_up))
+        others = tuple(
+            target.model.made_up(seed + 1 + number) for number in range(_MADE_UP * target.is_made_up)
+        )
     source = calls.taken_by(None).first.source
     for index, sample in enumerate(others):
         if (sample.shapes, [*sample.kwargs]) == (target.sample.shapes, [*target.sample.kwargs]):

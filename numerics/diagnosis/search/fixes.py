@@ -52,7 +52,7 @@ class Verifier:
         judged = self.check(replace(runner, policy=policy))
         after = replace(judged.result, applied=())
         ops = fixed_ops(reference.prepared(policy, runner.backend.name).rewritten)
-        modules = tuple(sorted(each.module for each in plan if not each.op and each.action != EAGER))
+        modules = tuple(sorted(rule.module for rule in plan if not rule.op and rule.action != EAGER))
         text = self._text(tables, runner, self.folder)
         return Fix(ops, modules, after.verdict == PASS, minimal, after, text, exclusions(ops)), judged
 
@@ -73,9 +73,9 @@ def policy_of(text: str) -> Policy:
 def fixed_ops(rewritten: Rewritten) -> tuple[FixedOp, ...]:
     if rewritten.program.file:
         return tuple(
-            FixedOp(at.op_type, each.module, each.file, each.line, action, at.name)
-            for each, action in rewritten.nodes.items()
-            if (at := each.onnx)
+            FixedOp(at.op_type, details.module, details.file, details.line, action, at.name)
+            for details, action in rewritten.nodes.items()
+            if (at := details.onnx)
         )
     return tuple(
         FixedOp(op_of(node), info(node).module, info(node).file, info(node).line, action)
@@ -85,4 +85,4 @@ def fixed_ops(rewritten: Rewritten) -> tuple[FixedOp, ...]:
 
 
 def exclusions(ops: Sequence[FixedOp]) -> tuple[str, ...]:
-    return tuple(f"^{re.escape(each.node)}$" for each in ops if each.node and each.action != EAGER)
+    return tuple(f"^{re.escape(op.node)}$" for op in ops if op.node and op.action != EAGER)

@@ -77,10 +77,10 @@ def _reaching(
     Masks and bounds are put at the limit on purpose, and what no input reaches cannot grow.
     """
     nodes, found = {node.name: node for node in fed_by_inputs(program)}, {}
-    for step in (each for each in scan.steps if each.node in nodes and each.dtype in FORMATS):
+    for step in (other for other in scan.steps if other.node in nodes and other.dtype in FORMATS):
         node, limit = nodes[step.node], FORMATS[step.dtype].max
         peaks = step.largest, *elsewhere.get(_place(node), ())
-        largest = max((each for each in peaks if each <= high * limit), default=0)
+        largest = max((peak for peak in peaks if peak <= high * limit), default=0)
         if largest >= low * limit and step.largest <= high * limit and step.smallest != step.largest:
             at = info(node)
             found[node] = NearLimit(step.op, at.module, at.file, at.line, largest, limit)
@@ -89,4 +89,4 @@ def _reaching(
         weighs = any(n in masked or op_class(op_of(n)) in ("softmax", "attention") for n in consumers(node))
         if weighs and op_class(op_of(node)) not in PRODUCTS:
             masked.add(node)
-    return {node: each for node, each in found.items() if node not in masked}
+    return {node: other for node, other in found.items() if node not in masked}

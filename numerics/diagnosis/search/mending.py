@@ -59,11 +59,13 @@ def find_fix(
         return None
     trials, structures = search.trials, search.structures
     known = before.culprits if before else ()
-    culprits, plan = confirmed_culprits(search, plan, {each.node for each in known})
+    culprits, plan = confirmed_culprits(search, plan, {culprit.node for culprit in known})
     tell((*known, *culprits))
     evident = search.evident() | (before.plan if before else Plan())
-    wrong = rules_for((each.node for each in search.scan.suspects if each.cause == "wrong_kernel"), EAGER)
-    tight = trials(plan).error > _TIGHT * trials.gate and all(each.action != EAGER for each in plan)
+    wrong = rules_for(
+        (suspect.node for suspect in search.scan.suspects if suspect.cause == "wrong_kernel"), EAGER
+    )
+    tight = trials(plan).error > _TIGHT * trials.gate and all(rule.action != EAGER for rule in plan)
     roomy = plan | search.widened(search.program.nodes[:-1]) if tight else plan
     minimal = False
     if roomy != plan and trials(roomy).passed and trials(roomy).error <= ROOMY * trials.gate:
@@ -81,7 +83,7 @@ def find_fix(
 def _with_precautions(plan: Plan, search: Search, elsewhere: Peaks) -> tuple[Plan, tuple[NearLimit, ...]]:
     """Also keep wide what comes close to its dtype's limit, and the whole of a stream that passes it."""
     near = near_the_limit(search.program, search.scan, elsewhere)
-    places = {replace(each, action="") for each in plan if each.action != EAGER}
+    places = {replace(rule, action="") for rule in plan if rule.action != EAGER}
     bare = [n for n in near if not places & {FixRule.of(n, ""), FixRule.of_module(info(n).module, "")}]
     structures = search.structures
     streams = search.kept_in_range(in_overflowing_streams(search.program, search.scan, structures))
@@ -90,8 +92,8 @@ def _with_precautions(plan: Plan, search: Search, elsewhere: Peaks) -> tuple[Pla
     wider = plan.union(*map(structures.members, streams), search.kept_in_range(bare))
     safe = structures.for_any_length(structures.spread(wider))
     # A module that is kept whole takes its wide branch, where the narrow one's ops would match nothing.
-    whole = {each.module for each in safe if not each.op and each.action != EAGER}
-    safe = Plan(each for each in safe if each in plan or not (each.op and each.module in whole))
+    whole = {rule.module for rule in safe if not rule.op and rule.action != EAGER}
+    safe = Plan(rule for rule in safe if rule in plan or not (rule.op and rule.module in whole))
     return safe, tuple(near[node] for node in bare)
 
 

@@ -39,8 +39,8 @@ class OpKnobs(Knobs[FixRule]):
         self.reference, self.runner, self._earlier = reference, runner, earlier
         self.unmended = reference.prepared_for(runner).expectation
         self.gate: float = max(
-            runner.policy.tables[f"gate.{each.gate}.relative_l2"].value
-            for each in self.unmended.lineage.values()
+            runner.policy.tables[f"gate.{lineage.gate}.relative_l2"].value
+            for lineage in self.unmended.lineage.values()
         )
         self._memos = {Plan(): self.unmended.memo}
         self._reruns: SharedRuns | None = None
@@ -93,7 +93,7 @@ class OpKnobs(Knobs[FixRule]):
 
     def _checked(self, plan: Plan) -> Outcome:
         # Sound arithmetic is the same wherever an op runs, so plans that differ only there share its runs.
-        memo = self._memos.setdefault(Plan(each for each in plan if each.action != EAGER), Memo())
+        memo = self._memos.setdefault(Plan(rule for rule in plan if rule.action != EAGER), Memo())
         expectation = self.reference.expectation(
             self.program(plan), self.runner.policy, self.unmended.backend
         )
@@ -116,10 +116,10 @@ class OpKnobs(Knobs[FixRule]):
 
 def _edited_trace(program: Program, plan: Plan, original: Program) -> Program:
     """Nearly what converting the file with this plan and tracing it would give."""
-    eager = {each.node for each in plan if each.action == EAGER}
+    eager = {rule.node for rule in plan if rule.action == EAGER}
     if outer := {origin_of(op).outer for op in program.ops() if origin_of(op).name in eager}:
         program = program.with_eager({op for op in program.ops() if origin_of(op).outer in outer})
-    dtypes = {each.node: each.action for each in sorted(plan) if each.node and each.action != EAGER}
+    dtypes = {rule.node: rule.action for rule in sorted(plan) if rule.node and rule.action != EAGER}
     ops = (op for op in filter(is_op, program.nodes) if site_of(op).dtype in FLOATS)
     kept = {op: dtypes[name] for op in ops if (name := origin_of(op).name) in dtypes}
     return keep_ops(program, kept, _without_large_tables(original, dtypes))
@@ -129,9 +129,11 @@ def _without_large_tables(original: Program, kept: Container[str]) -> Program:
     from numerics.onnx.ports import LARGE_TABLE
 
     lookups = (op for op in original.ops() if origin_of(op).op_type == "Gather")
-    tables = {each.target for op in lookups if origin_of(op).name not in kept for each in op.all_input_nodes}
+    tables = {
+        source.target for op in lookups if origin_of(op).name not in kept for source in op.all_input_nodes
+    }
     weights = original.weights.items()
-    left = {name: each for name, each in weights if name not in tables or each.numel() <= LARGE_TABLE}
+    left = {name: value for name, value in weights if name not in tables or value.numel() <= LARGE_TABLE}
     return replace(original, weights=Weights(left))
 
 

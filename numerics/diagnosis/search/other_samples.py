@@ -50,24 +50,24 @@ class OtherSamples:
         chosen = self._searched[:_MOST_RANGED]
         given = itertools.islice(self._verify.calls.given(), max(chosen, default=-1) + 1)
         calls = itertools.chain((e for e in given if e.index in chosen), self._built_in[::_HELD_OUT_BUILT_IN])
-        return peaks_of(each.reference for each in calls if isinstance(each.reference, Reference))
+        return peaks_of(call.reference for call in calls if isinstance(call.reference, Reference))
 
     def add(self, judged: RunnerResult) -> None:
         """Take in a check of the fix on the given samples. If it passes, make it on the built-in ones."""
         results = judged.result.samples
-        self._rows = [_Row(each, index, index in self._held) for index, each in enumerate(results)]
+        self._rows = [_Row(result, index, index in self._held) for index, result in enumerate(results)]
         if judged.result.verdict == PASS and self._built_in:
-            for index, each in enumerate(gated(self._built_in, judged.runner, judged.calls)):
-                self._rows.append(_Row(each, index, index % _HELD_OUT_BUILT_IN == 1, is_built_in=True))
+            for index, other in enumerate(gated(self._built_in, judged.runner, judged.calls)):
+                self._rows.append(_Row(other, index, index % _HELD_OUT_BUILT_IN == 1, is_built_in=True))
         scores = [row.result for row in self._rows if row.is_held_out]
         if scores and not self.held_out and all(row.is_held_out for row in self._fresh_failures()):
-            passed = sum(each.verdict == PASS for each in scores)
-            self.held_out = HeldOut(len(scores), passed, max(each.relative_l2 for each in scores))
+            passed = sum(score.verdict == PASS for score in scores)
+            self.held_out = HeldOut(len(scores), passed, max(score.relative_l2 for score in scores))
 
     def next_failure(self) -> Reference | None:
         """The worst failing sample that has not been offered yet. Those that are held out come last."""
         for row in sorted(
-            self._fresh_failures(), key=lambda each: (each.is_held_out, -each.result.relative_l2)
+            self._fresh_failures(), key=lambda other: (other.is_held_out, -other.result.relative_l2)
         ):
             self._offered.add(row.result.name)
             if reference := self._reference(row):

@@ -55,7 +55,7 @@ class SharedRuns(Interpreter):
                 weight = program.weights[str(node.target)]
                 key: tuple[Any, ...] = (id(self._weights.setdefault(id(weight), weight)),)
             else:
-                arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{found[each]}")
+                arguments = fx.node.map_arg((node.args, node.kwargs), lambda other: f"%{found[other]}")
                 key = node.target, repr(arguments)
             found[node] = self._numbers.setdefault(key, len(self._numbers))
         return found

@@ -28,7 +28,7 @@ class PieceResults:
         ran = self._kept.pop(key)[0] if key in self._kept else run()
         if isinstance(ran, Run):
             self._kept[key] = ran, piece
-            while sum(_size(each) for each, _ in self._kept.values()) > self.budget:
+            while sum(_size(other) for other, _ in self._kept.values()) > self.budget:
                 del self._kept[next(iter(self._kept))]
         return ran
 
@@ -57,4 +57,4 @@ class _Remembered(Session):
 
 
 def _size(run: Run) -> int:
-    return sum(each.nbytes for each in run.outputs if isinstance(each, Tensor))
+    return sum(output.nbytes for output in run.outputs if isinstance(output, Tensor))

@@ -55,21 +55,23 @@ class Search:
 
     def evident(self) -> Plan:
         """The mends that the values' range calls for."""
-        return self._revealed | self.nearest_plan(each for each in self.scan.suspects if each.out_of_range)
+        return self._revealed | self.nearest_plan(
+            suspect for suspect in self.scan.suspects if suspect.out_of_range
+        )
 
     def kept_in_range(self, nodes: Collection[fx.Node]) -> Plan:
         """What lets these ops' results pass their dtype's limit."""
         plan = self.widened([*nodes, *(reader for node in nodes for reader in consumers(node))])
-        return plan | self._uncast(self._dtype_dependent & {each.module for each in plan})
+        return plan | self._uncast(self._dtype_dependent & {rule.module for rule in plan})
 
     def nearest_plan(self, suspects: Iterable[Suspect]) -> Plan:
-        return frozenset().union(*(self._rule(each, self.scan) for each in suspects))
+        return frozenset().union(*(self._rule(suspect, self.scan) for suspect in suspects))
 
     def widened(self, nodes: Iterable[fx.Node]) -> Plan:
         """Half-precision ops in float32, also inside a float32 model, and that model's own in float64."""
         found: set[FixRule] = set()
-        for node in (each for each in nodes if computes(each) and not is_control_flow(each)):
-            dtypes = {name for each in (node, *carried_to(node)) for name in float_dtypes(each)}
+        for node in (other for other in nodes if computes(other) and not is_control_flow(other)):
+            dtypes = {name for other in (node, *carried_to(node)) for name in float_dtypes(other)}
             if dtypes & {*HALVES, self.program.dtype}:
                 found |= rules_for([node], "float32" if dtypes & set(HALVES) else self.wide)
         return frozenset(found)
@@ -84,7 +86,9 @@ class Search:
         if fuses:
             yield self._bisected(near)
         yield (base := self._branching_modules(near))
-        narrow = [node for each in self.scan.suspects if self._needs_width(each) for node in each.nodes]
+        narrow = [
+            node for suspect in self.scan.suspects if self._needs_width(suspect) for node in suspect.nodes
+        ]
         yield base | self.widened(upstream(narrow, _FEEDING_DEPTH))
         yield from (base | plan for plan in self._enclosing_modules(narrow))
         yield (every_op := base | self.widened(self.program.nodes[:-1]))
@@ -95,7 +99,7 @@ class Search:
             yield self._uncast(self._modules())
 
     def _wrong_ops_in_eager(self) -> Plan:
-        wrong = [node for each in self.scan.suspects if each.wrong for node in each.nodes]
+        wrong = [node for suspect in self.scan.suspects if suspect.wrong for node in suspect.nodes]
         return Plan() if self._is_eager else rules_for(wrong, EAGER)
 
     def _enclosing_modules(self, nodes: Iterable[fx.Node]) -> Iterator[Plan]:
@@ -118,8 +122,8 @@ class Search:
 
     def _whole_modules(self, near: Plan) -> Iterator[Plan]:
         """What Python read is a constant of a traced graph. Only a run with wider modules changes it."""
-        eager = frozenset(each for each in near if each.action == EAGER)
-        owners = {each.module for each in near - eager}
+        eager = frozenset(rule for rule in near if rule.action == EAGER)
+        owners = {rule.module for rule in near - eager}
         while owners - {""}:
             inside = tuple(f"{name}." for name in owners)
             names = (name for name in self._modules() if f"{name}.".startswith(inside))
@@ -157,7 +161,7 @@ class Search:
             for node in program.nodes:
                 if is_op(node) and not is_cast(node):
                     numbers = [
-                        each for each in (*node.args, *node.kwargs.values()) if isinstance(each, float)
+                        number for number in (*node.args, *node.kwargs.values()) if isinstance(number, float)
                     ]
                     ops.setdefault(info(node).module, []).append((op_of(node), repr(numbers)))
             return ops
@@ -171,7 +175,7 @@ class Search:
     def _branching_modules(self, near: Plan) -> Plan:
         """The plan with such modules as lie in a fault's way, and the hazards that their branches hid."""
         dependent, tried, plan = self._dtype_dependent, Plan(), near
-        in_the_way = self._uncast(dependent & {each.module for each in near})
+        in_the_way = self._uncast(dependent & {rule.module for rule in near})
         while not in_the_way <= tried:  # Their likes are uncast too, since each set costs a capture.
             tried = tried.union(*map(self.structures.members, in_the_way))
             try:
@@ -179,14 +183,14 @@ class Search:
             except CaptureError:
                 return plan | in_the_way
             scan = Scanner(program, self.trials.reference, self.trials.runner.policy).without_backend()
-            plan = near.union(*(self._rule(each, scan) for each in scan.suspects))
+            plan = near.union(*(self._rule(suspect, scan) for suspect in scan.suspects))
             self._revealed |= Plan().union(*(self._rule(e, scan) for e in scan.suspects if e.out_of_range))
             casts = {info(node).module for node in scan.too_large if is_cast(node)}
-            in_the_way = self._uncast(dependent & ({each.module for each in plan} | casts))
+            in_the_way = self._uncast(dependent & ({rule.module for rule in plan} | casts))
         self._revealed |= in_the_way
         modules = self.structures.spread(in_the_way)
-        inside = {each.module for each in modules}
-        return modules | {each for each in plan if each.module not in inside or each.action == EAGER}
+        inside = {module.module for module in modules}
+        return modules | {rule for rule in plan if rule.module not in inside or rule.action == EAGER}
 
     def _bisected(self, base: Plan) -> Plan:
         """For a fault that no exposed value shows: run ever more of the graph's start in eager PyTorch."""
@@ -209,4 +213,4 @@ class Search:
     @property
     def _has_narrowing_boundary(self) -> bool:
         """Then each op that is run in eager PyTorch hands the fault on to its innocent neighbour."""
-        return any(each.cause == boundaries.CAUSE for each in self.scan.suspects)
+        return any(suspect.cause == boundaries.CAUSE for suspect in self.scan.suspects)

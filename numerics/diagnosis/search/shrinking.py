@@ -59,4 +59,4 @@ def smallest(
 
 
 def _runs(run: Sequence[Any]) -> Sequence[Sequence[Any]]:
-    return halves(run) if len(run) >= 2 * _SHORTEST_RUN else [[each] for each in run]
+    return halves(run) if len(run) >= 2 * _SHORTEST_RUN else [[value] for value in run]

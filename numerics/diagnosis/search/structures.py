@@ -45,13 +45,13 @@ class Structures:
     def units(self, rules_for: Iterable[FixRule]) -> list[list[FixRule]]:
         """The mends along the graph, with those of one structure together."""
         found: dict[Hashable, list[FixRule]] = {}
-        for rule in sorted(rules_for, key=lambda each: (self._order.get(_place(each), -1), each)):
+        for rule in sorted(rules_for, key=lambda other: (self._order.get(_place(other), -1), other)):
             found.setdefault((self._key(rule), rule.action), []).append(rule)
         return list(found.values())
 
     def members(self, rule: FixRule) -> Plan:
         places = self._members.get(self._key(rule), [rule])
-        return Plan(replace(each, action=rule.action) for each in places)
+        return Plan(replace(place, action=rule.action) for place in places)
 
     def is_widespread(self, unit: Collection[FixRule]) -> bool:
         """A wrong kernel goes by its shapes and not by the data, so its neighbours need not follow it."""
@@ -69,7 +69,7 @@ class Structures:
 
     def tables(self, plan: Plan) -> list[dict[str, Any]]:
         """The plan as rules, with one for each structure."""
-        looping = {each for each in self._looping(plan) if self._all_uses(each) <= plan}
+        looping = {other for other in self._looping(plan) if self._all_uses(other) <= plan}
         rules: dict[Hashable, tuple[dict[str, Any], dict[str, None]]] = {}
         for rule in sorted(looping):
             table = {**rule.table(), "children": False}
@@ -77,7 +77,7 @@ class Structures:
             rules.setdefault((pattern(rule.module), rule.op, rule.action), (table, {}))[1][rule.module] = None
         for unit in self.units(plan.difference(*map(self._all_uses, looping))):
             if unit[0].node:
-                escaped = [each.table()["node"] for each in unit]
+                escaped = [other.table()["node"] for other in unit]
                 rules[unit[0]] = unit[0].table() | ({"node": escaped} if len(unit) > 1 else {}), {}
                 continue
             for rule in unit:
@@ -88,14 +88,14 @@ class Structures:
     def _looping(self, plan: Plan) -> list[FixRule]:
         """A mend for each module that runs one line many times, and has all of them mended."""
         found: list[FixRule] = []
-        for unit in (each for each in self.units(plan) if each[0].action != EAGER):
-            turns = Counter(each.module for each in self.members(unit[0]))
-            mended = Counter(each.module for each in unit)
+        for unit in (group for group in self.units(plan) if group[0].action != EAGER):
+            turns = Counter(member.module for member in self.members(unit[0]))
+            mended = Counter(rule.module for rule in unit)
             found += {e.module: e for e in unit if mended[e.module] == turns[e.module] > 1}.values()
         return found
 
     def _all_uses(self, rule: FixRule) -> Plan:
-        return Plan(replace(each, action=rule.action) for each in self._uses[rule.module, rule.op])
+        return Plan(replace(other, action=rule.action) for other in self._uses[rule.module, rule.op])
 
     def _key(self, rule: FixRule) -> Hashable:
         return self._keys.get(_place(rule), _place(rule))

@@ -49,7 +49,7 @@ def find_accumulations(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
             yield rewrite
     # Torch-MLIR computes every variance in float64, whatever it is cast to first.
     to_mlir = destinations(context.backend, context.policy)[0].facts.lowering == "mlir"
-    for node in (each for each in graph.nodes if each not in taken and _is_plain(each)):
+    for node in (value for value in graph.nodes if value not in taken and _is_plain(value)):
         if rewrite := (_without_variance(node, context) if to_mlir else None) or _widened(node, context):
             yield rewrite
 
@@ -62,7 +62,7 @@ def _without_variance(node: fx.Node, context: Context) -> Rewrite | None:
 
 
 def _floats(node: fx.Node) -> list[str]:
-    return [name for each in tensors_in(value_of(node)) if (name := name_of(each.dtype)) in FLOATS]
+    return [name for tensor in tensors_in(value_of(node)) if (name := name_of(tensor.dtype)) in FLOATS]
 
 
 def _widest(names: Collection[str]) -> str:
@@ -80,7 +80,7 @@ def _is_plain(node: fx.Node) -> bool:
     given = arguments_of(node)
     updates = given.get("running_mean") is not None and given.get("training", given.get("use_input_stats"))
     is_complex = any(
-        each.is_complex() for part in (node, *node.all_input_nodes) for each in tensors_in(value_of(part))
+        tensor.is_complex() for part in (node, *node.all_input_nodes) for tensor in tensors_in(value_of(part))
     )
     return not (updates or is_complex or op_of(node) == "aten.view.dtype")
 
@@ -106,7 +106,7 @@ def _widened(node: fx.Node, context: Context) -> Rewrite | None:
     if not (floats := _floats(node)) or (dtype := floats[0]) == "float64":
         return None
     is_add = op_of(node) == "aten.add.Tensor"
-    data = next((name for each in node.all_input_nodes for name in _floats(each)), dtype)
+    data = next((name for operand in node.all_input_nodes for name in _floats(operand)), dtype)
     site = context.site(node, _widest([data, dtype]), "aten.sum.default" if is_add else None)
     required = context.policy.setting("require", "accumulate", site).value
     if not required or not is_wider(required, dtype):
@@ -120,17 +120,21 @@ def _widened(node: fx.Node, context: Context) -> Rewrite | None:
         if isinstance(old, Tensor):
             return cast(emit, results, old.dtype)
         return [
-            each if like is None else cast(emit, each, like.dtype)
-            for each, like in zip(results, old, strict=True)
+            result if like is None else cast(emit, result, like.dtype)
+            for result, like in zip(results, old, strict=True)
         ]
 
     steps, results = with_parts(node, and_back)
     waiting = [node] if is_add else []
     while waiting:  # A sum that is written as a chain of adds.
-        for each in waiting.pop().all_input_nodes:
-            if each.target is node.target and dtype_of(each) == dtype_of(node) and len(users_of(each)) == 1:
-                steps[each] = functools.partial(_in_dtype, each, narrow, wide)
-                waiting.append(each)
+        for source in waiting.pop().all_input_nodes:
+            if (
+                source.target is node.target
+                and dtype_of(source) == dtype_of(node)
+                and len(users_of(source)) == 1
+            ):
+                steps[source] = functools.partial(_in_dtype, source, narrow, wide)
+                waiting.append(source)
     return Rewrite(f"accumulates in {required}, not {dtype}", node, steps, results)
 
 
@@ -138,7 +142,9 @@ def _too_narrow(context: Context) -> set[str]:
     """The nodes whose accumulator the linter finds too narrow, in the graph or on the backend's device."""
     if "narrow" not in context.memo:
         findings = lint_program(context.program, context.policy, context.backend)
-        context.memo["narrow"] = {each.node for each in findings if each.rule == "narrow-accumulation"}
+        context.memo["narrow"] = {
+            finding.node for finding in findings if finding.rule == "narrow-accumulation"
+        }
     return set(context.memo["narrow"])
 
 
@@ -148,10 +154,10 @@ def _float64_regions(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     while left:
         region = [left.popitem()[0]]
         for node in region:
-            for each in (*node.all_input_nodes, *node.users):
-                if each in left:
-                    del left[each]
-                    region.append(each)
+            for value in (*node.all_input_nodes, *node.users):
+                if value in left:
+                    del left[value]
+                    region.append(value)
         yield sorted(region)
 
 
@@ -163,31 +169,31 @@ def _narrowed(region: list[fx.Node], context: Context) -> Rewrite | None:
         _is_plain(node) or (node.target is operator.getitem and node.args[0] in inside) for node in region
     ):
         return None
-    comes_back = [each for each in exits if is_cast(each) and _floats(each) and each.args[0] in inside]
-    sizes = [each for each in exits if op_of(each).startswith("aten.sym_")]
+    comes_back = [node for node in exits if is_cast(node) and _floats(node) and node.args[0] in inside]
+    sizes = [node for node in exits if op_of(node).startswith("aten.sym_")]
     if not comes_back or len(comes_back) + len(sizes) < len(exits):
         return None
-    entries = {each for node in region for each in node.all_input_nodes if each not in inside}
-    sources = {name for each in entries for name in _floats(each)}
+    entries = {source for node in region for source in node.all_input_nodes if source not in inside}
+    sources = {name for entry in entries for name in _floats(entry)}
     # Positions grow with the size, so float32 may do for the example and for nothing longer.
-    counts = any(dtype_of(each) and not _floats(each) for each in entries) or any(
-        family(op_of(each)) in ("arange", "iota", "linspace") for each in region
+    counts = any(dtype_of(entry) and not _floats(entry) for entry in entries) or any(
+        family(op_of(node)) in ("arange", "iota", "linspace") for node in region
     )
     if counts and any(
         isinstance(size, torch.SymInt)
         for node in region
-        for each in tensors_in(value_of(node))
-        for size in each.shape
+        for tensor in tensors_in(value_of(node))
+        for size in tensor.shape
     ):
         return None
-    data = _widest(sources or {name for each in comes_back for name in _floats(each)})
+    data = _widest(sources or {name for node in comes_back for name in _floats(node)})
     if any(_is_meant(node, data, context) for node in region):
         return None
     steps: dict[fx.Node, Step] = {node: _narrowing(node) for node in region}
-    for each in comes_back:
-        steps[each] = functools.partial(_leaving, each)
-    for each in sizes:
-        steps[each] = _narrowing(each)
+    for other in comes_back:
+        steps[other] = functools.partial(_leaving, other)
+    for other in sizes:
+        steps[other] = _narrowing(other)
     sums = (
         node
         for node in region

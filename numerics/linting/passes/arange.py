@@ -42,7 +42,7 @@ def integer_arange(program: Graphs, policy: PolicyLike = None, *, backend: str |
 def find_ranges(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
     for node in graph.nodes:
         if (found := _range_from(node)) and (step := _fixed(found) if _is_fixed(node) else _open(found)):
-            steps: dict[fx.Node, Step] = {each: lambda emit, new: None for each in found.nodes}
+            steps: dict[fx.Node, Step] = {other: lambda emit, new: None for other in found.nodes}
             last = found.nodes[-1]
             yield Rewrite("built from an integer iota", node, {**steps, last: step}, [last], exact=True)
 
@@ -112,25 +112,25 @@ def _open(found: _Range) -> Step | None:
     """A bound is a size. The form is exact for any, as long as the dtype holds every value."""
     node, like = found.nodes[0], value_of(found.nodes[-1])
     bounds: list[Any] = [found.start, arguments_of(node).get("end"), found.step]
-    sizes = [value_of(each) for each in bounds if isinstance(each, fx.Node)]
-    numbers = [each for each in bounds if not isinstance(each, fx.Node)]
+    sizes = [value_of(other) for other in bounds if isinstance(other, fx.Node)]
+    numbers = [value for value in bounds if not isinstance(value, fx.Node)]
     if (
         None in bounds
-        or not all(isinstance(each, torch.SymInt) for each in sizes)
+        or not all(isinstance(size, torch.SymInt) for size in sizes)
         or not (scale := _scale(*numbers))
     ):
         return None
     if like.dtype != torch.float32:
-        reach = max([*map(abs, numbers), *(largest(sign * each) for each in sizes for sign in (1, -1))])
+        reach = max([*map(abs, numbers), *(largest(sign * size) for size in sizes for sign in (1, -1))])
         if reach * scale > 2 ** FORMATS[name_of(like.dtype)].precision:
             return None
 
     def build(emit: Emit, new: Callable[[Any], Any]) -> Any:
         start, end, step = (
-            (emit(operator.mul, new(each), scale) if scale > 1 else new(each))
-            if isinstance(each, fx.Node)
-            else int(each * scale)
-            for each in bounds
+            (emit(operator.mul, new(other), scale) if scale > 1 else new(other))
+            if isinstance(other, fx.Node)
+            else int(other * scale)
+            for other in bounds
         )
         return _scaled(start, end, step, scale, like.dtype, emit, like.device)
 
@@ -141,7 +141,7 @@ def _scale(*numbers: float) -> int | None:
     """The power of two that makes all of `numbers` whole."""
     if not all(map(math.isfinite, numbers)):
         return None
-    scale = max((Fraction(each).denominator for each in numbers), default=1)
+    scale = max((Fraction(number).denominator for number in numbers), default=1)
     return scale if scale <= _FINEST else None
 
 

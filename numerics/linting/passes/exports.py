@@ -39,7 +39,7 @@ class Example:
     values: tuple[Any, ...]
 
     def copies(self) -> list[Any]:
-        return [copy_of(each) if isinstance(each, Tensor) else each for each in self.values]
+        return [copy_of(value) if isinstance(value, Tensor) else value for value in self.values]
 
 
 def private_copy(exported: ExportedProgram) -> ExportedProgram:
@@ -124,7 +124,7 @@ def examples_of(exported: ExportedProgram) -> Iterator[Example]:
             label = ", ".join(
                 str(new)
                 for new, shape in zip(wanted, shapes, strict=True)
-                if any(each.free_symbols for each in shape)
+                if any(size.free_symbols for size in shape)
             )
             resized = Example(f" at sizes {label}", tuple(map(_resized, example.values, wanted)))
             if other != sizes and _accepts(exported, resized):

@@ -67,7 +67,7 @@ def fix_program(
         # What a backend needs on top comes last, since the other rewrites may bring it in.
         rounds = [
             *((name, backends[0]) for name in PASSES),
-            *(("set_accumulation", each) for each in backends if each),
+            *(("set_accumulation", text) for text in backends if text),
         ]
         for name, target in rounds:
             progress(f"fixing: {name}")
@@ -87,7 +87,9 @@ def fix_program(
             )
         write_atomically(path, content.getvalue())
         remaining = {
-            each.node + each.rule: each for name in backends for each in lint_program(program, policy, name)
+            finding.node + finding.rule: finding
+            for name in backends
+            for finding in lint_program(program, policy, name)
         }
         return Fixed(
             str(path), tuple(fixer.kept), tuple(fixer.rejected), tuple(remaining.values()), fixer.notes
@@ -122,8 +124,8 @@ class _Fixer:
         for key in failing_items([key for key in found if key not in reasons], accepts):
             reasons[key] = str(problem)
         edits = [_edit(name, rewrite, reasons.get(key)) for key, rewrite in found.items()]
-        self.kept += [each for each in edits if not each.reason]
-        self.rejected += [each for each in edits if each.reason and each not in self.rejected]
+        self.kept += [edit for edit in edits if not edit.reason]
+        self.rejected += [edit for edit in edits if edit.reason and edit not in self.rejected]
         return made(accepted) if accepted else program
 
     def problem(self, make: Callable[[], ExportedProgram]) -> str | None:
@@ -133,12 +135,18 @@ class _Fixer:
             outputs = list(self.original.judge(flat_module(program)))
         except Exception as error:
             return f"the rewritten program raised {summarize(error, 160)}"
-        self.notes = tuple(f"{each.name}: {each.reason}" for each in outputs if each.verdict == INCONCLUSIVE)
-        if failed := next((each for each in outputs if each.verdict == FAIL), None):
+        self.notes = tuple(
+            f"{output.name}: {output.reason}" for output in outputs if output.verdict == INCONCLUSIVE
+        )
+        if failed := next((output for output in outputs if output.verdict == FAIL), None):
             return f"the model's {failed.name} would fail: {failed.reason}"
         found = new_findings(self.findings, lint_program(program, self.policy, self.backend))
         return next(
-            (f"it would bring in {each.rule}: {each.message}" for each in found if each.severity == ERROR),
+            (
+                f"it would bring in {finding.rule}: {finding.message}"
+                for finding in found
+                if finding.severity == ERROR
+            ),
             None,
         )
 

@@ -30,7 +30,7 @@ def find_norms(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
             required = context.policy.setting("require", "accumulate", context.site(node, dtype)).value
             wide = (
                 "float64"
-                if any(is_wider(each, "float32") for each in (dtype, required or dtype))
+                if any(is_wider(name, "float32") for name in (dtype, required or dtype))
                 else "float32"
             )
             step = functools.partial(_normalized, node, getattr(torch, wide))
@@ -47,7 +47,7 @@ def _normalized(node: fx.Node, wide: torch.dtype, emit: Emit, new: Callable[[Any
         dims = list(range(2, rank + 1))
         per_channel = [-1, *[1] * (rank - 2)]
         weight, bias = (
-            each if each is None else emit(aten.reshape.default, each, per_channel) for each in (weight, bias)
+            none if none is None else emit(aten.reshape.default, none, per_channel) for none in (weight, bias)
         )
     else:
         dims = list(range(rank - len(given["normalized_shape"]), rank))
@@ -56,7 +56,7 @@ def _normalized(node: fx.Node, wide: torch.dtype, emit: Emit, new: Callable[[Any
     result = emit(aten.mul.Tensor, emit(aten.sub.Tensor, x, mean), scale)
     if grouped:
         result = emit(aten.flatten.using_ints, result, 1, 2)
-        mean, scale = (emit(aten.squeeze.dims, each, dims) for each in (mean, scale))
+        mean, scale = (emit(aten.squeeze.dims, value, dims) for value in (mean, scale))
     if weight is not None:
         result = emit(aten.mul.Tensor, result, weight)
     if bias is not None:

@@ -42,10 +42,12 @@ class Original:
         self.examples = list(examples_of(exported))
         module = flat_module(exported)
         try:
-            sources = [open_source(call_of(exported, each), AS_IS, seed, run=False) for each in self.examples]
+            sources = [
+                open_source(call_of(exported, example), AS_IS, seed, run=False) for example in self.examples
+            ]
             self._gate = policy.tables[f"gate.{sources[0].dtype}.relative_l2"].value
-            self._expectations = [_expectation(each, policy) for each in sources]
-            self._before = [self._observe(module, each) for each in self.examples]
+            self._expectations = [_expectation(source, policy) for source in sources]
+            self._before = [self._observe(module, example) for example in self.examples]
         except CaptureError as error:
             raise NoReferenceError("capture", str(error)) from error
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
@@ -77,22 +79,25 @@ class Original:
         """The outputs, and the inputs and weights that the call changed. Those are put back."""
         inputs = example.copies()
         held: dict[str, Any] = {
-            output_name(ValueKind.INPUT, name): each for name, each in zip(self._inputs, inputs, strict=True)
+            output_name(ValueKind.INPUT, name): value
+            for name, value in zip(self._inputs, inputs, strict=True)
         }
         held |= {
-            output_name(ValueKind.BUFFER, name): each
-            for name, each in module.named_buffers(remove_duplicate=False)
+            output_name(ValueKind.BUFFER, name): tensor
+            for name, tensor in module.named_buffers(remove_duplicate=False)
         }
         held |= {
-            output_name(ValueKind.PARAMETER, name): each
-            for name, each in module.named_parameters(remove_duplicate=False)
+            output_name(ValueKind.PARAMETER, name): parameter
+            for name, parameter in module.named_parameters(remove_duplicate=False)
         }
-        saved = {name: copy_of(each) for name, each in held.items() if isinstance(each, Tensor)}
+        saved = {name: copy_of(tensor) for name, tensor in held.items() if isinstance(tensor, Tensor)}
         returned = tree_flatten(module(*inputs))[0]
         names = [*self._outputs, *(f"output {index}" for index in range(len(self._outputs), len(returned)))]
         written = [name for name, old in saved.items() if not identical(held[name], old)]
         seen = {**dict(zip(names, returned, strict=False)), **{name: held[name] for name in written}}
-        seen = {name: copy_of(each) if isinstance(each, Tensor) else each for name, each in seen.items()}
+        seen = {
+            name: copy_of(tensor) if isinstance(tensor, Tensor) else tensor for name, tensor in seen.items()
+        }
         for name in written:
             held[name].copy_(saved[name])
         return seen
@@ -118,7 +123,7 @@ def _as_allowed(program: Program, policy: Policy) -> Program:
     required = (
         policy.setting("require", "accumulate", replace(site_of(node), dtype=program.dtype)) for node in wide
     )
-    if any(each.value == "float64" for each in required):
+    if any(decision.value == "float64" for decision in required):
         return program
     return keep_ops(program, dict.fromkeys(wide, "float32"), program)
 
@@ -126,12 +131,12 @@ def _as_allowed(program: Program, policy: Policy) -> Program:
 def new_findings(before: Sequence[Finding], after: Sequence[Finding]) -> list[Finding]:
     """The findings that a pass brought in. It renames nodes, so they are matched by rule and module."""
     left, found = list(before), []
-    for each in sorted(after, key=lambda each: (not each.module, -_weight(each))):
-        alike = [old for old in left if old.rule == each.rule and _weight(old) >= _weight(each)]
-        if matches := [old for old in alike if not each.module or old.module == each.module]:
+    for finding in sorted(after, key=lambda other: (not other.module, -_weight(other))):
+        alike = [old for old in left if old.rule == finding.rule and _weight(old) >= _weight(finding)]
+        if matches := [old for old in alike if not finding.module or old.module == finding.module]:
             left.remove(min(matches, key=lambda old: (bool(old.module), _weight(old))))
         else:
-            found.append(each)
+            found.append(finding)
     return found
 
 

@@ -47,7 +47,7 @@ def objections(
             for spec in exported.graph_signature.input_specs
         ]
         _Watcher(exported.graph_module, checks).run(
-            *(copy_of(each) if isinstance(each, Tensor) else each for each in inputs)
+            *(copy_of(tensor) if isinstance(tensor, Tensor) else tensor for tensor in inputs)
         )
     reason = "the example inputs do not reach it with finite values"
     return {key: reason for key in rewrites if key not in checks.passed} | checks.failed
@@ -69,7 +69,7 @@ class _Checks:
             rewrite = self.rewrites[key]
             read = node.all_input_nodes if node.op == "call_function" else [node]
             self._inputs[key] |= {
-                each: values[each] for each in read if each is node or each not in rewrite.steps
+                other: values[other] for other in read if other is node or other not in rewrite.steps
             }
             if node is rewrite.nodes[-1] and key not in self.failed:
                 try:
@@ -79,18 +79,19 @@ class _Checks:
 
     def _check(self, key: Key, inputs: Mapping[fx.Node, Any]) -> None:
         rewrite = self.rewrites[key]
-        sample = Sample(tuple(each for each in inputs.values() if isinstance(each, Tensor)))
+        sample = Sample(tuple(tensor for tensor in inputs.values() if isinstance(tensor, Tensor)))
         before, after = Interpreter().run(_program(rewrite, inputs), sample.tensors), rewrite.evaluate(inputs)
         if rewrite.exact and not all(map(identical, after, before)):
             self.failed[key] = f"it gives other values{self.label}"
             return
-        tensors = [index for index, each in enumerate(before) if isinstance(each, Tensor)]
+        tensors = [index for index, value in enumerate(before) if isinstance(value, Tensor)]
         if tensors:
             program = _program(rewrite, inputs, tensors)
             truth = Truth.of(program, sample)
             expectation = Expectation(program, sample, truth, self.policy, self.seed)
             if not any(
-                bool(each.value.isfinite().any()) or not each.value.numel() for each in truth.outputs.values()
+                bool(output.value.isfinite().any()) or not output.value.numel()
+                for output in truth.outputs.values()
             ):
                 return
             for index, name in zip(tensors, truth.outputs, strict=True):
@@ -127,12 +128,12 @@ def _program(
     graph = fx.Graph()
     copies = dict(inputs)
     fed = [node for node, value in inputs.items() if isinstance(value, Tensor)]
-    for node in (*fed, *(each for each in rewrite.nodes if each not in inputs)):
+    for node in (*fed, *(other for other in rewrite.nodes if other not in inputs)):
         copies[node] = (
             graph.placeholder(node.name) if node in inputs else graph.node_copy(node, copies.__getitem__)
         )
         value = value_of(node)
-        dtypes = tuple(each.dtype if isinstance(each, Tensor) else None for each in results_of(value))
+        dtypes = tuple(result.dtype if isinstance(result, Tensor) else None for result in results_of(value))
         copies[node].meta[INFO] = NodeInfo(dtypes, isinstance(value, list | tuple), module_of(node))
     outputs = tuple(copies[rewrite.results[index]] for index in results or range(len(rewrite.results)))
     graph.output(outputs)

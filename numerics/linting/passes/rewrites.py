@@ -62,7 +62,12 @@ class Rewrite:
     @cached_property
     def inputs(self) -> list[fx.Node]:
         return list(
-            {each: None for node in self.nodes for each in node.all_input_nodes if each not in self.steps}
+            {
+                source: None
+                for node in self.nodes
+                for source in node.all_input_nodes
+                if source not in self.steps
+            }
         )
 
     def evaluate(self, inputs: Mapping[fx.Node, Any]) -> list[Any]:
@@ -132,15 +137,15 @@ def find(finder: Finder, context: Context) -> dict[Key, Rewrite]:
     # Autocast chooses dtypes as it runs, and would undo the casts.
     autocast = tuple(
         f"{path}.{node.args[4].target}.".lstrip(".")
-        for path, each in graphs.items()
-        for node in each.graph.nodes
+        for path, graph in graphs.items()
+        for node in graph.graph.nodes
         if op_of(node) == "higher_order.wrap_with_autocast" and node.args[2]
     )
     return {
         (path, rewrite.node.name): rewrite
-        for path, each in graphs.items()
+        for path, graph in graphs.items()
         if not f"{path}.".startswith(autocast)
-        for rewrite in finder(each.graph, context)
+        for rewrite in finder(graph.graph, context)
         if rewrite.results
     }
 
@@ -167,7 +172,7 @@ def rewritten(
     else:
         copy = copied_graphs(program)
     context = Context(copy, load_policy(policy), backend)
-    chosen = [each for key, each in find(finder, context).items() if only is None or key in only]
+    chosen = [value for key, value in find(finder, context).items() if only is None or key in only]
     with faking(context.root):
         _splice(context.root, chosen)
     if isinstance(copy, ExportedProgram):  # Again, for the signature to follow the new outputs.
@@ -196,15 +201,15 @@ def _splice(root: fx.GraphModule, rewrites: Sequence[Rewrite]) -> None:
         _drop_settled_assertions(module.graph)
         for node in reversed(list(module.graph.nodes)):
             if node in spare and node.op == "call_function" and not users_of(node):
-                for each in (*node.users, node):
-                    module.graph.erase_node(each)
+                for value in (*node.users, node):
+                    module.graph.erase_node(value)
         module.recompile()
 
 
 def _replace(old: fx.Node, new: Any) -> None:
     for user in list(old.users):
         user.args, user.kwargs = fx.node.map_arg(
-            (user.args, user.kwargs), lambda each: new if each is old else each
+            (user.args, user.kwargs), lambda node: new if node is old else node
         )
 
 

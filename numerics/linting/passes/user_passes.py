@@ -39,12 +39,12 @@ def passes_of(given: Any, takes: str | None) -> list[Pass]:
     if takes not in (None, *_FORMS):
         raise NumericsError(f"takes is {takes!r}. Give one of: {', '.join(_FORMS)}.")
     if isinstance(given, list | tuple) and given:
-        return [one for each in given for one in passes_of(each, takes)]
+        return [one for value in given for one in passes_of(value, takes)]
     if isinstance(given, Mapping):
         return [Pass(lambda program: _decomposed(program, given), "exported_program")]
     if isinstance(given, type) and issubclass(given, fx.Transformer):
         return [Pass(lambda module: given(module).transform(), "graph_module")]
-    if isinstance(given, type) and any("__call__" in vars(each) for each in given.__mro__):
+    if isinstance(given, type) and any("__call__" in vars(value) for value in given.__mro__):
         given = _instance(given)
     if isinstance(given, nn.Module | type) or not callable(given):
         raise NumericsError(
@@ -76,7 +76,9 @@ def _decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedP
 
     plain = program.run_decompositions({op: watched(op) for op in entries})
     composites, calls = composite_decompositions(), len(fired)
-    left = {node.target for each in graph_modules(plain.graph_module).values() for node in each.graph.nodes}
+    left = {
+        node.target for module in graph_modules(plain.graph_module).values() for node in module.graph.nodes
+    }
     if not entries or left.isdisjoint(composites):
         return plain
     fired.clear()
@@ -135,17 +137,23 @@ def _in_form(state: State, form: str, original: ExportedProgram) -> State:
 
 
 def _run(one: Pass, state: State, form: str, original: ExportedProgram) -> State:
-    positional = (each for each in _parameters(one.function) if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    positional = (
+        parameter
+        for parameter in _parameters(one.function)
+        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    )
     examples = (
-        [example_of(original).copies()] if sum(each.default is each.empty for each in positional) > 1 else []
+        [example_of(original).copies()]
+        if sum(parameter.default is parameter.empty for parameter in positional) > 1
+        else []
     )
     result = _outcome(one.function(state.graph if form == "graph" else state, *examples), state)
     if isinstance(result, State):
-        for each in graph_modules(
+        for module in graph_modules(
             result.graph_module if isinstance(result, ExportedProgram) else result
         ).values():
-            each.graph.lint()
-            each.recompile()
+            module.graph.lint()
+            module.recompile()
     if isinstance(result, ExportedProgram):
         return with_graphs(
             result, result.graph_module

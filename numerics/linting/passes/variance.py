@@ -37,7 +37,7 @@ def _two_passes(
     distance = emit(aten.sub.Tensor, x, mean)
     squares = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, distance, distance), dims, keepdim)
     count = functools.reduce(
-        functools.partial(emit, operator.mul), [emit(aten.sym_size.int, x, each) for each in dims]
+        functools.partial(emit, operator.mul), [emit(aten.sym_size.int, x, dim) for dim in dims]
     )
     if correction:
         count = emit(torch.sym_max, emit(operator.sub, count, correction), 0)

@@ -77,15 +77,15 @@ def _verify(exported: ExportedProgram, passes: Sequence[Pass], policy: Policy, s
         outputs = tuple(original.judge(after))
     except Exception as error:
         return Verification(FAIL, "run", f"the rewritten graph raised {summarize(error)}", changed)
-    verdict = worst_verdict(each.verdict for each in outputs)
+    verdict = worst_verdict(output.verdict for output in outputs)
     reason = next(
-        (f"{each.name}: {each.reason}" for each in outputs if each.verdict == verdict != PASS), None
+        (f"{output.name}: {output.reason}" for output in outputs if output.verdict == verdict != PASS), None
     )
     result = Verification(verdict, "compare", reason, changed, outputs)
     try:
         # Traced again, since the dtypes that a pass leaves in `meta` may be stale.
         found = new_findings(
-            *(lint_program(exported_like(each, exported), policy) for each in (before, after))
+            *(lint_program(exported_like(module, exported), policy) for module in (before, after))
         )
     except CaptureError as error:
         reason = f"the rewritten graph cannot be linted, since {error}"
@@ -93,7 +93,7 @@ def _verify(exported: ExportedProgram, passes: Sequence[Pass], policy: Policy, s
             result if verdict == FAIL else replace(result, verdict=INCONCLUSIVE, stage="lint", reason=reason)
         )
     result = replace(result, findings=tuple(found))
-    if verdict != FAIL and (first := next((each for each in found if _violates(each)), None)):
+    if verdict != FAIL and (first := next((finding for finding in found if _violates(finding)), None)):
         reason = f"it brings in {first.rule} at {first.op}: {first.message}"
         return replace(result, verdict=FAIL, stage="lint", reason=reason)
     return result
@@ -106,9 +106,9 @@ def _violates(finding: Finding) -> bool:
 
 def _place(error: BaseException) -> str:
     """The innermost line that is neither torch's nor ours."""
-    libraries = tuple(str(each) + os.sep for each in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+    libraries = tuple(str(path) + os.sep for path in (Path(torch.__file__).parent, Path(__file__).parents[2]))
     stack = traceback.extract_tb(error.__traceback__)
-    frames = [each for each in stack if not each.filename.startswith((*libraries, "<"))]
+    frames = [summary for summary in stack if not summary.filename.startswith((*libraries, "<"))]
     return f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 

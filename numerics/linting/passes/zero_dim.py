@@ -45,10 +45,13 @@ def find_chains(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
         elif _is_integer_scalar(node) and (formula := _formula(node, context)) and not may_be_written(node):
             function, operands = formula
             if not all(
-                _is_int(each) or (isinstance(each, fx.Node) and each in formulas) for each in operands
+                _is_int(operand) or (isinstance(operand, fx.Node) and operand in formulas)
+                for operand in operands
             ):
                 continue
-            known = [numbers.get(each) if isinstance(each, fx.Node) else each for each in operands]
+            known = [
+                numbers.get(operand) if isinstance(operand, fx.Node) else operand for operand in operands
+            ]
             if function is _divide and known[1] == 0:
                 continue
             number = None if None in known else function(lambda op, *args: op(*args), *known)
@@ -132,16 +135,18 @@ def _steps(read: fx.Node, formulas: dict[fx.Node, Formula]) -> dict[fx.Node, Ste
             continue
         if node not in formulas:  # The vector that a size is selected from.
             steps[node] = lambda emit, new: None
-            waiting += [each for each in node.all_input_nodes if each.op == "call_function"]
+            waiting += [source for source in node.all_input_nodes if source.op == "call_function"]
             continue
         steps[node] = functools.partial(_step, formulas[node])
         is_select = family(op_of(node)) == "select"
-        inputs = [each for each in (*formulas[node][1], *node.all_input_nodes) if isinstance(each, fx.Node)]
+        inputs = [
+            other for other in (*formulas[node][1], *node.all_input_nodes) if isinstance(other, fx.Node)
+        ]
         waiting += [
-            each
-            for each in inputs
-            if isinstance(value_of(each), Tensor)
-            and (each in formulas or (is_select and each.op == "call_function"))
+            other
+            for other in inputs
+            if isinstance(value_of(other), Tensor)
+            and (other in formulas or (is_select and other.op == "call_function"))
         ]
     return steps
 

@@ -29,7 +29,7 @@ def span_of_array(array: np.ndarray) -> Span | None:
     sample = np.sort(sample[sample > 0])
     magnitudes = tuple(sample[:: max(sample.size // _QUANTILES, 1)].tolist())
     is_mask = array.ndim > 1 and low < high and ((low, high) == (0, 1) or low <= -MASKING)
-    rows = frozenset(each for each in (low, high) if is_mask and (array == each).all(-1).any())
+    rows = frozenset(number for number in (low, high) if is_mask and (array == number).all(-1).any())
     is_whole = unit_of(low) and unit_of(high) and max(-low, high) < 2**63 and not (sample % 1).any()
     unit, distinct, bits = _whole_numbers(values) if is_whole else (0, 1, None)
     return Span(low, high, unit, distinct, bits, False, False, infinities, magnitudes, rows)

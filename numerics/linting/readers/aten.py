@@ -100,7 +100,7 @@ def add_op(builder: GraphBuilder, node: Node, given: Mapping[str, Any]) -> Node:
     elif name in _FILLED:
         node.inputs = [operand(_FILLED[name])]
     else:
-        node.inputs = [operand(each) for each in values]
+        node.inputs = [operand(value) for value in values]
         if (
             kind == "pow"
             and (exponent := given.get("exponent")) is not None
@@ -134,7 +134,7 @@ def data_arguments(aten: str, given: Mapping[str, Any]) -> list[Any]:
     for key, value in given.items():
         if key not in ignored:
             is_operand = key in _OPERANDS or (key == "data" and kind == "full")
-            found = [each for each in nodes_in(value) if is_operand or not each.scalar]
+            found = [node for node in nodes_in(value) if is_operand or not node.scalar]
             values += [value] if is_operand and isinstance(value, int | float) else found
     return values
 
@@ -184,7 +184,7 @@ def add_result(builder: GraphBuilder, op: Node, index: int, dtype: str | None, s
 
 def promoted(dtypes: list[str]) -> str | None:
     """The dtype that PyTorch gives an op on tensors of these dtypes."""
-    floats = sorted({each for each in dtypes if each in FORMATS}, key=lambda name: FORMATS[name].precision)
+    floats = sorted({dtype for dtype in dtypes if dtype in FORMATS}, key=lambda name: FORMATS[name].precision)
     if floats[-2:] == ["bfloat16", "float16"]:
         return "float32"
     order = ["bool", "uint8", "int8", "int16", "int32", "int64"]

@@ -14,8 +14,8 @@ def nodes_in(value: Any) -> Iterator[Node]:
     if isinstance(value, Node):
         yield value
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from nodes_in(each)
+        for item in value:
+            yield from nodes_in(item)
 
 
 class GraphBuilder:
@@ -52,19 +52,19 @@ class GraphBuilder:
     def either(self, op: str, values: Sequence[Any], place: Place = NOWHERE) -> Any:
         """The result of a branch, given what each arm returns."""
         first = values[0]
-        if all(isinstance(each, list | tuple) and len(each) == len(first) for each in values):
+        if all(isinstance(value, list | tuple) and len(value) == len(first) for value in values):
             return [self.either(op, column, place) for column in zip(*values, strict=True)]
         nodes = list(dict.fromkeys(nodes_in(values)))
         if not nodes:
-            same = all(each == first for each in values)
+            same = all(value == first for value in values)
             return first if same else self.add(Node("", op, "branch", [], None, (), place, scalar=True))
-        if len(nodes) == 1 and all(isinstance(each, Node) for each in values):
+        if len(nodes) == 1 and all(isinstance(value, Node) for value in values):
             return nodes[0]
         # Where the arms differ, float64 would make the narrow arm look widened.
-        dtype = min((each.dtype for each in nodes), key=lambda name: (name is None, name == "float64"))
-        shape = nodes[0].shape if all(each.shape == nodes[0].shape for each in nodes) else None
-        kind = "join" if all(each.dtype == dtype for each in nodes) else "branch"
-        scalar = all(each.scalar for each in nodes)
+        dtype = min((node.dtype for node in nodes), key=lambda name: (name is None, name == "float64"))
+        shape = nodes[0].shape if all(node.shape == nodes[0].shape for node in nodes) else None
+        kind = "join" if all(node.dtype == dtype for node in nodes) else "branch"
+        scalar = all(node.scalar for node in nodes)
         return self.add(Node(nodes[0].name, op, kind, nodes, dtype, shape, place, scalar=scalar))
 
     def carried(self, op: str, first: Any) -> Any:
@@ -79,7 +79,7 @@ class GraphBuilder:
         self, start: int, given: Sequence[Any], returned: Sequence[Any], trips: int | None
     ) -> None:
         """Mark the running totals of the body whose nodes begin at `start`."""
-        readers = Counter(each for node in self.nodes[start:] for each in set(node.inputs))
+        readers = Counter(other for node in self.nodes[start:] for other in set(node.inputs))
         for before, after in zip(given, returned, strict=False):
             while isinstance(after, Node) and after.kind == "view":
                 after = after.inputs[0]

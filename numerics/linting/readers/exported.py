@@ -154,7 +154,7 @@ class _Reader(GraphBuilder):
             return self._region(node, args)
         if not isinstance(old.target, OpOverload):
             node.inputs, node.aten = list(nodes_in([args, list(kwargs.values())])), ""
-            if not (scalar and old.op == "call_function" and all(each.scalar for each in node.inputs)):
+            if not (scalar and old.op == "call_function" and all(other.scalar for other in node.inputs)):
                 node.unknown = f"{op} is not an ATen op"
             elif isinstance(value := old.meta.get("val"), int | torch.SymInt):
                 node.span = None if (size := largest_size(value)) is None else span_of_number(size)
@@ -164,7 +164,7 @@ class _Reader(GraphBuilder):
         elif "val" not in old.meta and INFO not in old.meta and old.users:
             node.unknown = "the graph does not give the dtype of this op's result"
         with contextlib.suppress(AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-            fakes = fx.node.map_arg((old.args, old.kwargs), lambda each: each.meta["val"])
+            fakes = fx.node.map_arg((old.args, old.kwargs), lambda other: other.meta["val"])
             if all(isinstance(size, int) for size in old.all_input_nodes[0].meta["val"].shape):
                 node.options = {
                     "traits": frozenset(call_traits(family(op), named_arguments(old.target, *fakes)))
@@ -175,12 +175,12 @@ class _Reader(GraphBuilder):
         return add_op(self, node, given)
 
     def _region(self, node: Node, args: Sequence[Any]) -> Any:
-        bodies = [each for each in args if isinstance(each, fx.GraphModule)]
+        bodies = [argument for argument in args if isinstance(argument, fx.GraphModule)]
         rest = args[max(map(args.index, bodies)) + 1 :]
-        operands = [one for each in rest for one in (each if isinstance(each, list | tuple) else [each])]
-        operands = [each for each in operands if not isinstance(each, str)]
+        operands = [one for group in rest for one in (group if isinstance(group, list | tuple) else [group])]
+        operands = [operand for operand in operands if not isinstance(operand, str)]
         count = len(rest[0]) if node.op.partition(".")[2].startswith(_LOOPS) else 0
-        operands[:count] = [self.carried(node.op, each) for each in operands[:count]]
+        operands[:count] = [self.carried(node.op, operand) for operand in operands[:count]]
         results = []
         for index, body in enumerate(bodies):
             start = len(self.nodes)

@@ -60,7 +60,11 @@ def read_lowered(module: Any) -> Graph:
 def _argument_names(kind: Any) -> list[str]:
     """Those of the op's generated constructor: its results, then its operands."""
     parameters = inspect.signature(kind.__init__).parameters.values()
-    return [each.name.rstrip("_") for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD][1:]
+    return [
+        parameter.name.rstrip("_")
+        for parameter in parameters
+        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+    ][1:]
 
 
 def _text(op: Any, name: str) -> str:
@@ -84,15 +88,15 @@ class _Reader(GraphBuilder):
         self._find_functions(self._module.operation)
         outputs = []
         for name, function in sorted(
-            self._functions.items(), key=lambda each: bool(_text(each[1], "sym_visibility"))
+            self._functions.items(), key=lambda entry: bool(_text(entry[1], "sym_visibility"))
         ):
             if name not in self._read and len(function.regions[0].blocks):
                 ports = function.regions[0].blocks[0].arguments
-                outputs.append(self._call(name, [self._leaf(each, "input") for each in ports]))
+                outputs.append(self._call(name, [self._leaf(port, "input") for port in ports]))
         return self.finish("mlir", outputs)
 
     def _find_functions(self, module: Any) -> None:
-        for op in (each.operation for each in module.regions[0].blocks[0].operations):
+        for op in (operation.operation for operation in module.regions[0].blocks[0].operations):
             if op.name == "builtin.module":
                 self._find_functions(op)
             elif op.name == "func.func":
@@ -119,9 +123,9 @@ class _Reader(GraphBuilder):
             given = () if index else arguments
             for place, port in enumerate(block.arguments):
                 self._values[port] = given[place] if place < len(given) else self._leaf(port, "input")
-            for op in (each.operation for each in block.operations):
+            for op in (operation.operation for operation in block.operations):
                 if op.name.endswith(("return", "yield", "condition")) and not len(op.results):
-                    results += [self._values.get(each) for each in op.operands]
+                    results += [self._values.get(operand) for operand in op.operands]
                 else:
                     self._step(op)
         return results
@@ -132,7 +136,7 @@ class _Reader(GraphBuilder):
                 f"{self._file} has over {_MOST_NODES:,} ops with its calls inlined. Lint it in parts."
             )
         if op.name not in _NO_ARITHMETIC:
-            results = self._results(op, op.name, [self._values.get(each) for each in op.operands])
+            results = self._results(op, op.name, [self._values.get(operand) for operand in op.operands])
             self._values.update(zip(op.results, results, strict=False))
 
     def _blank(self, op: Any, name: str) -> Node:
@@ -162,7 +166,7 @@ class _Reader(GraphBuilder):
             if function is not None and len(function.regions[0].blocks):
                 return self._call(callee, operands)
         elif name in ("scf.if", "torch.prim.If"):
-            arms = [self._region(each) for each in op.regions if len(each.blocks)]
+            arms = [self._region(region) for region in op.regions if len(region.blocks)]
             return self.either(name, arms, node.place) if len(op.results) else []
         elif name in ("scf.for", "torch.prim.Loop"):
             return self._loop(op, node, operands)
@@ -180,7 +184,7 @@ class _Reader(GraphBuilder):
         if len(op.results) <= 1:
             return [node]
         return [
-            add_result(self, node, at, *type_of(str(each.type))[:2]) for at, each in enumerate(op.results)
+            add_result(self, node, at, *type_of(str(result.type))[:2]) for at, result in enumerate(op.results)
         ]
 
     def _torch_constant(self, op: Any, name: str) -> Any:
@@ -229,7 +233,7 @@ class _Reader(GraphBuilder):
         elif name == "arith.cmpf":
             node.kind = _PREDICATES.get(int(_text(op, "predicate").partition(" ")[0]), name)
         if self._loops is not None and node.kind not in ("select", "size"):
-            node.scalar = all(each.scalar for each in node.inputs)
+            node.scalar = all(other.scalar for other in node.inputs)
         if name in ("tensor.pad", "tensor.generate"):
             node.kind, outer, self._loops = "join", self._loops, {}
             node.inputs = [*node.inputs[: name == "tensor.pad"], *nodes_in(self._region(op.regions[0]))]
@@ -246,8 +250,10 @@ class _Reader(GraphBuilder):
 
     def _loop(self, op: Any, node: Node, operands: list[Any]) -> list[Any]:
         fixed = 3 if node.op == "scf.for" else 2
-        given = [self.carried(node.op, each) for each in (0, *operands[fixed:])]
-        bounds: list[Any] = [each.value if isinstance(each, Node) else each for each in operands[:fixed]]
+        given = [self.carried(node.op, number) for number in (0, *operands[fixed:])]
+        bounds: list[Any] = [
+            operand.value if isinstance(operand, Node) else operand for operand in operands[:fixed]
+        ]
         trips = (
             bounds[0]
             if fixed == 2
@@ -274,7 +280,7 @@ class _Reader(GraphBuilder):
             returned = self._region(op.regions[0], [operands[0], *totals])[:1] * count
             totals *= count
         else:
-            totals = [self.carried(node.op, each) for each in operands[-count:]]
+            totals = [self.carried(node.op, operand) for operand in operands[-count:]]
             returned = self._region(op.regions[0], [*operands[:-count], *totals])
         self._loops, self._shape = outer
         results = []
@@ -284,7 +290,7 @@ class _Reader(GraphBuilder):
             if reduced is not None and value.kind in ("add", "mul") and total in value.inputs:
                 _as_reduction(value, total, node, reduced)
             elif reduced is not None and value.kind == "where" and total in value.inputs:  # As in argmax.
-                value.kind, value.inputs = "join", [each for each in value.inputs[1:] if each is not total]
+                value.kind, value.inputs = "join", [other for other in value.inputs[1:] if other is not total]
             dtype, shape, _ = type_of(str(port.type)) if port is not None else (value.dtype, None, False)
             kind = "full" if value.scalar else "view"
             results.append(self.add(Node(node.name, node.op, kind, [value], dtype, shape, node.place)))
@@ -293,7 +299,7 @@ class _Reader(GraphBuilder):
 
 def _loops_of(op: Any, operands: list[Any]) -> tuple[dict[int, int | None], Shape | None]:
     """The extent of each loop, and those of the loops that reduce. None where nothing is reduced."""
-    shapes = [each.shape if isinstance(each, Node) else None for each in operands]
+    shapes = [operand.shape if isinstance(operand, Node) else None for operand in operands]
     if op.name != "linalg.generic":
         if summing_op(op.name, False) == "aten.mm" and shapes[0]:
             return {}, shapes[0][-1:]
@@ -313,7 +319,7 @@ def _loops_of(op: Any, operands: list[Any]) -> tuple[dict[int, int | None], Shap
 
 def _as_reduction(step: Node, total: Node, structured: Node, reduced: Shape) -> None:
     aten = summing_op(structured.op, step.kind == "mul")
-    step.inputs = [each for each in step.inputs if each is not total] or step.inputs
+    step.inputs = [node for node in step.inputs if node is not total] or step.inputs
     step.kind, step.op = kind_of(aten), structured.op
     mark_total(step, aten, count_of(reduced))
 
@@ -324,4 +330,4 @@ def _as_clamp(node: Node) -> None:
     if condition.kind in _PREDICATES.values() and {chosen, other} == set(condition.inputs):
         takes_smaller = condition.kind.startswith("l") == (chosen is condition.inputs[0])
         node.kind = "minimum" if takes_smaller else "maximum"
-        node.inputs = sorted((chosen, other), key=lambda each: each.scalar)
+        node.inputs = sorted((chosen, other), key=lambda source: source.scalar)

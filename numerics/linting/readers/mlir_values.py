@@ -46,7 +46,7 @@ def type_of(text: str) -> tuple[str | None, Shape | None, bool]:
         sizes = None if "*" in found[1] else found[1].split("x")[:-1]
     else:
         return _element(text), (), True
-    shape = None if sizes is None else tuple(int(each) if each.isdigit() else None for each in sizes)
+    shape = None if sizes is None else tuple(int(size) if size.isdigit() else None for size in sizes)
     return _element(found[2] or ""), shape, False
 
 
@@ -96,7 +96,7 @@ def _number(word: str, dtype: np.dtype[Any]) -> float:
 
 
 def _shaped(values: np.ndarray, shape: Shape | None, maybe_packed: bool = False) -> np.ndarray:
-    sizes = [each or 0 for each in shape or ()]
+    sizes = [number or 0 for number in shape or ()]
     count = int(np.prod(sizes))
     if maybe_packed and values.size < count:
         values = np.unpackbits(values.view(np.uint8), bitorder="little")[:count]

@@ -65,12 +65,12 @@ def _parsed_type(data: bytes) -> tuple[str | None, Shape | None]:
     if which not in ("tensor_type", "sparse_tensor_type"):
         return which, None
     tensor = getattr(kind, which)
-    dims = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)
+    dims = tuple(value.dim_value if value.dim_value > 0 else None for value in tensor.shape.dim)
     return _dtype(tensor.elem_type), dims if tensor.HasField("shape") else None
 
 
 def _place_of(node: Any) -> Place:
-    metadata = {each.key: each.value for each in node.metadata_props}
+    metadata = {prop.key: prop.value for prop in node.metadata_props}
     return Place(*exported_from(node.name, node.doc_string, metadata))
 
 
@@ -87,10 +87,10 @@ def _is_sorted(top: Any) -> bool:
     read: set[str] = set()
     for node in top.node:
         read.update(node.input)
-        for body in (each.g for each in node.attribute if each.type == onnx.AttributeProto.GRAPH):
+        for body in (value.g for value in node.attribute if value.type == onnx.AttributeProto.GRAPH):
             if not _is_sorted(body):
                 return False
-            read.update(name for graph in _graphs(body) for each in graph.node for name in each.input)
+            read.update(name for graph in _graphs(body) for value in graph.node for name in value.input)
         if any(name in read for name in node.output if name):
             return False
     return True
@@ -98,12 +98,15 @@ def _is_sorted(top: Any) -> bool:
 
 def _fill_defaults(model: Any) -> None:
     """Write the default attributes of each function into its calls, since the inliner drops them."""
-    defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
-    for graph in (each for root in (model.graph, *model.functions) for each in _graphs(root)):
+    defaults = {
+        (function.domain, function.name, function.overload): function.attribute_proto
+        for function in model.functions
+    }
+    for graph in (value for root in (model.graph, *model.functions) for value in _graphs(root)):
         for node in graph.node:
-            given = {each.name for each in node.attribute}
+            given = {value.name for value in node.attribute}
             offered = defaults.get((node.domain, node.op_type, node.overload), ())
-            node.attribute.extend(each for each in offered if each.name not in given)
+            node.attribute.extend(value for value in offered if value.name not in given)
 
 
 class _Reader(GraphBuilder):
@@ -117,10 +120,10 @@ class _Reader(GraphBuilder):
     def prepared(self, model: Any) -> Any:
         """The model with its functions inlined, its weights summed up and dropped, and its types inferred."""
         self._drop_weights(model.graph)
-        if not all(_is_sorted(each) for each in (model.graph, *model.functions)):
+        if not all(_is_sorted(item) for item in (model.graph, *model.functions)):
             whole = onnx_ir.from_proto(model)
-            for each in (whole.graph, *whole.functions.values()):
-                each.sort()
+            for value in (whole.graph, *whole.functions.values()):
+                value.sort()
             model = onnx_ir.to_proto(whole)
         if model.functions:
             _fill_defaults(model)
@@ -141,7 +144,7 @@ class _Reader(GraphBuilder):
             raise ValueError(str(error)) from None
 
     def _drop_weights(self, top: Any) -> None:
-        for tensor in (each for graph in _graphs(top) for each in graph.initializer):
+        for tensor in (value for graph in _graphs(top) for value in graph.initializer):
             if math.prod(tensor.dims) > _SMALL:
                 # The key rides in the tensor, since names repeat between subgraphs and inlining changes them.
                 key, array = str(len(self._summaries)), self._array(tensor)
@@ -176,7 +179,7 @@ class _Reader(GraphBuilder):
 
     def graph(self, graph: Any, outer: Names, given: Sequence[Node | None] | None) -> list[Node]:
         names: Names = ChainMap({}, outer) if outer else {}
-        types = {each.name: each.type for each in (*graph.output, *graph.value_info)}
+        types = {value.name: value.type for value in (*graph.output, *graph.value_info)}
         for tensor in graph.initializer:
             is_made_up = re.fullmatch(r"(val|scalar_tensor\w*?|onnx::\w+?)_?\d*", tensor.name)
             names[tensor.name] = self._constant(tensor.name, tensor, None if is_made_up else tensor.name)
@@ -203,19 +206,19 @@ class _Reader(GraphBuilder):
 
     def _results(self, old: Any, operands: list[Node | None], names: Names, types: Any) -> Sequence[Node]:
         kind, domain, outputs = old.op_type, old.domain, list(old.output)
-        options = {each.name: onnx.helper.get_attribute_value(each) for each in old.attribute}
+        options = {value.name: onnx.helper.get_attribute_value(value) for value in old.attribute}
         standard = domain in ("", "ai.onnx")
         if standard and kind == "Constant":
             return [self._inline_constant(outputs[0], *next(iter(options.items())))]
         typed = [_type_of(types[name]) if name in types else (None, None) for name in outputs or [""]]
         op = f"{'onnx' if standard else domain}.{kind}"
-        inputs = [each for each in operands if each]
+        inputs = [operand for operand in operands if operand]
         node = Node(old.name or "".join(outputs[:1]), op, op, inputs, *typed[0], _place_of(old))
         if "Gemm" in kind or "Conv" in kind:
             node.options = {key: options[key] for key in ("transB", "group") if key in options}
         if standard and kind in ("If", "Loop", "Scan"):
             return self._control_flow(node, kind, operands, options, names)
-        for body in (each for each in options.values() if isinstance(each, onnx.GraphProto)):
+        for body in (option for option in options.values() if isinstance(option, onnx.GraphProto)):
             node.inputs += self.graph(body, names, None)
         if not onnx.defs.has(kind, "" if standard else domain):
             node.unknown = f"{op} is not a standard ONNX op"
@@ -235,7 +238,7 @@ class _Reader(GraphBuilder):
             return [node, *(add_result(self, node, index, *typed[index]) for index in range(1, len(outputs)))]
         node.shape = None
         dtypes = [node.dtype, "int64"] if node.kind == "topk" else [node.dtype] * len(typed)
-        return [add_result(self, node, index, dtypes[index], each[1]) for index, each in enumerate(typed)]
+        return [add_result(self, node, index, dtypes[index], entry[1]) for index, entry in enumerate(typed)]
 
     def _assume_dtype(self, node: Node, kind: str) -> None:
         """Inference stops at an op of another domain, and what follows it must still be checked."""
@@ -311,8 +314,8 @@ class _Reader(GraphBuilder):
         if kind == "Shape" and source and source.shape is not None:
             picked = self._sizes[node] = source.shape[options.get("start", 0) : options.get("end")]
         elif kind in ("Gather", "Slice") and source in self._sizes:
-            sizes, known = self._sizes[source], [self._lists.get(each, []) for each in places if each]
-            if not known or any(len(each) != 1 for each in known) or known[3:] not in ([], [[1]]):
+            sizes, known = self._sizes[source], [self._lists.get(place, []) for place in places if place]
+            if not known or any(len(group) != 1 for group in known) or known[3:] not in ([], [[1]]):
                 return
             start = known[0][0]
             picked = sizes[start : known[1][0] if kind == "Slice" else start + 1 or None]
@@ -329,9 +332,10 @@ class _Reader(GraphBuilder):
             return self.either(node.op, arms, node.place)
         skipped = 2 if kind == "Loop" else 0
         states = operands[skipped : len(operands) - options.get("num_scan_inputs", 0)]
-        carried = [self.carried(node.op, each) for each in states]
+        carried = [self.carried(node.op, state) for state in states]
         slices = [
-            each and add_result(self, each, 0, each.dtype, None) for each in operands[skipped + len(states) :]
+            operand and add_result(self, operand, 0, operand.dtype, None)
+            for operand in operands[skipped + len(states) :]
         ]
         counters = [
             self.add(Node("", node.op, "carry", [], dtype, ())) for dtype in ("int64", "bool")[:skipped]

@@ -58,7 +58,9 @@ def read_script(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dty
         reader.values[ports.pop(0).unique()] = _Held(script, "")
     elif ports and ports[0].type().kind() == "ClassType" and ports.pop(0).uses():
         raise TargetError("the graph reads from its module, which is not in it. Lint the module itself.")
-    weights = [each for each in (script.parameters() if is_module else ()) if name_of(each.dtype) in FLOATS]
+    weights = [
+        value for value in (script.parameters() if is_module else ()) if name_of(value.dtype) in FLOATS
+    ]
     assumed = dtype or (name_of(max(weights, key=Tensor.numel).dtype) if weights else None)
     for index, port in enumerate(ports):
         name = port.debugName().partition(".")[0]
@@ -104,7 +106,7 @@ class _Reader(GraphBuilder):
 
     def input(self, name: str, kind: Any, example: Any, assumed: str | None) -> Any:
         if isinstance(example, list | tuple):
-            return [self.input(name, torch.TensorType.get(), each, assumed) for each in example]
+            return [self.input(name, torch.TensorType.get(), value, assumed) for value in example]
         if isinstance(example, Tensor):
             dtype, shape = name_of(example.dtype), tuple(example.shape)
             node = Node(name, "input", "input", [], self._cast(dtype), shape, label=name)
@@ -122,10 +124,10 @@ class _Reader(GraphBuilder):
 
     def block(self, block: Any) -> list[Any]:
         for node in block.nodes():
-            results = self._results(node, [self.values.get(each.unique()) for each in node.inputs()])
+            results = self._results(node, [self.values.get(item.unique()) for item in node.inputs()])
             for port, value in zip(node.outputs(), results, strict=False):
                 self.values[port.unique()] = value
-        return [self.values.get(each.unique()) for each in block.outputs()]
+        return [self.values.get(output.unique()) for output in block.outputs()]
 
     def _results(self, node: Any, operands: list[Any]) -> Sequence[Any]:
         op, first = node.kind(), next(iter(operands), None)
@@ -150,7 +152,7 @@ class _Reader(GraphBuilder):
         if op == "prim::dtype":
             return [_DtypeOf(first.dtype if isinstance(first, Node) else None)]
         if op == "prim::If":
-            return self.either(op, [self.block(each) for each in node.blocks()], _place_of(node))
+            return self.either(op, [self.block(value) for value in node.blocks()], _place_of(node))
         if op == "prim::Loop":
             return self._loop(node, operands)
         for inner in node.blocks():
@@ -161,7 +163,7 @@ class _Reader(GraphBuilder):
         if isinstance(value, torch.nn.Module):
             return _Held(value, label or "")
         if isinstance(value, list | tuple):
-            return [self._held(each, label) for each in value]
+            return [self._held(item, label) for item in value]
         if not isinstance(value, Tensor):
             return value if isinstance(value, bool | int | float | str) else None
         # A trace stores each Python number as a 0-D tensor, which no cast of the module would change.
@@ -172,7 +174,7 @@ class _Reader(GraphBuilder):
 
     def _loop(self, node: Any, operands: list[Any]) -> list[Any]:
         (body,), trips = node.blocks(), operands[0]
-        given = [self.carried(node.kind(), each) for each in (0, *operands[2:])]
+        given = [self.carried(node.kind(), number) for number in (0, *operands[2:])]
         self.values.update({port.unique(): value for port, value in zip(body.inputs(), given, strict=True)})
         start = len(self.nodes)
         returned = self.block(body)[1:]
@@ -198,7 +200,7 @@ class _Reader(GraphBuilder):
             node.unknown = f"{op} is not an ATen op"
         data = data_arguments(aten, given)
         if node.place.file is None and kind_of(aten) == "item":  # The tracer adds these with no source.
-            places = (each.place for each in nodes_in(data) if each.place.file)
+            places = (other.place for other in nodes_in(data) if other.place.file)
             node.place = next(places, node.place)
         if scalar:
             node.dtype, node.shape = _NUMBERS.get(kind.kind()), ()
@@ -208,7 +210,7 @@ class _Reader(GraphBuilder):
             if "dtype" in given and given["dtype"] is not None:
                 given["dtype"] = node.dtype
             if node.dtype == "float64" and any(
-                each.dtype is None and not each.scalar for each in nodes_in(data)
+                other.dtype is None and not other.scalar for other in nodes_in(data)
             ):
                 node.unknown = "data of unknown dtype goes into float64; give --inputs or --dtype"
         node = add_op(self, node, given)
@@ -250,22 +252,22 @@ def _inferred_dtype(aten: str, given: Mapping[str, Any], data: list[Any]) -> str
         return None
     if kind == "arange":
         data = [given[key] for key in ("start", "end", "step") if key in given]
-    tensors = [each for each in nodes_in(data) if not each.scalar]
+    tensors = [node for node in nodes_in(data) if not node.scalar]
     fractional = any(
-        isinstance(each, float) or (isinstance(each, Node) and each.scalar and each.dtype is None)
-        for each in data
+        isinstance(value, float) or (isinstance(value, Node) and value.scalar and value.dtype is None)
+        for value in data
     )
     if not tensors:
         whole = "int64" if data and not fractional else "float32"
         return "float64" if name == "NumToTensor" and fractional else whole
-    sized = [each.dtype for each in tensors if each.shape != () and each.dtype != "bool"]
-    dtype = promoted([each for each in sized if each])
+    sized = [tensor.dtype for tensor in tensors if tensor.shape != () and tensor.dtype != "bool"]
+    dtype = promoted([text for text in sized if text])
     if None in sized and not format_of(dtype):
         return None
     if not format_of(dtype):  # A 0-D tensor counts only where it is of a higher category than the rest.
-        small = promoted([each.dtype for each in tensors if each.dtype])
+        small = promoted([tensor.dtype for tensor in tensors if tensor.dtype])
         wrapped = small == "float64" and any(
-            each.dtype == small and each.kind == "constant" for each in tensors
+            tensor.dtype == small and tensor.kind == "constant" for tensor in tensors
         )
         dtype = "float32" if wrapped and dtype else small if small in FORMATS or not dtype else dtype
     if dtype is None or format_of(dtype):
@@ -280,8 +282,8 @@ def _inferred_dtype(aten: str, given: Mapping[str, Any], data: list[Any]) -> str
 def _inferred_shape(aten: str, given: Mapping[str, Any], data: list[Any]) -> Shape | None:
     name = family(aten)
     if name in ("NumToTensor", "scalar_tensor", "tensor", "as_tensor"):
-        return None if any(isinstance(each, list) for each in given.values()) else ()
-    shapes = {each.shape for each in nodes_in(data) if not each.scalar}
+        return None if any(isinstance(value, list) for value in given.values()) else ()
+    shapes = {node.shape for node in nodes_in(data) if not node.scalar}
     is_elementwise = op_class(aten) in _ELEMENTWISE or name in ("softmax", "detach", "contiguous", "clamp")
     shapes = shapes - {()} or shapes
     return shapes.pop() if is_elementwise and len(shapes) == 1 else None

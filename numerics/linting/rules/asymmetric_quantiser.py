@@ -31,7 +31,7 @@ def asymmetric_quantiser(scope: Scope) -> Iterator[Hit]:
 
 def _fault(scope: Scope, node: Node) -> str | None:
     numbers = (span_of_number(node.options[key]) for key in ("scale", "zero_point") if key in node.options)
-    scale, zero = [*(scope.root(each).span for each in node.inputs[1:3]), *numbers, None, None][:2]
+    scale, zero = [*(scope.root(other).span for other in node.inputs[1:3]), *numbers, None, None][:2]
     if zero and zero.largest:
         return f"the zero point is {zero.extreme:g}, and TensorRT takes only 0."
     if scale and scale.low <= 0:

@@ -39,7 +39,7 @@ def _floats(scope: Scope) -> Iterator[Hit]:
             else next(filter(None, narrowed), None)
         ):
             message = f"{scope.destination.backend or 'the device'} runs float64 as {dtype}"
-            operands = (each for node in region for each in (node, *node.inputs))
+            operands = (other for node in region for other in (node, *node.inputs))
             spans = (node.span for node in operands if node.span and too_large(node.span, FORMATS[dtype]))
             message += next((f", which cannot hold {span.extreme:g}." for span in spans), ".")
             first = next((node for node in region if node.inputs), region[0])

@@ -28,7 +28,7 @@ def cancelling_variance(scope: Scope) -> Iterator[Hit]:
     """
     for node in scope.of_kind("sub", "add", "addcmul"):
         if node.format and (dtypes := _formula(scope, node)):
-            dtype = next((each for each in dtypes if each in HALVES), None) or str(node.dtype)
+            dtype = next((name for name in dtypes if name in HALVES), None) or str(node.dtype)
             if dtype != "float64":
                 message = f"a variance is computed as E[x^2] - E[x]^2 in {dtype}."
                 yield Hit(node, message, "Subtract the mean before squaring.", mild=dtype not in HALVES)
@@ -52,10 +52,10 @@ def _formula(scope: Scope, node: Node) -> list[str | None]:
         square = _averaged(scope, mean)
         data = square and squared(scope, square)
         if square and data and factors:
-            means = [_unscaled(scope, each) for each in factors]
-            is_alike = len({each.terms for each in (mean, *means)} - {None}) <= 1
-            if is_alike and {_averaged(scope, each) for each in means} == {_unscaled(scope, data)}:
-                return [each.dtype for each in (node, mean, square, product)]
+            means = [_unscaled(scope, factor) for factor in factors]
+            is_alike = len({other.terms for other in (mean, *means)} - {None}) <= 1
+            if is_alike and {_averaged(scope, other) for other in means} == {_unscaled(scope, data)}:
+                return [other.dtype for other in (node, mean, square, product)]
     return []
 
 
@@ -64,12 +64,12 @@ def _differences(scope: Scope, node: Node) -> Iterator[tuple[Node, Node, list[No
     subtracts = (
         node.kind == "sub"
         or node.options.get("value" if node.kind == "addcmul" else "alpha", 1) < 0
-        or any(_is_negated(scope, each) for each in node.inputs)
+        or any(_is_negated(scope, other) for other in node.inputs)
     )
     if subtracts and node.kind == "addcmul" and len(node.inputs) >= 3:
         yield _unscaled(scope, node.inputs[0]), node, node.inputs[1:3]
     elif subtracts and len(node.inputs) == 2:
-        first, second = (_unscaled(scope, each) for each in node.inputs)
+        first, second = (_unscaled(scope, other) for other in node.inputs)
         for term, product in ((first, second), (second, first)):
             base = squared(scope, product)
             yield term, product, [base, base] if base else product.inputs if product.kind == "mul" else []
@@ -77,7 +77,7 @@ def _differences(scope: Scope, node: Node) -> Iterator[tuple[Node, Node, list[No
 
 def _is_negated(scope: Scope, node: Node) -> bool:
     node = scope.root(node)
-    return node.kind == "neg" or (node.kind == "mul" and any((each.value or 0) < 0 for each in node.inputs))
+    return node.kind == "neg" or (node.kind == "mul" and any((other.value or 0) < 0 for other in node.inputs))
 
 
 def _is_number(scope: Scope, node: Node) -> bool:
@@ -88,7 +88,7 @@ def _is_number(scope: Scope, node: Node) -> bool:
 def _unscaled(scope: Scope, node: Node) -> Node:
     for _ in range(4):
         node = scope.root(node)
-        data = [each for each in node.inputs if not _is_number(scope, each)]
+        data = [other for other in node.inputs if not _is_number(scope, other)]
         scales = node.kind in ("mul", "neg") or (node.kind == "div" and data == node.inputs[:1])
         if not scales or len(data) != 1:
             break
@@ -103,5 +103,5 @@ def _averaged(scope: Scope, node: Node) -> Node | None:
 
 def _expands(node: Node) -> bool:
     mode = node.options.get("compute_mode") or 0
-    rows = [each.shape[-2] or 0 for each in node.inputs if each.shape and len(each.shape) > 1]
+    rows = [other.shape[-2] or 0 for other in node.inputs if other.shape and len(other.shape) > 1]
     return node.options.get("p", 2) == 2 and (mode == 1 or (mode == 0 and max(rows, default=0) > _CDIST_ROWS))

@@ -26,7 +26,7 @@ def constant_underflow(scope: Scope) -> Iterator[Hit]:
         users = tuple(user for user, _ in scope.uses(node))
         if guarded_ops(scope, node) or (users and all(user.kind in _THRESHOLDS for user in users)):
             continue
-        share = sum(vanishes(each, form) for each in span.magnitudes) / len(span.magnitudes)
+        share = sum(vanishes(magnitude, form) for magnitude in span.magnitudes) / len(span.magnitudes)
         whole = vanishes(span.largest, form)
         if whole or share >= _SHARE:
             part = "" if whole else f"about {min(share, 0.99):.0%} of "

@@ -24,10 +24,10 @@ def f64_upcast(scope: Scope) -> Iterator[Hit]:
     """
     sources = narrowest_sources(scope)
     for node in scope.nodes:
-        if all(each.dtype == node.dtype for each in node.inputs) or not (form := _computes_in(node)):
+        if all(other.dtype == node.dtype for other in node.inputs) or not (form := _computes_in(node)):
             continue
-        narrower = (each for each in node.inputs if each.format and is_wider(form.name, each.format.name))
-        for source in sorted({name for each in narrower for name in sources.get(each, ())}):
+        narrower = (other for other in node.inputs if other.format and is_wider(form.name, other.format.name))
+        for source in sorted({name for other in narrower for name in sources.get(other, ())}):
             limit = scope.required("widest", node, source)
             if limit.value and is_wider(form.name, limit.value):
                 message = f"{source} data is widened to {form.name}; {limit.origin} allows {limit.value}."
@@ -39,5 +39,5 @@ def _computes_in(node: Node) -> Format | None:
     """A comparison promotes its operands, though not to the dtype of one that is 0-D."""
     if node.scalar or node.kind not in ("eq", "ne", "lt", "le", "gt", "ge"):
         return None if node.scalar else node.format
-    formats = (each.format for each in node.inputs if each.format and each.shape != ())
-    return max(formats, key=lambda each: each.precision, default=None)
+    formats = (other.format for other in node.inputs if other.format and other.shape != ())
+    return max(formats, key=lambda other: other.precision, default=None)

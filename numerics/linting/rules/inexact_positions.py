@@ -29,12 +29,12 @@ def inexact_positions(scope: Scope) -> Iterator[Hit]:
     """
     for node, span, form in first_misfits(scope, _is_inexact):
         is_ramp = node.kind in _COUNTS and (span.bits is None or span.distinct > _FEW)
-        if is_ramp or any(each.is_integer for each in node.inputs):
+        if is_ramp or any(other.is_integer for other in node.inputs):
             yield _hit(scope, node, span, form)
     for node in scope.nodes:
         if (target := node.format) and not (node.span and _is_inexact(node.span, target)):
-            promoted = (each.span for each in node.inputs if each.is_integer and not each.scalar)
-            found = next((each for each in promoted if each and _is_inexact(each, target)), None)
+            promoted = (other.span for other in node.inputs if other.is_integer and not other.scalar)
+            found = next((entry for entry in promoted if entry and _is_inexact(entry, target)), None)
             if found and scope.class_of(node) == "pointwise":
                 yield _hit(scope, node, found, target)
     for node in scope.of_kind("arange"):

@@ -42,8 +42,8 @@ def mask_overflow(scope: Scope) -> Iterator[Hit]:
         if not reported.isdisjoint(node.inputs) and node.span:
             reported.add(node)
         elif node.kind == "add" and node in scores and (top := node.format) and node.span:
-            mask = next((each for each in node.inputs if each.span and each.span.low <= -MASKING), None)
-            meets_data = any(each.span is None or each.span.partial for each in node.inputs)
+            mask = next((other for other in node.inputs if other.span and other.span.low <= -MASKING), None)
+            meets_data = any(other.span is None or other.span.partial for other in node.inputs)
             low = node.span.low
             if mask and meets_data and not overflows(low, top) and overflows(low - _SCORE, top):
                 reported.add(node)

@@ -60,7 +60,7 @@ def _hit(node: Node, what: str, required: Decision[str | None], **details: bool)
 
 
 def _stated(scope: Scope, node: Node, dtype: str) -> Hit | None:
-    data = next((each.dtype for each in node.inputs if each.dtype in FLOATS), None) or dtype
+    data = next((other.dtype for other in node.inputs if other.dtype in FLOATS), None) or dtype
     accumulator = node.accumulator
     if node.options.get("dtype") and is_wider(data, dtype) and scope.class_of(node) in ("reduction", "scan"):
         accumulator = dtype
@@ -92,9 +92,15 @@ def _chains(scope: Scope) -> Iterator[Hit]:
     """A residual stream is no such chain, since other ops read each of its steps."""
     lengths: dict[Any, int] = {}
     for node in scope.of_kind("add"):
-        if node.dtype in HALVES and not node.accumulator and all(each.value is None for each in node.inputs):
-            steps = [each for each in (_only_read(scope, each) for each in node.inputs) if each in lengths]
-            lengths[node] = 1 + max((lengths.pop(each) for each in dict.fromkeys(steps)), default=1)
+        if (
+            node.dtype in HALVES
+            and not node.accumulator
+            and all(other.value is None for other in node.inputs)
+        ):
+            steps = [
+                other for other in (_only_read(scope, other) for other in node.inputs) if other in lengths
+            ]
+            lengths[node] = 1 + max((lengths.pop(step) for step in dict.fromkeys(steps)), default=1)
     for node, length in lengths.items():
         if length >= _CHAIN:
             total = Node(node.name, node.op, "sum", [], node.dtype, place=node.place, aten="aten.sum.default")

@@ -35,7 +35,7 @@ def needless_f64(scope: Scope) -> Iterator[Hit]:
         exits = [
             user for node in region for user in scope.users[node] if user.format and not is_float64(user)
         ]
-        back = next((each for each in exits if not each.scalar and each.kind != "branch"), None)
+        back = next((node for node in exits if not node.scalar and node.kind != "branch"), None)
         if entry and back and not any(_is_asked_for(scope, node, str(back.dtype)) for node in region):
             classes = {scope.class_of(node) for node in region if node.kind != "constant"}
             sums = bool(classes - {None, "pointwise", "range", *EXACT_CLASSES})
@@ -46,9 +46,11 @@ def needless_f64(scope: Scope) -> Iterator[Hit]:
 def _starts_float64(node: Node) -> bool:
     if node.kind in ("arange", "linspace", "logspace"):
         return True
-    return any(not (is_float64(each) or each.scalar or each.dtype in ("bool", None)) for each in node.inputs)
+    return any(
+        not (is_float64(other) or other.scalar or other.dtype in ("bool", None)) for other in node.inputs
+    )
 
 
 def _is_asked_for(scope: Scope, node: Node, dtype: str) -> bool:
     asked = scope.required("accumulate", node, dtype), scope.required("compute", node, dtype, "apply")
-    return any(each.value == "float64" for each in asked)
+    return any(decision.value == "float64" for decision in asked)

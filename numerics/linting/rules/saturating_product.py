@@ -46,10 +46,10 @@ def saturating_product(scope: Scope) -> Iterator[Hit]:
 
 def _largest_pair(scope: Scope, node: Node) -> int:
     if _ON_INTEGERS.search(node.op):
-        held = (each for each in map(scope.root, node.inputs[1:4]) if len(each.shape or ()) > 1)
+        held = (other for other in map(scope.root, node.inputs[1:4]) if len(other.shape or ()) > 1)
         weight, read = next(held, None), None
     elif node.op in _ON_FLOATS:
-        x, weight = (_dequantised(scope.root(each)) for each in node.inputs[:2])
+        x, weight = (_dequantised(scope.root(other)) for other in node.inputs[:2])
         weight, read = weight if x and x.dtype in ("int8", "uint8") else None, node.inputs[1]
     else:
         return 0
@@ -58,7 +58,7 @@ def _largest_pair(scope: Scope, node: Node) -> int:
     if "Conv" in node.op and weight.shape[1] == 1 and node.options.get("group", 1) > 1:
         return 0  # A depthwise kernel widens its operands first.
     if weight.op.endswith(".QuantizeLinear"):
-        floats, scale = (scope.root(each).span for each in weight.inputs[:2])
+        floats, scale = (scope.root(other).span for other in weight.inputs[:2])
         return (
             2 * min(round(floats.largest / scale.largest), 127) if floats and scale and scale.largest else 0
         )

@@ -51,18 +51,18 @@ def _behind(scope: Scope, node: Node) -> Node:
 def _probability(scope: Scope, node: Node) -> str:
     if node.kind in ("softmax", "sigmoid", "special_expit"):
         return "softmax" if node.kind == "softmax" else "sigmoid"
-    operands = [scope.root(each) for each in node.inputs]
+    operands = [scope.root(other) for other in node.inputs]
     if (
         node.kind == "mul" and len(operands) == 2 and operands[1].value == 1
     ):  # How Python's 1 / x is captured.
-        node, operands = operands[0], [scope.root(each) for each in operands[0].inputs]
+        node, operands = operands[0], [scope.root(other) for other in operands[0].inputs]
     if node.kind not in ("div", "reciprocal") or not operands:
         return ""
     top, bottom = operands[0], operands[-1]
-    terms = [scope.root(each) for each in bottom.inputs]
+    terms = [scope.root(other) for other in bottom.inputs]
     if top.kind == "exp" and bottom.kind == "sum" and terms and _same_exp(scope, top, terms[0]):
         return "softmax"
-    one_plus_exp = any(each.value == 1 for each in terms) and any(each.kind == "exp" for each in terms)
+    one_plus_exp = any(term.value == 1 for term in terms) and any(term.kind == "exp" for term in terms)
     is_share = node.kind == "reciprocal" or top.value == 1 or top in terms
     return "sigmoid" if bottom.kind == "add" and one_plus_exp and is_share else ""
 

@@ -34,8 +34,8 @@ def vanishing_epsilon(scope: Scope) -> Iterator[Hit]:
             by_device = scope.class_of(node) == "norm" and not node.accumulator
             yield from [_hit(node, eps, inner, by_device)] if vanishes(eps, inner) else ()
     for node in scope.of_kind("add", "maximum"):
-        stored = (scope.root(each) for each in node.inputs if each.value == 0)
-        is_flushed = any(each.dtype == "float16" and not each.options.get("literal") for each in stored)
+        stored = (scope.root(other) for other in node.inputs if other.value == 0)
+        is_flushed = any(other.dtype == "float16" and not other.options.get("literal") for other in stored)
         if is_flushed and node.dtype == "float16" and _is_singular_at_zero(scope, node):
             message = "a float16 0 guards a division or logarithm, as when a cast has flushed the epsilon."
             yield Hit(node, message, "Convert the model again, and keep this part in float32.")
@@ -83,13 +83,13 @@ def _feeds_logarithm(scope: Scope, node: Node) -> bool:
 
 def _deleted(lowered: Scope, model: Scope) -> Iterator[Hit]:
     """An exporter also merges equal adds and folds those of constants, and neither is a deletion."""
-    kept = {_rounded(each.value) for node in lowered.of_kind("add") for each in node.inputs if each.value}
+    kept = {_rounded(other.value) for node in lowered.of_kind("add") for other in node.inputs if other.value}
     kept |= {_rounded(eps) for node in lowered.nodes if (eps := node.options.get("eps"))}
     varying: set[Node] = set()
     for node in model.nodes:
         if node.kind == "input" or not varying.isdisjoint(node.inputs):
             varying.add(node)
-            eps = next((each.value for each in node.inputs if each.value), 0) if node.kind == "add" else 0
+            eps = next((other.value for other in node.inputs if other.value), 0) if node.kind == "add" else 0
             if 0 < eps < _TINY and node.dtype != "float16" and _rounded(eps) not in kept:
                 message = f"the epsilon {eps:g} is missing from the ONNX graph: the exporter took it for 0."
                 yield Hit(node, message, "Use clamp(min=eps), or export with optimize=False.")

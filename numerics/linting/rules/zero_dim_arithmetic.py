@@ -31,7 +31,7 @@ def zero_dim_arithmetic(scope: Scope) -> Iterator[Hit]:
     for node in scope.nodes:
         if node.scalar or _is_start(node):
             computed[node] = False
-        elif node.shape in (None, ()) and node.inputs and all(each in computed for each in node.inputs):
+        elif node.shape in (None, ()) and node.inputs and all(other in computed for other in node.inputs):
             if node.kind in _ARITHMETIC:
                 computed[node] = True
             elif node.kind in KEEPS_VALUES | _ROUNDING and (node.kind != "full" or node.shape == ()):

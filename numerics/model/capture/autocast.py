@@ -53,19 +53,19 @@ class OwnRegion:
 def called_under(dtype: str | None) -> Iterator[None]:
     """The autocast that a whole call is made under, if any."""
     with contextlib.ExitStack() as stack:
-        for device in ["cpu", *["cuda"] * torch.cuda.is_available()] if dtype else ():
+        for device in ["cpu", *(["cuda"] if torch.cuda.is_available() else [])] if dtype else ():
             stack.enter_context(CallersAutocast(device, getattr(torch, str(dtype))))
         yield
 
 
 def active_autocast() -> torch.dtype | None:
     """The dtype of the autocast that the caller is in."""
-    devices = (each for each in ("cuda", "cpu") if torch.is_autocast_enabled(each))
-    return next((each for each in map(torch.get_autocast_dtype, devices) if name_of(each) in HALVES), None)
+    devices = (value for value in ("cuda", "cpu") if torch.is_autocast_enabled(value))
+    return next((dtype for dtype in map(torch.get_autocast_dtype, devices) if name_of(dtype) in HALVES), None)
 
 
 def has_regions(exported: ExportedProgram) -> bool:
-    nodes = (node for each in _graph_modules(exported.graph_module) for node in each.graph.nodes)
+    nodes = (node for module in _graph_modules(exported.graph_module) for node in module.graph.nodes)
     return any(op_of(node) == "higher_order.wrap_with_autocast" and node.args[2] for node in nodes)
 
 
@@ -81,11 +81,11 @@ def without_dtype_checks(exported: ExportedProgram) -> ExportedProgram:
 
 
 def _graph_modules(root: fx.GraphModule) -> list[fx.GraphModule]:
-    return [each for each in root.modules() if isinstance(each, fx.GraphModule)]
+    return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
 
 
 def lowest(regions: Iterable[OwnRegion], device: str) -> str | None:
-    dtypes = filter(None, (each.dtype_on(device) for each in regions))
+    dtypes = filter(None, (region.dtype_on(device) for region in regions))
     return min(dtypes, key=lambda name: FORMATS[name].precision, default=None)
 
 

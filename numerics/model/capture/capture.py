@@ -56,7 +56,9 @@ def capture(
             elif isinstance(target.model, ExportedProgram):
                 program = _adopt(target.ordered(), precision)
             elif traced:
-                copying = functools.partial(Copier, precision, [nn.Parameter] * share, deferral="lazy")
+                copying = functools.partial(
+                    Copier, precision, ([nn.Parameter] if share else []), deferral="lazy"
+                )
                 program = trace(lambda: Flat(target, copying(), prepare), whole=not precision.autocast)
             else:
                 copier = Copier(precision, share=(nn.Parameter, Tensor) if share else (), deferral="blank")

@@ -17,10 +17,10 @@ _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
 def carried_by(target: Target, eager: EagerRun, precision: Precision, seed: int) -> Carried:
     """Each tensor that `eager` left, with the one that the cast model leaves in its place."""
     before, after = _attributes(target.model), _attributes(eager.model)
-    if target.carried or not all(identical(each, before.get(path)) for path, each in after.items()):
+    if target.carried or not all(identical(tensor, before.get(path)) for path, tensor in after.items()):
         with contextlib.suppress(TargetError):
             cast = _attributes(run_eagerly(target, seed, precision).model)
-            pairs = ((each, cast[path]) for path, each in after.items() if path in cast)
+            pairs = ((tensor, cast[path]) for path, tensor in after.items() if path in cast)
             return tuple(pair for pair in pairs if pair[0].shape == pair[1].shape)
     return ()
 

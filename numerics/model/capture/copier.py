@@ -68,7 +68,7 @@ class Copier:
     def expect(self, weights: Iterable[Tensor]) -> None:
         """Hear of all of a model's weights, which decide whether its casts are deferred."""
         sizes = (
-            each.numel() * getattr(torch, self._precision.stored(each.dtype)).itemsize for each in weights
+            part.numel() * getattr(torch, self._precision.stored(part.dtype)).itemsize for part in weights
         )
         self._defers |= self._deferral is not None and sum(sizes) > _MANY_BYTES
 
@@ -99,8 +99,8 @@ class Copier:
 
     def sample(self, sample: Sample) -> Sample:
         leaves, layout = tree_flatten((sample.args, dict(sample.kwargs)))
-        tensors = iter(with_sharing([self.tensor(each).detach() for each in sample.tensors], sample.tensors))
-        copies = [next(tensors) if isinstance(each, Tensor) else self.value(each) for each in leaves]
+        tensors = iter(with_sharing([self.tensor(part).detach() for part in sample.tensors], sample.tensors))
+        copies = [next(tensors) if isinstance(leaf, Tensor) else self.value(leaf) for leaf in leaves]
         return Sample(*tree_unflatten(copies, layout))
 
     def model(self, model: Any, name: str = "model") -> Any:
@@ -123,12 +123,12 @@ class Copier:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.model(value.__self__, name))
         if isinstance(value, functools.partial):
-            keywords = {key: self.model(each, key) for key, each in value.keywords.items()}
+            keywords = {key: self.model(keyword, key) for key, keyword in value.keywords.items()}
             return functools.partial(self.model(value.func), *self._copy(value.args, name), **keywords)
-        if type(value) in (list, tuple) and any(isinstance(each, Tensor | nn.Module) for each in value):
-            return type(value)(self.model(each, f"{name}_{index}") for index, each in enumerate(value))
-        if type(value) is dict and any(isinstance(each, Tensor | nn.Module) for each in value.values()):
-            return {key: self.model(each, f"{name}_{key}") for key, each in value.items()}
+        if type(value) in (list, tuple) and any(isinstance(item, Tensor | nn.Module) for item in value):
+            return type(value)(self.model(item, f"{name}_{index}") for index, item in enumerate(value))
+        if type(value) is dict and any(isinstance(item, Tensor | nn.Module) for item in value.values()):
+            return {key: self.model(item, f"{name}_{key}") for key, item in value.items()}
         if isinstance(value, types.FunctionType) and not (value.__module__ or "").startswith("torch."):
             return self._function(value)
         return value
@@ -141,7 +141,7 @@ class Copier:
             if id(tensor) not in self._memo:
                 own = self.weight(tensor, self._precision) if self._share else self.tensor(tensor)
                 self._memo[id(tensor)], self.originals[id(own)] = own, tensor
-        attributes = [value for each in module.modules() for value in vars(each).values()]
+        attributes = [value for inner in module.modules() for value in vars(inner).values()]
         for value in attributes:
             if isinstance(value, Tensor) and id(value) not in self._memo:
                 self._memo[id(value)] = self.tensor(value, cast=False)
@@ -152,10 +152,10 @@ class Copier:
         except Exception:
             memo = {**self._memo, **{id(value): value for value in attributes if not _can_copy(value)}}
             result = copy.deepcopy(module, memo)
-        for each, twin in zip(module.modules(), result.modules(), strict=False):
-            self._memo[id(each)] = memo.setdefault(id(each), twin)  # A script module copies its own parts.
-        for each in module.modules():
-            self.met_compiled |= carry_compiles(each, memo[id(each)], self._compiled)
+        for inner, twin in zip(module.modules(), result.modules(), strict=False):
+            self._memo[id(inner)] = memo.setdefault(id(inner), twin)  # A script module copies its own parts.
+        for inner in module.modules():
+            self.met_compiled |= carry_compiles(inner, memo[id(inner)], self._compiled)
         return result
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
@@ -177,7 +177,7 @@ class Copier:
         defaults = tuple(own(value, "default") for value in function.__defaults__ or ())
         scope = {**scope, **changed}
         if "__name__" not in changed and any(
-            each is not function.__globals__[key] for key, each in changed.items()
+            item is not function.__globals__[key] for key, item in changed.items()
         ):
             scope.pop("__name__", None)  # Dynamo would read the globals of the module of that name.
         result = types.FunctionType(code, scope, function.__name__, defaults, closure)
@@ -212,7 +212,7 @@ def global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _can_copy(value: Any) -> bool:
-    if isinstance(value, dict) and any(isinstance(each, nn.Module | Tensor) for each in value.values()):
+    if isinstance(value, dict) and any(isinstance(item, nn.Module | Tensor) for item in value.values()):
         return True
     try:
         copy.deepcopy(value)

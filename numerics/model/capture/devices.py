@@ -31,13 +31,13 @@ class OnCpu(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # As it is in the branches of `torch.cond`.
             return func(*args, **kwargs)
         if func is Tensor.cuda:
-            layout = {key: each for key, each in kwargs.items() if key == "memory_format"}
+            layout = {key: argument for key, argument in kwargs.items() if key == "memory_format"}
             func, args, kwargs = Tensor.to, (args[0], "cuda"), layout
         if func is Tensor.to and len(args) > 1 and _is_cuda(args[1]):
             self.met_cuda, args = True, (args[0], CPU, *args[2:])
         if _is_cuda(kwargs.get("device")):
             self.met_cuda, kwargs = True, {**kwargs, "device": CPU}
-        if torch.cuda.is_initialized() and any(each.is_cuda for each in tensors_in((args, kwargs))):
+        if torch.cuda.is_initialized() and any(tensor.is_cuda for tensor in tensors_in((args, kwargs))):
             self.met_cuda, (args, kwargs) = True, map_tensors(self._copy, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -55,10 +55,12 @@ def _is_cuda(device: object) -> bool:
 
 def names_cuda(exported: ExportedProgram) -> bool:
     """Whether its graphs take, hold or make a tensor there."""
-    nodes = [node for each in graph_modules(exported.graph_module).values() for node in each.graph.nodes]
-    named = (each for node in nodes for each in (*node.args, *node.kwargs.values()) if type(each) is not int)
+    nodes = [node for module in graph_modules(exported.graph_module).values() for node in module.graph.nodes]
+    named = (
+        value for node in nodes for value in (*node.args, *node.kwargs.values()) if type(value) is not int
+    )
     held = tensors_in([node.meta.get("val") for node in nodes])
-    return any(map(_is_cuda, named)) or any(each.is_cuda for each in held)
+    return any(map(_is_cuda, named)) or any(tensor.is_cuda for tensor in held)
 
 
 def exported_for(
@@ -76,7 +78,7 @@ def moved_copy(
     root = copied_graphs(exported.graph_module)
     for module in graph_modules(root).values():
         move_graph(module.graph, device)
-        for node in (each for each in module.graph.nodes if "val" in each.meta):
+        for node in (value for value in module.graph.nodes if "val" in value.meta):
             node.meta["val"] = map_tensors(lambda fake: fake.to(device), node.meta["val"])
         module.recompile()
     moved = with_graphs(exported, root, weight)
@@ -93,7 +95,7 @@ def following_device(root: fx.GraphModule) -> fx.GraphModule:
         weights = [name for name in held if isinstance(operator.attrgetter(name)(module), Tensor)]
         inputs = graph.find_nodes(op="placeholder")
         for node in list(graph.nodes) if weights or inputs else ():
-            if any(isinstance(each, torch.device) for each in (*node.args, *node.kwargs.values())):
+            if any(isinstance(value, torch.device) for value in (*node.args, *node.kwargs.values())):
                 with graph.inserting_before(node):
                     leader = graph.get_attr(weights[0]) if weights else inputs[0]
                     _set_device(node, graph.call_function(getattr, (leader, "device")))
@@ -104,5 +106,5 @@ def following_device(root: fx.GraphModule) -> fx.GraphModule:
 
 def _set_device(node: fx.Node, device: fx.Node) -> None:
     node.args, node.kwargs = fx.node.map_aggregate(
-        (node.args, node.kwargs), lambda each: device if isinstance(each, torch.device) else each
+        (node.args, node.kwargs), lambda entry: device if isinstance(entry, torch.device) else entry
     )

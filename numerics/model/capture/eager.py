@@ -38,7 +38,7 @@ class EagerRun:
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self.effects.outputs.items() if isinstance(each, Tensor)}
+        return {name: output for name, output in self.effects.outputs.items() if isinstance(output, Tensor)}
 
 
 class _ReadOnly(DispatchMode):
@@ -51,7 +51,7 @@ class _ReadOnly(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         at_risk = args if op is torch.ops.aten.detach.default else written_arguments(op, args, kwargs)
-        if any(each.untyped_storage().data_ptr() in self._shared for each in tensors_in(at_risk)):
+        if any(tensor.untyped_storage().data_ptr() in self._shared for tensor in tensors_in(at_risk)):
             self.stopped = True
             raise RuntimeError("the model writes to a parameter")
         return op(*args, **kwargs)
@@ -62,7 +62,7 @@ def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> Eage
     target, stored = target.runnable(), precision.dtype or target.dtype()
 
     def run(share: bool) -> EagerRun:
-        copier = Copier(precision, share=[nn.Parameter] * share)
+        copier = Copier(precision, share=([nn.Parameter] if share else []))
         (model, modules), guard, on_cpu = copy_model(target, copier), _ReadOnly(copier.shared), OnCpu()
         guarding = guard if copier.shared else contextlib.nullcontext()
 

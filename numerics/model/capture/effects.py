@@ -36,20 +36,22 @@ def observe_call(
 ) -> Effects:
     """Call `function` on the call's own sample, which it may change. `modules` hold its weights."""
     inputs: dict[str, Tensor] = {
-        output_name(ValueKind.INPUT, name): each
-        for name, each in zip(input_names(target), target.sample.tensors, strict=True)
+        output_name(ValueKind.INPUT, name): tensor
+        for name, tensor in zip(input_names(target), target.sample.tensors, strict=True)
     }
     held = inputs | _weights(modules)
     # A parameter is too large to keep a copy of, so only its count of writes is watched.
     before = {
-        name: write_count(each) if kind_of(name) is ValueKind.PARAMETER else copy_of(each)
-        for name, each in held.items()
+        name: write_count(tensor) if kind_of(name) is ValueKind.PARAMETER else copy_of(tensor)
+        for name, tensor in held.items()
     }
     start = time.perf_counter()
     outputs = dict(with_assigned(target, function, made_from))
     seconds, held = time.perf_counter() - start, inputs | _weights(modules)
-    written = {name: copy_of(each) for name, each in held.items() if _has_changed(each, before.get(name))}
-    owned = {name: owned_copy(each) for name, each in outputs.items()}
+    written = {
+        name: copy_of(tensor) for name, tensor in held.items() if _has_changed(tensor, before.get(name))
+    }
+    owned = {name: owned_copy(output) for name, output in outputs.items()}
     return Effects(owned, written, frozenset(_aliases(outputs, held)), seconds)
 
 
@@ -91,7 +93,7 @@ def _aliases(outputs: Mapping[str, Any], held: Mapping[str, Tensor]) -> Iterator
     for name, tensor in (*held.items(), *outputs.items()):
         if _is_plain(tensor) and tensor.numel():
             same = earlier.setdefault(tensor.untyped_storage().data_ptr(), [])
-            yield from ((name, other) for other, each in same if name in outputs and _overlap(tensor, each))
+            yield from ((name, other) for other, value in same if name in outputs and _overlap(tensor, value))
             same.append((name, tensor))
 
 

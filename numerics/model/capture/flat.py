@@ -78,7 +78,7 @@ class Flat(nn.Module):
         if prepare:
             prepare(modules, copier)
         paths = self.named_modules(remove_duplicate=False)
-        self.module_names = {path: theirs[id(each)] for path, each in paths if id(each) in theirs}
+        self.module_names = {path: theirs[id(value)] for path, value in paths if id(value) in theirs}
 
         leaves, self._layout = tree_flatten((target.sample.args, dict(target.sample.kwargs)))
         self.input_names = list(input_names(target))
@@ -89,13 +89,15 @@ class Flat(nn.Module):
         others = [Tensor if isinstance(leaf, Tensor) else copier.value(leaf) for leaf in leaves]
         self.inputs, self._others, self._call = (lambda: inputs), (lambda: others), (lambda: target)
         blocks = blocks_of(target.sample.tensors) if target.keeps_memory else []
-        uneven = [each for each in blocks if [inputs[index].numel() for index in each.views] != [each.size]]
+        uneven = [
+            block for block in blocks if [inputs[index].numel() for index in block.views] != [block.size]
+        ]
         self._blocks = lambda: uneven
 
     def sample(self, *tensors: Tensor) -> Sample:
         """The model's arguments, with these tensors among them."""
         feed = iter(tensors)
-        leaves = [next(feed) if each is Tensor else each for each in self._others()]
+        leaves = [next(feed) if other is Tensor else other for other in self._others()]
         return Sample(*tree_unflatten(leaves, self._layout))
 
     def named_outputs(self) -> dict[str, Tensor]:
@@ -105,7 +107,7 @@ class Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         views = {index: view for block in self._blocks() for index, view in block.laid_out(tensors).items()}
-        sample = self.sample(*(views.get(index, each) for index, each in enumerate(tensors)))
+        sample = self.sample(*(views.get(index, tensor) for index, tensor in enumerate(tensors)))
         own = self.model.function if isinstance(self.model, _Function) else self.model
         with OnCpu():
             leaves = list(with_assigned(replace(self._call(), sample=sample), self.model, own))

@@ -91,7 +91,7 @@ def _weight(value: Tensor, kind: InputKind) -> Tensor:
 
 def _needs_functionalizing(module: fx.GraphModule) -> bool:
     """Whether the graph has an effect that only a second, slow trace can make explicit."""
-    for graph in (each.graph for each in module.modules() if isinstance(each, fx.GraphModule)):
+    for graph in (other.graph for other in module.modules() if isinstance(other, fx.GraphModule)):
         for node in filter(is_op, graph.nodes):
             op = op_of(node)
             if is_mutating(node.target) and not _writes_to_scratch(node):
@@ -114,18 +114,18 @@ def _writes_to_scratch(node: fx.Node) -> bool:
     if op_of(node) == "aten.detach_.default":
         return True
     fresh = _writes_to_scratch(written) if is_mutating(written.target) else not may_alias(written.target)
-    dtypes = {dtype for each in node.all_input_nodes for dtype in _dtypes(each)}
+    dtypes = {dtype for source in node.all_input_nodes for dtype in _dtypes(source)}
     return fresh and len(written.users) == 1 and len(dtypes) == 1 and family(op_of(node)) != "copy"
 
 
 def _dtypes(node: fx.Node) -> tuple[torch.dtype | None, ...]:
     return tuple(
-        each.dtype if isinstance(each, Tensor) else None for each in results_of(node.meta.get("val"))
+        result.dtype if isinstance(result, Tensor) else None for result in results_of(node.meta.get("val"))
     )
 
 
 def _size(node: fx.Node) -> int:
-    sizes = (each.numel() * each.element_size() for each in tensors_in(node.meta.get("val")))
+    sizes = (tensor.numel() * tensor.element_size() for tensor in tensors_in(node.meta.get("val")))
     return sum(size for size in sizes if isinstance(size, int))
 
 
@@ -187,7 +187,7 @@ class _Builder:
             return value
         body = _Builder(self.module_names)
         arguments = [
-            body.placeholder(each, each.name) for each in value.graph.nodes if each.op == "placeholder"
+            body.placeholder(item, item.name) for item in value.graph.nodes if item.op == "placeholder"
         ]
         return self.attribute(node, str(node.target), body.finish(body.copy(value, arguments)))
 

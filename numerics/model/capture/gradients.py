@@ -41,8 +41,8 @@ class Gradients:
 
 def thaw(copy: Any, wanted: Gradients) -> None:
     """Have a copy's parameters require grad as the model's do, before anything is built from it."""
-    for each in _by_name(wanted.parameters, parameters_of(copy)).values():
-        each.requires_grad_()
+    for tensor in _by_name(wanted.parameters, parameters_of(copy)).values():
+        tensor.requires_grad_()
 
 
 def differentiated(
@@ -53,19 +53,19 @@ def differentiated(
     owners: Sequence[Any],
 ) -> Leaves:
     """What `forward` gives, and the gradients of that. `owners` may hold the parameters."""
-    held = [_by_name(wanted.parameters, parameters_of(each)) for each in owners]
-    options = {name: [each[name] for each in held if name in each] for name in wanted.parameters}
+    held = [_by_name(wanted.parameters, parameters_of(owner)) for owner in owners]
+    options = {name: [row[name] for row in held if name in row] for name in wanted.parameters}
     options = {name: [e for e in found if e.shape == found[0].shape] for name, found in options.items()}
-    frozen = [each for each in held if not any(tensor.requires_grad for tensor in each.values())]
-    with torch.enable_grad(), _requiring_grad(tensor for each in frozen for tensor in each.values()):
+    frozen = [row for row in held if not any(tensor.requires_grad for tensor in row.values())]
+    with torch.enable_grad(), _requiring_grad(tensor for row in frozen for tensor in row.values()):
         inputs = {
-            name: each.detach().requires_grad_()
-            for name, each in zip(names, sample.tensors, strict=True)
-            if is_inexact(each) and name not in wanted.fixed_inputs
+            name: tensor.detach().requires_grad_()
+            for name, tensor in zip(names, sample.tensors, strict=True)
+            if is_inexact(tensor) and name not in wanted.fixed_inputs
         }
         # Autograd lets no op write to a leaf.
         given = zip(names, sample.tensors, strict=True)
-        fed = [inputs[name].clone() if name in inputs else each for name, each in given]
+        fed = [inputs[name].clone() if name in inputs else tensor for name, tensor in given]
         writes = list(map(write_count, fed))
         leaves = forward(_with_tensors(sample, fed))
         gradients = _backward(wanted, leaves, inputs, options)
@@ -93,59 +93,59 @@ def _by_name(names: Sequence[str], held: Mapping[str, Tensor]) -> dict[str, Tens
 
 @contextlib.contextmanager
 def _requiring_grad(tensors: Iterable[Tensor]) -> Iterator[None]:
-    frozen = [each for each in tensors if not each.requires_grad and not each.is_inference()]
+    frozen = [value for value in tensors if not value.requires_grad and not value.is_inference()]
     try:
-        for each in frozen:
-            each.requires_grad_()
+        for tensor in frozen:
+            tensor.requires_grad_()
         yield
     finally:
-        for each in frozen:
-            each.requires_grad_(False)
+        for tensor in frozen:
+            tensor.requires_grad_(False)
 
 
 def _backward(
     wanted: Gradients, leaves: Leaves, inputs: Mapping[str, Tensor], options: Mapping[str, list[Tensor]]
 ) -> Leaves:
     """A parameter that the backward misses has a gradient of zero, unless it may be in use unseen."""
-    floating = {name: each for name, each in leaves if is_returned(name) and is_inexact(each)}
+    floating = {name: value for name, value in leaves if is_returned(name) and is_inexact(value)}
     by_name = set(floating) <= set(wanted.outputs)
     outputs = {
-        wanted.outputs.index(name) if by_name else place: each
-        for place, (name, each) in enumerate(floating.items())
-        if each.requires_grad
+        wanted.outputs.index(name) if by_name else place: value
+        for place, (name, value) in enumerate(floating.items())
+        if value.requires_grad
     }
     if not outputs:
         return []
     reached = leaves_of(outputs.values())
-    cotangents = [_cotangent(wanted, place, each) for place, each in outputs.items()]
-    known = [*inputs.values(), *(each for found in options.values() for each in found)]
+    cotangents = [_cotangent(wanted, place, output) for place, output in outputs.items()]
+    known = [*inputs.values(), *(tensor for found in options.values() for tensor in found)]
     given = _gradients_of([*known, *reached], [*outputs.values()], cotangents)
-    used = {name: each for name, found in options.items() for each in found[::-1] if id(each) in given}
+    used = {name: tensor for name, found in options.items() for tensor in found[::-1] if id(tensor) in given}
     strangers = set(map(id, reached)) - set(map(id, known))
     if used and not strangers:
         used = {name: used.get(name, found[0]) for name, found in options.items() if found}
-    sources = {output_name(ValueKind.INPUT, name): each for name, each in inputs.items()}
-    sources |= {output_name(ValueKind.PARAMETER, name): each for name, each in used.items()}
+    sources = {output_name(ValueKind.INPUT, name): tensor for name, tensor in inputs.items()}
+    sources |= {output_name(ValueKind.PARAMETER, name): tensor for name, tensor in used.items()}
     return [
         (
             output_name(ValueKind.GRADIENT, name),
-            given[id(each)].to_dense().clone() if id(each) in given else torch.zeros_like(each),
+            given[id(source)].to_dense().clone() if id(source) in given else torch.zeros_like(source),
         )
-        for name, each in sources.items()
+        for name, source in sources.items()
     ]
 
 
 def _gradients_of(leaves: list[Tensor], outputs: list[Tensor], cotangents: list[Tensor]) -> dict[int, Tensor]:
     """By each leaf's id. `autograd.grad` would refuse a reentrant checkpoint, and skip hooks on `.grad`."""
-    before = [each.grad for each in leaves]
+    before = [tensor.grad for tensor in leaves]
     try:
-        for each in leaves:
-            each.grad = None
+        for leaf in leaves:
+            leaf.grad = None
         torch.autograd.backward(outputs, cotangents)
-        return {id(each): each.grad for each in leaves if each.grad is not None}
+        return {id(tensor): tensor.grad for tensor in leaves if tensor.grad is not None}
     finally:
-        for each, gradient in zip(leaves, before, strict=True):
-            each.grad = gradient
+        for leaf, gradient in zip(leaves, before, strict=True):
+            leaf.grad = gradient
 
 
 def _cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:

@@ -72,8 +72,8 @@ class _JointTracer(ModuleTracer):
 def with_backwards(program: Program, chosen: Mapping[fx.Node, T]) -> dict[fx.Node, T]:
     """The choice for each forward op, also for the ops of its backward."""
     steps = {
-        node.meta[STEP]: each
-        for node, each in chosen.items()
+        node.meta[STEP]: value
+        for node, value in chosen.items()
         if STEP in node.meta and not info(node).backward
     }
     following = (node for node in program.ops() if info(node).backward and node.meta[STEP] in steps)

@@ -17,14 +17,14 @@ _DEPTH = 6
 def parameters_of(model: Any) -> dict[str, nn.Parameter]:
     """Each floating parameter once. A function's go by the names that it has for their modules."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
-    for name, each in _walk(model, "", _DEPTH):
-        if each.is_floating_point() or each.is_complex():
-            found.setdefault(id(each), (name, each))
+    for name, parameter in _walk(model, "", _DEPTH):
+        if parameter.is_floating_point() or parameter.is_complex():
+            found.setdefault(id(parameter), (name, parameter))
     named: dict[str, nn.Parameter] = {}
-    for name, each in found.values():
+    for name, parameter in found.values():
         while name in named:
             name += "'"
-        named[name] = each
+        named[name] = parameter
     return named
 
 
@@ -34,8 +34,8 @@ def _walk(value: Any, name: str, depth: int) -> Iterator[tuple[str, nn.Parameter
     elif wrapping_of(value) and unwrapped(value) is not value:
         yield from _walk(unwrapped(value), name, depth)
     elif isinstance(value, nn.Module):
-        for path, each in value.named_parameters(prefix=name):
-            yield path.replace("_orig_mod.", ""), each
+        for path, parameter in value.named_parameters(prefix=name):
+            yield path.replace("_orig_mod.", ""), parameter
     elif depth:
         for key, part in _parts(value, name):
             yield from _walk(part, key, depth - 1)
@@ -48,7 +48,9 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any]]:
         return [(name, value.func), (name or "args", value.args), *value.keywords.items()]
     if type(value) in (list, tuple, dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(f"{name}_{key}", each) for key, each in items if isinstance(each, nn.Module | nn.Parameter)]
+        return [
+            (f"{name}_{key}", module) for key, module in items if isinstance(module, nn.Module | nn.Parameter)
+        ]
     if isinstance(value, types.FunctionType):
         return _referred(value)
     is_instance = callable(value) and not isinstance(value, type)
@@ -59,6 +61,6 @@ def _referred(function: types.FunctionType) -> list[tuple[str, Any]]:
     code, scope = function.__code__, function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     parts = [(key, cell.cell_contents) for key, cell in cells if cell != types.CellType()]
-    parts += [(key, each.default) for key, each in inspect.signature(function).parameters.items()]
+    parts += [(key, parameter.default) for key, parameter in inspect.signature(function).parameters.items()]
     named = ((key, scope[key]) for key in global_names(code) if key in scope)
-    return parts + [(key, each) for key, each in named if getattr(each, "__globals__", scope) is scope]
+    return parts + [(key, value) for key, value in named if getattr(value, "__globals__", scope) is scope]

@@ -19,7 +19,7 @@ from numerics.model.program.weights import Weights
 
 class _Retyper(Interpreter):
     def seen(self, node: fx.Node, value: Any) -> Any:
-        dtypes = tuple(each.dtype if isinstance(each, Tensor) else None for each in results_of(value))
+        dtypes = tuple(result.dtype if isinstance(result, Tensor) else None for result in results_of(value))
         node.meta[INFO] = replace(info(node), dtypes=dtypes)
         return value
 
@@ -27,7 +27,7 @@ class _Retyper(Interpreter):
 def retyped(program: Program, precision: Precision, sample: Sample) -> Program:
     """An already exported program in another dtype: each mention of its own becomes that one."""
     result = _replace_dtype(program, getattr(torch, program.dtype), precision)
-    _Retyper().run(result, [Copier(precision).tensor(each) for each in sample.tensors])
+    _Retyper().run(result, [Copier(precision).tensor(tensor) for tensor in sample.tensors])
     return result
 
 
@@ -39,7 +39,7 @@ def _replace_dtype(program: Program, old: torch.dtype, precision: Precision) -> 
             if given.get("dtype", 0) in (old, None):
                 node.args, node.kwargs = with_arguments(node.target, node.args, node.kwargs, dtype=new)
         node.meta[INFO] = node.meta.get(INFO) and replace(
-            info(node), dtypes=tuple(new if each == old else each for each in info(node).dtypes)
+            info(node), dtypes=tuple(new if dtype == old else dtype for dtype in info(node).dtypes)
         )
     copier = Copier(precision, share=(nn.Parameter, Tensor), deferral="lazy")
     copier.expect(program.weights.tensors())

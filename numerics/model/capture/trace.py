@@ -108,9 +108,9 @@ class GraphRecorder(DispatchMode):
         parts, several = results_of(result), isinstance(result, list | tuple)
         details = replace(
             place[INFO],
-            dtypes=tuple(each.dtype if isinstance(each, Tensor) else None for each in parts),
+            dtypes=tuple(tensor.dtype if isinstance(tensor, Tensor) else None for tensor in parts),
             several=several,
-            size=sum(each.numel() * each.element_size() for each in tensors_in(result)),
+            size=sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(result)),
         )
         node.meta.update({**place, INFO: details})
         if isinstance(result, Tensor):
@@ -142,7 +142,7 @@ class Tracer(GraphRecorder):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        if any(isinstance(each, bool | int | float | complex) for each in results_of(result)):
+        if any(isinstance(value, bool | int | float | complex) for value in results_of(result)):
             if op in (aten.equal.default, aten.allclose.default):  # Only the answer matters, not the values.
                 with self:
                     same = args[0].shape == args[1].shape or op is aten.allclose.default
@@ -163,7 +163,9 @@ class ModuleTracer(Tracer):
     def __init__(self, flat: Flat) -> None:
         super().__init__()
         paths = flat.named_modules(remove_duplicate=False)
-        self._names = {id(each): flat.module_names[path] for path, each in paths if path in flat.module_names}
+        self._names = {
+            id(value): flat.module_names[path] for path, value in paths if path in flat.module_names
+        }
         self._stack: list[tuple[str, str]] = []
         self._outside, self._shared = calling_line(), flat.shared
         for module in flat.modules():
@@ -215,7 +217,7 @@ def _is_about_layout(op: str) -> bool:
 
 
 def _sized_by_data(op: Any, args: Args) -> bool:
-    return op is not aten.index.Tensor or any(each.dtype == torch.bool for each in tensors_in(args[1]))
+    return op is not aten.index.Tensor or any(tensor.dtype == torch.bool for tensor in tensors_in(args[1]))
 
 
 class ReadWatcher(TorchFunctionMode):
@@ -232,7 +234,7 @@ class ReadWatcher(TorchFunctionMode):
 
 
 def _identifier(label: str) -> str:
-    return "".join(each if each.isalnum() and each.isascii() else "_" for each in label)
+    return "".join(name if name.isalnum() and name.isascii() else "_" for name in label)
 
 
 def _trace(flat: Flat, kind: type[ModuleTracer], inference: bool) -> tuple[Program, Sample]:
@@ -294,12 +296,12 @@ def _windows(tensor: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 def _functional(program: Program, inputs: Sample) -> Program:
     """The same program with no op that works in place."""
-    tracer, leaves = _Retracer(), {node: each.detach() for node, each in program.leaves(inputs).items()}
+    tracer, leaves = _Retracer(), {node: item.detach() for node, item in program.leaves(inputs).items()}
     for node, tensor in leaves.items():
         tracer.nodes[tensor] = tracer.graph.node_copy(node)
 
     def run(*tensors: Tensor) -> Any:
-        weights = Weights((str(node.target), each) for node, each in zip(leaves, tensors, strict=True))
+        weights = Weights((str(node.target), part) for node, part in zip(leaves, tensors, strict=True))
         return _Retracing(tracer).run(replace(program, weights=weights), tensors)
 
     with tracer:

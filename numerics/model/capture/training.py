@@ -18,19 +18,19 @@ def with_gradients(target: Target, seed: int) -> Target:
     if isinstance(target.model, SavedGraph):
         raise TargetError(f"{target.model.name} has no backward. Give the PyTorch model to judge gradients.")
     held = parameters_of(target.runnable().model)
-    names = tuple(name for name, each in held.items() if each.requires_grad) or tuple(held)
+    names = tuple(name for name, parameter in held.items() if parameter.requires_grad) or tuple(held)
     inputs = {
         name
-        for name, each in zip(input_names(target), target.sample.tensors, strict=True)
-        if is_inexact(each)
+        for name, tensor in zip(input_names(target), target.sample.tensors, strict=True)
+        if is_inexact(tensor)
     }
 
     def without(fixed: set[str]) -> Target:
         return replace(target, gradients=Gradients(seed, names, fixed_inputs=frozenset(fixed)))
 
-    def runs(each: Target) -> bool:
+    def runs(other: Target) -> bool:
         try:
-            return bool(run_eagerly(each, seed))
+            return bool(run_eagerly(other, seed))
         except TargetError:
             return False
 
@@ -51,5 +51,5 @@ def with_gradients(target: Target, seed: int) -> Target:
             "inference_mode, or leave out --gradients."
         )
     assert found.gradients is not None
-    floating = (name for name, each in run.outputs.items() if is_returned(name) and is_inexact(each))
+    floating = (name for name, output in run.outputs.items() if is_returned(name) and is_inexact(output))
     return replace(found, gradients=replace(found.gradients, outputs=tuple(floating)))

@@ -34,7 +34,7 @@ class WithCasts(nn.Module):
         self._count, self._keywords = len(target.sample.args), list(target.sample.kwargs)
         leaves, self._layout = tree_flatten(example_output)
         # An object that cannot be rebuilt, such as a cache, comes back as a tuple of its tensors.
-        counts = [sum(isinstance(each, Tensor) for _, each in named_leaves(leaf)) for leaf in leaves]
+        counts = [sum(isinstance(value, Tensor) for _, value in named_leaves(leaf)) for leaf in leaves]
         self._leaves = [
             (count, isinstance(leaf, Tensor), None if count else leaf)
             for count, leaf in zip(counts, leaves, strict=True)
@@ -48,20 +48,22 @@ class WithCasts(nn.Module):
                 *(given[name] for name in self._positional[len(args) : self._count]),
             ]
             tensors = [
-                each
-                for each in tree_flatten((ordered, [given[key] for key in self._keywords]))[0]
-                if isinstance(each, Tensor)
+                tensor
+                for tensor in tree_flatten((ordered, [given[key] for key in self._keywords]))[0]
+                if isinstance(tensor, Tensor)
             ]
         except KeyError as error:
             raise TargetError(
                 f"the argument {error} is missing. Pass those that apply_policy was given."
             ) from None
         self._check_shapes(tensors)
-        inputs = [each.to(details.dtypes[0]) for each, details in zip(tensors, self._inputs, strict=True)]
+        inputs = [tensor.to(details.dtypes[0]) for tensor, details in zip(tensors, self._inputs, strict=True)]
         results = dict(zip(self._names, self.graph_module(*inputs), strict=True))
         held = dict(self.graph_module.named_buffers()) | dict(self.graph_module.named_parameters())
         held |= {
-            details.label: each for each, details in zip(tensors, self._inputs, strict=True) if details.label
+            details.label: tensor
+            for tensor, details in zip(tensors, self._inputs, strict=True)
+            if details.label
         }
         for name in filter(is_write, results):
             if (target := held.get(label_of(name))) is not None:
@@ -74,9 +76,11 @@ class WithCasts(nn.Module):
         return tree_unflatten(leaves, self._layout)
 
     def _check_shapes(self, tensors: Sequence[Tensor]) -> None:
-        shapes = tuple(tuple(each.shape) for each in tensors)
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         if shapes != self._shapes:
-            ours, theirs = (", ".join(str(list(each)) for each in group) for group in (self._shapes, shapes))
+            ours, theirs = (
+                ", ".join(str(list(entry)) for entry in group) for group in (self._shapes, shapes)
+            )
             raise TargetError(
                 f"apply_policy's module is fixed to inputs of shape {ours}, and got {theirs or 'none'}. "
                 "Use numerics.patch for a module that takes any shape."
@@ -113,7 +117,9 @@ def apply_policy(
             example = own(*sample.args, **sample.kwargs)
         module = WithCasts(rewritten.program, target, example).eval()
     if eager := [
-        str(each.origin) for each in rewritten.applied if each.action == "run in eager" and each.ops
+        str(applied.origin)
+        for applied in rewritten.applied
+        if applied.action == "run in eager" and applied.ops
     ]:
         warnings.warn(
             f"{', '.join(eager)}: a module cannot say to run an op in eager; tell your compiler.",

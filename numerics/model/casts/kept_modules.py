@@ -16,7 +16,7 @@ def _caster(source: torch.dtype, target: torch.dtype) -> Callable[[Any], Any]:
     def cast(value: Any) -> Any:
         leaves, layout = tree_flatten(value)
         changed = [
-            each.to(target) if isinstance(each, Tensor) and each.dtype == source else each for each in leaves
+            leaf.to(target) if isinstance(leaf, Tensor) and leaf.dtype == source else leaf for leaf in leaves
         ]
         return tree_unflatten(changed, layout)
 

@@ -104,7 +104,7 @@ class _Rewriter:
             self.best[node] = self._copy_as(node, getattr(torch, self.kept[inputs[0]]))
             self.from_kept.add(node)
             return
-        fed = node in self.kept or any(each in self.from_kept for each in inputs)
+        fed = node in self.kept or any(other in self.from_kept for other in inputs)
         floats = float_dtypes(node)
         meant = is_cast(node) and (info(node).file, info(node).line) in self.meant
         if fed and not meant and floats and not is_wider(name_of(self.widest), floats[0]) and is_op(node):
@@ -157,12 +157,12 @@ class _Rewriter:
         if is_cast(node):
             source = node.all_input_nodes[0]
             return self._cast(self.best.get(source) or self.plain[source], dtype)
-        new = self.graph.node_copy(node, lambda each: self._at(each, dtype))
+        new = self.graph.node_copy(node, lambda other: self._at(other, dtype))
         new.args, new.kwargs = fx.node.map_aggregate(
             (new.args, new.kwargs),
-            lambda each: dtype if isinstance(each, torch.dtype) and name_of(each) in FLOATS else each,
+            lambda entry: dtype if isinstance(entry, torch.dtype) and name_of(entry) in FLOATS else entry,
         )
-        dtypes = tuple(dtype if name_of(each) in FLOATS else each for each in info(node).dtypes)
+        dtypes = tuple(dtype if name_of(kind) in FLOATS else kind for kind in info(node).dtypes)
         new.meta[INFO] = replace(info(node), dtypes=dtypes)
         if is_op(node) and _is_float(node) and not any(map(_is_float, node.all_input_nodes)):
             return self._made_in(new, dtype)

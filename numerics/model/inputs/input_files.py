@@ -67,7 +67,9 @@ def sample_of(
         *by_keyword,
         *(name for name in later if by_keyword and name not in kwargs),
     ]
-    is_open = any_keyword and any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    is_open = any_keyword and any(
+        parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
     filled: dict[int | str, Any] = {}
     for key, value in _nested(target, given, where).items():
         slot = slots[key] if isinstance(key, int) and key < len(slots) else key

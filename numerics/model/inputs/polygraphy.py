@@ -34,7 +34,7 @@ def saved_inputs(path: Path) -> list[Iteration]:
 
 def inputs_json(calls: Iterable[Mapping[str, Tensor]]) -> str:
     """What `--load-inputs` takes."""
-    return json.dumps([{name: _encoded(each) for name, each in call.items()} for call in calls])
+    return json.dumps([{name: _encoded(tensor) for name, tensor in call.items()} for call in calls])
 
 
 def _encoded(tensor: Tensor) -> dict[str, str]:
@@ -50,7 +50,7 @@ def saved_runs(content: Any) -> list[tuple[str, list[Iteration]]] | None:
     """Each runner's name with its outputs, or None where the parsed JSON is not Polygraphy's outputs."""
     if _class_of(content) != "RunResults":
         return None
-    return [(runner, [each["outputs"] for each in results]) for runner, results in content["lst"]]
+    return [(runner, [result["outputs"] for result in results]) for runner, results in content["lst"]]
 
 
 def decoded(iteration: Iteration, path: Path) -> dict[str, Tensor]:

@@ -55,7 +55,7 @@ def _files_of(folder: Path, pretrained: str | None) -> list[Path]:
     pictures = files_in(folder, _PICTURES)
     files = (pictures if pretrained else []) or files_in(folder, SUFFIXES) or pictures
     if not files:
-        kinds = ", ".join(SUFFIXES) + " or picture" * bool(pretrained)
+        kinds = ", ".join(SUFFIXES) + (" or picture" if pretrained else "")
         raise TargetError(f"{folder} holds no {kinds} files. Name the folder that has the samples in it.")
     return files
 

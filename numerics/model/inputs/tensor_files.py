@@ -88,11 +88,11 @@ def natural_key(name: str) -> tuple[list[Any], str]:
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """The folder's own files with those suffixes, in natural order. Hidden files are left out."""
     try:
-        paths = [each for each in folder.iterdir() if each.suffix.lower() in suffixes and not each.is_dir()]
+        paths = [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.is_dir()]
     except OSError as error:
         raise TargetError(f"{folder} cannot be read ({error.strerror}). Check the path.") from None
-    shown = (each for each in paths if not each.name.startswith("."))
-    return sorted(shown, key=lambda each: (natural_key(each.stem), each.suffix))
+    shown = (path for path in paths if not path.name.startswith("."))
+    return sorted(shown, key=lambda path: (natural_key(path.stem), path.suffix))
 
 
 def converted(value: Tensor, dtype: torch.dtype, what: str, taker: str = "the model") -> Tensor:

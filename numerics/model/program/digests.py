@@ -41,7 +41,7 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
 
 def tensors_digest(tensors: Iterable[Any]) -> str:
     """Of dtypes, shapes, strides and values. All NaNs count as one, as processors cast them differently."""
-    return digest(*(_tensor(each) if isinstance(each, Tensor) else each for each in tensors))
+    return digest(*(_tensor(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors))
 
 
 def _tensor(tensor: Tensor) -> list[Any]:
@@ -58,15 +58,15 @@ def weights_digest(program: Program) -> str:
     if program not in _weights:
         held = (program.weights[name] for name in _attributes(program))
         _weights[program] = tensors_digest(
-            weights_digest(each) if isinstance(each, Program) else each for each in held
+            weights_digest(other) if isinstance(other, Program) else other for other in held
         )
     return _weights[program]
 
 
 def _attributes(program: Program) -> dict[str, int]:
     """Numbered by first use, since their names and their order depend on the version of torch."""
-    used = (each for node in program.nodes for each in node.all_input_nodes if each.op == "get_attr")
-    return {name: index for index, name in enumerate(dict.fromkeys(str(each.target) for each in used))}
+    used = (source for node in program.nodes for source in node.all_input_nodes if source.op == "get_attr")
+    return {name: index for index, name in enumerate(dict.fromkeys(str(node.target) for node in used))}
 
 
 def graph_digest(program: Program, loosely: bool = False) -> str:
@@ -95,9 +95,9 @@ def _spelled(value: Any, found: dict[fx.Node, str]) -> Any:
     if isinstance(value, fx.Node):
         return {"node": found[value]}
     if isinstance(value, list | tuple):
-        return [_spelled(each, found) for each in value]
+        return [_spelled(item, found) for item in value]
     if isinstance(value, dict):
-        return {str(key): _spelled(each, found) for key, each in value.items()}
+        return {str(key): _spelled(item, found) for key, item in value.items()}
     return _tensor(value) if isinstance(value, Tensor) else repr(value)
 
 

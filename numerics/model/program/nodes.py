@@ -92,7 +92,9 @@ def float_dtypes(node: fx.Node) -> list[str]:
 def site_of(node: fx.Node, backend: str | None = None) -> Site:
     """The node as a policy sees it. Its dtype is its result's, or else its first floating input's."""
     details = info(node)
-    floats = [name for each in (node, *node.all_input_nodes) for name in float_dtypes(each) if name in FLOATS]
+    floats = [
+        name for other in (node, *node.all_input_nodes) for name in float_dtypes(other) if name in FLOATS
+    ]
     dtype = floats[0] if floats else name_of(next(iter(details.dtypes), None))
     names: dict[str, Any] = {"node": at.name, "op_type": at.op_type} if (at := details.onnx) else {}
     return Site(op_of(node), dtype, backend, details.module, details.occurrence, **names)

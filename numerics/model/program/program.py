@@ -59,7 +59,10 @@ class Program:
 
     def derived(self, function: Callable[..., T], *args: Any) -> T:
         """`function(self, *args)`, worked out once for all samples. Objects in `args` go by their id."""
-        key = function, *(each if isinstance(each, str | frozenset) else id(each) for each in args)
+        key = (
+            function,
+            *(argument if isinstance(argument, str | frozenset) else id(argument) for argument in args),
+        )
         if key not in self._derived:
             self._derived[key] = function(self, *args), args
         return self._derived[key][0]
@@ -91,9 +94,9 @@ class Program:
     def module_on(self, device: torch.device) -> fx.GraphModule:
         """The same, with its weights and the tensors that it makes on `device`."""
         module = self.module(lambda weight: weight.to(device))
-        for each in graph_modules(module).values() if device.type != "cpu" else ():
-            move_graph(each.graph, device)
-            each.recompile()
+        for other in graph_modules(module).values() if device.type != "cpu" else ():
+            move_graph(other.graph, device)
+            other.recompile()
         return module
 
     def copy(self) -> tuple["Program", dict[fx.Node, fx.Node]]:
@@ -120,14 +123,14 @@ class Program:
         graph = fx.Graph()
         nodes = _with_sizes(nodes) if self.has_open_sizes else list(nodes)
         inside = set(nodes)
-        needed = dict.fromkeys([*(each for node in nodes for each in node.all_input_nodes), *outputs])
+        needed = dict.fromkeys([*(source for node in nodes for source in node.all_input_nodes), *outputs])
         outer = [node for node in needed if node not in inside]
         fed = [node for node in outer if isinstance(values.get(node), Tensor) and node.op != "get_attr"]
         copies: dict[fx.Node, Any] = {node: values.get(node) for node in outer}
         for node in fed:
             copies[node] = graph.placeholder(node.name)
             copies[node].meta[INFO] = info(node)
-        for node in (*(each for each in outer if each.op == "get_attr"), *nodes):
+        for node in (*(other for other in outer if other.op == "get_attr"), *nodes):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in outputs))
         if any(node.op != "placeholder" for node in fed):
@@ -141,7 +144,7 @@ def _with_sizes(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     """The nodes in order, with those that compute the numbers that they read."""
     found, pending = set(nodes := list(nodes)), nodes
     while pending:
-        sizes = {each for each in pending.pop().all_input_nodes if is_number(each)} - found
+        sizes = {source for source in pending.pop().all_input_nodes if is_number(source)} - found
         found |= sizes
         pending += sizes
     return sorted(found)
@@ -194,7 +197,7 @@ def _attach(root: nn.Module, name: str, value: Tensor | nn.Module) -> None:
 
 def with_state(program: Program, outputs: Mapping[str, Tensor], cast: bool) -> Program:
     """The program for the next call, with the weights that `outputs` say were written to."""
-    state = {label_of(name): each for name, each in outputs.items() if is_state(name)}
+    state = {label_of(name): output for name, output in outputs.items() if is_state(name)}
     weights = Weights(program.weights)
     for node in program.nodes if state else ():
         if node.op == "get_attr" and (value := state.get(info(node).label or "")) is not None:

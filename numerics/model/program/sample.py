@@ -21,20 +21,20 @@ class Sample:
     def tensors(self) -> tuple[Tensor, ...]:
         """In the order in which a program takes them. All other arguments are constants of its graph."""
         return tuple(
-            each for each in tree_flatten((self.args, dict(self.kwargs)))[0] if isinstance(each, Tensor)
+            tensor for tensor in tree_flatten((self.args, dict(self.kwargs)))[0] if isinstance(tensor, Tensor)
         )
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(each.shape) for each in self.tensors)
+        return tuple(tuple(tensor.shape) for tensor in self.tensors)
 
 
 def size_ranges(samples: Sequence[Sample]) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """The smallest and the largest shape of each tensor."""
     sizes = [
-        list(zip(*shapes, strict=True)) for shapes in zip(*(each.shapes for each in samples), strict=True)
+        list(zip(*shapes, strict=True)) for shapes in zip(*(sample.shapes for sample in samples), strict=True)
     ]
-    return [(tuple(map(min, each)), tuple(map(max, each))) for each in sizes]
+    return [(tuple(map(min, size)), tuple(map(max, size))) for size in sizes]
 
 
 def varying_dims(samples: Sequence[Sample]) -> tuple[tuple[int, ...], ...]:

@@ -116,7 +116,9 @@ def _quiet() -> Iterator[None]:
         warnings.simplefilter("default" if is_verbose() else "ignore")
         if not is_verbose():
             logging.disable(logging.ERROR)
-            trace.handlers = [each for each in handlers if not type(each).__module__.startswith("_pytest")]
+            trace.handlers = [
+                handler for handler in handlers if not type(handler).__module__.startswith("_pytest")
+            ]
         try:
             yield
         finally:

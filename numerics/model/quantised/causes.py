@@ -46,13 +46,17 @@ def cause_of(operand: Operand, levels: int | None) -> tuple[str, str]:
         return found
     # A normal sample spans 5.5 times its bulk, and rounding errs by a step over the root of 12.
     is_stretched = share > 0.5 or (levels is not None and error > 2 * 5.5 * bulk / levels / math.sqrt(12))
-    loss = f"they err by {share:.1%}" + f", on {used} of the format's values" * (used <= (levels or 256))
+    loss = f"they err by {share:.1%}" + (
+        f", on {used} of the format's values" if used <= (levels or 256) else ""
+    )
     if is_stretched and largest > _STRETCH * bulk:
         return OUTLIERS, f"{tail}: {loss}"
     if is_stretched and not operand.is_weight and operand.reach > _STRETCH * bulk:
         return OUTLIERS, f"the scale was set for values up to {operand.reach:.3g}, and {tail}: {loss}"
     count = len(_some(y).unique())
-    text = f"rounding moves {name} by {whole:.1%}" + f", to {count} different values" * (count <= 256)
+    text = f"rounding moves {name} by {whole:.1%}" + (
+        f", to {count} different values" if count <= 256 else ""
+    )
     return COARSE_WEIGHTS if operand.is_weight else COARSE_ACTIVATIONS, text
 
 
@@ -62,7 +66,7 @@ def _clipping(x: Tensor, y: Tensor, operand: Operand) -> tuple[str, str] | None:
     if len(levels) < 2 and not y.any():
         return None
     least = float(levels.diff().min()) / 2 if len(levels) > 1 else 0.0
-    for rows in (1, *[len(x)] * (operand.is_weight and x.ndim > 1 and len(levels) > 256)):
+    for rows in (1, *([len(x)] if operand.is_weight and x.ndim > 1 and len(levels) > 256 else [])):
         ours, theirs = x.reshape(rows, -1), y.reshape(rows, -1)
         low, high, error = theirs.amin(1, True), theirs.amax(1, True), (ours - theirs).abs()
         half_step = (error * ((theirs > low) & (theirs < high))).amax(1, True).clamp(min=least)
@@ -88,7 +92,7 @@ def _channels(x: Tensor, y: Tensor, operand: Operand) -> tuple[str, str] | None:
         return None
     small, large = live[: (len(live) + 3) // 4], live[-1]
     spread = float(typical[large] / typical[small[-1]])
-    low, high = (_rms(x[each] - y[each]) / _rms(x[each]) for each in (small, large))
+    low, high = (_rms(x[tensor] - y[tensor]) / _rms(x[tensor]) for tensor in (small, large))
     if spread < _SPREAD or low < (_SPREAD - 1) * high:
         return None
     return CHANNELS, (

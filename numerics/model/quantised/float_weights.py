@@ -32,8 +32,8 @@ class FloatWeights:
     def __init__(self, program: Program) -> None:
         self._by_shape: dict[torch.Size, list[FloatWeight]] = {}
         self._found: dict[tuple[Any, ...], list[FloatWeight]] = {}
-        for each in _weights(program):
-            self._by_shape.setdefault(each.value.shape, []).append(each)
+        for weight in _weights(program):
+            self._by_shape.setdefault(weight.value.shape, []).append(weight)
 
     def find(self, rounded: Tensor, module: str = "") -> FloatWeight | None:
         """The weight that `rounded` was made from. Between equal ones, `module` decides."""
@@ -44,21 +44,21 @@ class FloatWeights:
         if key not in self._found:
             self._found[key] = self._nearest(values)
         found = self._found[key]
-        named = (each for each in found if f".{module}".endswith(f".{each.name.rpartition('.')[0]}"))
+        named = (weight for weight in found if f".{module}".endswith(f".{weight.name.rpartition('.')[0]}"))
         return next(named, found[0]) if found else None
 
     def _nearest(self, values: Tensor) -> list[FloatWeight]:
         scored, size = [], float(values.norm())
-        for each in self._by_shape[values.shape]:
-            own = each.value.float()
+        for weight in self._by_shape[values.shape]:
+            own = weight.value.float()
             apart, other = float((own - values).norm()), float(own.norm())
             cosine = (size**2 + other**2 - apart**2) / (2 * size * other or 1)
             # Clipping shrinks a weight. One that has grown has a scale elsewhere, and is not the same value.
             is_alike = values.ndim > 1 and values.numel() >= _MANY and cosine > _ALIKE and size < 1.5 * other
             if is_alike or apart <= _NEAR * other:
-                scored.append((apart, each))
+                scored.append((apart, weight))
         least = min((apart for apart, _ in scored), default=0.0)
-        return [each for apart, each in scored if apart == least]
+        return [weight for apart, weight in scored if apart == least]
 
 
 def _weights(program: Program) -> Iterator[FloatWeight]:
@@ -80,7 +80,9 @@ def _weights(program: Program) -> Iterator[FloatWeight]:
             scale, shift, mean, variance = (
                 held(given.get(key)) for key in ("weight", "bias", "running_mean", "running_var")
             )
-            own = [(each, value) for each in before.all_input_nodes if (value := held(each)) is not None]
+            own = [
+                (source, value) for source in before.all_input_nodes if (value := held(source)) is not None
+            ]
             if mean is None or variance is None or not own:
                 continue
             factor = (1 if scale is None else scale) / (variance + given["eps"]).sqrt()

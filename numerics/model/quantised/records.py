@@ -73,5 +73,5 @@ class Audit:
 
 def worst_first(kernel_faults: list[KernelFault]) -> tuple[KernelFault, ...]:
     """One for each op."""
-    ranked = sorted(kernel_faults, key=lambda each: each.used)
-    return tuple(sorted({each.op: each for each in ranked}.values(), key=lambda each: -each.used))
+    ranked = sorted(kernel_faults, key=lambda fault: fault.used)
+    return tuple(sorted({fault.op: fault for fault in ranked}.values(), key=lambda fault: -fault.used))

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from numerics.onnx.ops.dtypes import as_dtype, torch_dtype
-from numerics.onnx.ops.registry import NodeCall, choose, op
+from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import NodeCall, op
 
 
 def split_heads(x: Tensor, count: int) -> Tensor:
@@ -28,9 +29,9 @@ def distances(queries: int, keys: int, offset: Tensor | int) -> Tensor:
 
 def one_mask(masks: list[Tensor | None]) -> Tensor | None:
     """Masks that allow by True, and biases that are added, as one of either kind."""
-    given = [each for each in masks if each is not None]
-    allowing = [each for each in given if each.dtype == torch.bool]
-    biases = [each for each in given if each.dtype != torch.bool]
+    given = [mask for mask in masks if mask is not None]
+    allowing = [tensor for tensor in given if tensor.dtype == torch.bool]
+    biases = [tensor for tensor in given if tensor.dtype != torch.bool]
     allowed = functools.reduce(torch.logical_and, allowing) if allowing else None
     if not biases:
         return allowed
@@ -153,6 +154,8 @@ def rotary_embedding(
 ) -> Tensor:
     heads = split_heads(x, num_heads)
     half = (rotary_embedding_dim or heads.shape[-1]) // 2
-    cos, sin = (each if positions is None else functional.embedding(positions, each) for each in (cos, sin))
+    cos, sin = (
+        tensor if positions is None else functional.embedding(positions, tensor) for tensor in (cos, sin)
+    )
     y = rotated(heads, cos[..., :half], sin[..., :half], interleaved)
     return y if x.ndim == 4 else join_heads(y)

@@ -8,7 +8,8 @@ from onnx_ir import DataType
 from torch import Tensor
 
 from numerics.onnx.ops.dtypes import CARRIERS, tensor_of, torch_dtype
-from numerics.onnx.ops.registry import Ints, NodeCall, Unsupported, choose, listed, op, ops, single
+from numerics.onnx.ops.refusals import Unsupported, choose
+from numerics.onnx.ops.registry import Ints, NodeCall, listed, op, ops, single
 
 _TINY_FLOATS = {"FLOAT4E2M1": (1, 0.5, 6.0), "FLOAT6E2M3": (3, 0.125, 7.5), "FLOAT6E3M2": (2, 0.0625, 28.0)}
 """The bits of the fraction, the smallest step and the largest value."""

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from numerics.onnx.ops.dtypes import torch_dtype
-from numerics.onnx.ops.registry import NodeCall, Unsupported, listed, op, ops, single
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, listed, op, ops, single
 
 
 @op("If")
@@ -37,7 +38,7 @@ def _loop(count: Tensor | None, condition: Tensor | None, *state: Any, at: NodeC
         carried = results[: len(state)]
         turns.append(results[len(state) :])
     scanned = enumerate(body.outputs[1 + len(state) :])
-    return (*carried, *(_stacked([each[index] for each in turns], value) for index, value in scanned))
+    return (*carried, *(_stacked([group[index] for group in turns], value) for index, value in scanned))
 
 
 @op("Scan")
@@ -64,7 +65,7 @@ def _scan(
         body.outputs[count:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False
     )
     return *carried, *(
-        _stacked([each[index] for each in turns[:: -1 if back else 1]], value, axis)
+        _stacked([turn[index] for turn in turns[:: -1 if back else 1]], value, axis)
         for index, (value, axis, back) in enumerate(outputs)
     )
 
@@ -72,10 +73,10 @@ def _scan(
 @op("SequenceMap")
 def _sequence_map(*inputs: Any, at: NodeCall, body: ir.Graph) -> tuple[list[Tensor], ...]:
     turns = [
-        at.run(body, [each[turn] if isinstance(each, list) else each for each in inputs])
+        at.run(body, [group[turn] if isinstance(group, list) else group for group in inputs])
         for turn in range(len(inputs[0]))
     ]
-    return tuple([each[index] for each in turns] for index in range(len(body.outputs)))
+    return tuple([turn[index] for turn in turns] for index in range(len(body.outputs)))
 
 
 @op("SequenceInsert")

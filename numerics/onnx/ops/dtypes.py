@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from torch import Tensor
 
 from numerics._support.torch_internals import without_dispatch_modes
-from numerics.onnx.ops.registry import Unsupported
+from numerics.onnx.ops.refusals import Unsupported
 
 _RENAMED = {
     "FLOAT": "float32",
@@ -37,7 +37,7 @@ TORCH_DTYPES: dict[DataType, torch.dtype] = {code: dtype for dtype, code in ONNX
 
 def torch_dtype(code: int) -> torch.dtype:
     if code not in TORCH_DTYPES:
-        name = next((each.name.lower() for each in DataType if each == code), code)
+        name = next((value.name.lower() for value in DataType if value == code), code)
         raise Unsupported(f"the dtype {name}")
     return TORCH_DTYPES[code]
 

@@ -13,7 +13,8 @@ import onnx_ir as ir
 from torch import Tensor
 
 from numerics.onnx.ops.dtypes import tensor_of
-from numerics.onnx.ops.registry import OPS, NodeCall, Translation, UnknownOp, Unsupported, fixed_tensor
+from numerics.onnx.ops.refusals import UnknownOp, Unsupported
+from numerics.onnx.ops.registry import OPS, NodeCall, Translation, fixed_tensor
 from numerics.onnx.ops.schemas import expansion, schema_of
 from numerics.onnx.ops.unsigned import with_signed
 
@@ -58,12 +59,12 @@ class Evaluator:
         """The outputs by name. A feed may override an initializer."""
         graph = self.model.graph
         given = {
-            each: feeds[each.name]
-            for each in (*graph.inputs, *graph.initializers.values())
-            if each.name in feeds
+            value: feeds[value.name]
+            for value in (*graph.inputs, *graph.initializers.values())
+            if value.name in feeds
         }
         results = self._graph(graph, _Scope(self.model.opset_imports, ChainMap(given)))
-        return {each.name: result for each, result in zip(graph.outputs, results, strict=True)}
+        return {output.name: result for output, result in zip(graph.outputs, results, strict=True)}
 
     def constant(self, value: ir.Value) -> Tensor:
         """An initializer, or the output of a `Constant` node."""
@@ -81,10 +82,10 @@ class Evaluator:
     def _compute(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
         scope = self._scope
         found = {
-            name: scope.attributes.get(each.ref_attr_name) if each.is_ref() else each
-            for name, each in node.attributes.items()
+            name: scope.attributes.get(attribute.ref_attr_name) if attribute.is_ref() else attribute
+            for name, attribute in node.attributes.items()
         }
-        attributes = {name: each for name, each in found.items() if each and each.value is not None}
+        attributes = {name: value for name, value in found.items() if value and value.value is not None}
         if function := self.model.functions.get(node.op_identifier()):
             return self._call(function, inputs, attributes, scope.hidden)
         name = f"{node.domain}::{node.op_type}".removeprefix("ai.onnx::").removeprefix("::")
@@ -92,7 +93,7 @@ class Evaluator:
             return [self.constant(node.outputs[0])]
         at = NodeCall(node, scope.opsets.get(node.domain, 1), self._body)
         if name in OPS:
-            options = {key: each.value for key, each in attributes.items()}
+            options = {key: attribute.value for key, attribute in attributes.items()}
             results = _translated(OPS[name], inputs, options, at)
         elif function := expansion(node, at.opset, inputs, attributes):
             results = self._call(function, inputs, attributes, hidden=True)
@@ -122,14 +123,14 @@ class Evaluator:
         try:
             for node, spent in self._plans[graph]:
                 try:
-                    inputs = [self._read(each) for each in node.inputs]
+                    inputs = [self._read(item) for item in node.inputs]
                 except Unsupported as obstacle:
                     raise UnknownOp(node, str(obstacle)) from None
                 results = self._compute(node, inputs) if scope.hidden else self.node(node, inputs)
                 scope.values.update(zip(node.outputs, results, strict=False))
                 for value in spent:
                     scope.values.maps[0].pop(value, None)
-            return [self._read(each) for each in graph.outputs]
+            return [self._read(output) for output in graph.outputs]
         finally:
             self._scope = outer
 
@@ -161,7 +162,7 @@ def _translated(how: Translation, inputs: list[Any], options: dict[str, Any], at
             raise
         except NotImplementedError as error:  # torch has no kernel.
             dtypes = sorted(
-                {str(each.dtype).removeprefix("torch.") for each in given if isinstance(each, Tensor)}
+                {str(tensor.dtype).removeprefix("torch.") for tensor in given if isinstance(tensor, Tensor)}
             )
             raise Unsupported(f"inputs of {' and '.join(dtypes)}") from error
         return result if isinstance(result, tuple) else (result,)
@@ -172,7 +173,7 @@ def _translated(how: Translation, inputs: list[Any], options: dict[str, Any], at
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    yield from (each for each in node.inputs if each is not None)
+    yield from (value for value in node.inputs if value is not None)
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             yield from attribute.value.outputs
@@ -184,6 +185,6 @@ def _plan(graph: ir.Graph) -> list[Step]:
     needed, steps = set(graph.outputs), []
     for node in reversed(graph):
         if needed.intersection(node.outputs):
-            steps.append((node, [each for each in (*_reads(node), *node.outputs) if each not in needed]))
+            steps.append((node, [value for value in (*_reads(node), *node.outputs) if value not in needed]))
             needed.update(_reads(node))
     return steps[::-1]

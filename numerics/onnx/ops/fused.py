@@ -10,7 +10,8 @@ from torch.nn import functional
 from numerics.onnx.ops.dtypes import as_dtype
 from numerics.onnx.ops.pointwise import activated
 from numerics.onnx.ops.products import conv, gemm, plus
-from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, op, ops
+from numerics.onnx.ops.refusals import Unsupported, choose
+from numerics.onnx.ops.registry import NodeCall, op, ops
 
 
 def _with_sum(y: Tensor, total: Tensor, at: NodeCall) -> tuple[Any, ...]:
@@ -122,7 +123,7 @@ def _fused_matmul(
         return a @ b if alpha == 1 else a @ b * alpha
     # The kernel scales before it rounds, so a product that only overflows unscaled is still finite.
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (each.expand(*batch, -1, -1).reshape(batch.numel(), *each.shape[-2:]) for each in (a, b))
+    a, b = (tensor.expand(*batch, -1, -1).reshape(batch.numel(), *tensor.shape[-2:]) for tensor in (a, b))
     return torch.baddbmm(a.new_zeros(()), a, b, beta=0, alpha=alpha).reshape(*batch, a.shape[1], b.shape[2])
 
 
@@ -150,7 +151,7 @@ def _fused_gemm(
     activation_gamma: float | None = None,
     **options: Any,
 ) -> Tensor:
-    given = [each for each in (activation_alpha, activation_beta, activation_gamma) if each is not None]
+    given = [number for number in (activation_alpha, activation_beta, activation_gamma) if number is not None]
     return activated(activation, gemm(*inputs, **options), given)
 
 

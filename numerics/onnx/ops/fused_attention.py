@@ -16,7 +16,8 @@ from numerics.onnx.ops.attention import (
     rotated,
     split_heads,
 )
-from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, op, refuse, single
+from numerics.onnx.ops.refusals import Unsupported, choose, refuse
+from numerics.onnx.ops.registry import NodeCall, op, single
 
 
 def _masks(mask: Tensor | None, q: Tensor, keys: int, fill: float, causal: int) -> list[Tensor | None]:
@@ -58,7 +59,7 @@ def attention(
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     packed = x if weights is None else functional.linear(x, weights.t(), bias)
     parts = packed.split(list(qkv_hidden_sizes) or packed.shape[-1] // 3, -1)
-    q, k, v = (split_heads(each, num_heads) for each in parts)
+    q, k, v = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
     masks = _masks(mask, q, k.shape[2], mask_filter_value, unidirectional)
@@ -86,14 +87,14 @@ def _multi_head_attention(
 ) -> Any:
     refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None:
-        query, key, value = (each.flatten(2) for each in query.unbind(3))
+        query, key, value = (tensor.flatten(2) for tensor in query.unbind(3))
     elif value is None:
-        key, value = (each.flatten(2) for each in key.unbind(3))
+        key, value = (tensor.flatten(2) for tensor in key.unbind(3))
     parts, width = [query, key, value], query.shape[-1]
     if bias is not None:  # Keys and values that come split into heads have had theirs.
         biases = bias.split([width, width, len(bias) - 2 * width])
-        parts = [x + each if x.ndim == 3 else x for x, each in zip(parts, biases, strict=True)]
-    q, k, v = (split_heads(each, num_heads) for each in parts)
+        parts = [x + biase if x.ndim == 3 else x for x, biase in zip(parts, biases, strict=True)]
+    q, k, v = (split_heads(part, num_heads) for part in parts)
     if past_key is not None and past_value is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
     if unidirectional and key.shape[-2] != q.shape[2] > 1:
@@ -136,7 +137,7 @@ def _group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0.0,
 ) -> Any:
-    refuse(**{f"input {index}": each for index, each in enumerate(others, 12)})
+    refuse(**{f"input {index}": other for index, other in enumerate(others, 12)})
     if key is None or value is None:
         q, k, v = split_heads(query, num_heads + 2 * kv_num_heads).split(
             [num_heads, kv_num_heads, kv_num_heads], 1

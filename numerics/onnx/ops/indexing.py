@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.registry import choose, op, ops, single
+from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import op, ops, single
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 

@@ -16,7 +16,8 @@ from numerics.onnx.ops.pointwise import activated
 from numerics.onnx.ops.pooling import average_pool
 from numerics.onnx.ops.products import conv, plus
 from numerics.onnx.ops.quantize import centred, dequantized, quantize_dynamically, quantized
-from numerics.onnx.ops.registry import NodeCall, Unsupported, op, ops
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, op, ops
 
 
 def _by_row(values: Any) -> Any:

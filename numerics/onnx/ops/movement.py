@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.registry import Ints, NodeCall, choose, listed, op, ops, single
+from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import Ints, NodeCall, listed, op, ops, single
 
 
 @op("Flatten")
@@ -26,7 +27,7 @@ def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
 @op("Unsqueeze")
 def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     added = listed(axes)
-    for axis in sorted(each % (x.ndim + len(added)) for each in added):
+    for axis in sorted(value % (x.ndim + len(added)) for value in added):
         x = x.unsqueeze(axis)
     return x
 
@@ -54,9 +55,9 @@ def _slice(
 @op("Split")
 def _split(x: Tensor, split: Ints | None = None, *, at: NodeCall, axis: int = 0, num_outputs: int = 0) -> Any:
     count, size = len(at.node.outputs), x.shape[axis]
-    each = -(-size // count)
+    number = -(-size // count)
     return tuple(
-        x.split(listed(split) or [max(0, min(each, size - each * part)) for part in range(count)], axis)
+        x.split(listed(split) or [max(0, min(number, size - number * part)) for part in range(count)], axis)
     )
 
 
@@ -67,17 +68,17 @@ def pad(
     amounts = listed(pads)
     chosen = [axis % x.ndim for axis in listed(axes)] or range(x.ndim)
     sides = {axis: amounts[index :: len(chosen)] for index, axis in enumerate(chosen)}
-    flat = [each for axis in reversed(range(x.ndim)) for each in sides.get(axis, (0, 0))]
+    flat = [item for axis in reversed(range(x.ndim)) for item in sides.get(axis, (0, 0))]
     if mode == "constant" and min(flat, default=0) < 0 < max(flat):  # A crop may reach into the padding.
-        grown = pad(x, [max(each, 0) for each in amounts], value, axes)
-        return functional.pad(grown, [min(each, 0) for each in flat])
+        grown = pad(x, [max(amount, 0) for amount in amounts], value, axes)
+        return functional.pad(grown, [min(item, 0) for item in flat])
     if mode == "constant":
         if not isinstance(value, Tensor) or not value.numel():
             return functional.pad(x, flat, value=0 if isinstance(value, Tensor) else value)
         inside = functional.pad(torch.ones_like(x, dtype=torch.bool), flat)
         return torch.where(inside, functional.pad(x, flat), value.reshape(()))
     source = choose("mode", mode, _PADDED)
-    x = functional.pad(x, [min(each, 0) for each in flat]) if min(flat) < 0 else x
+    x = functional.pad(x, [min(item, 0) for item in flat]) if min(flat) < 0 else x
     for axis, (before, after) in sides.items():
         if before > 0 or after > 0:
             size = x.shape[axis]
@@ -111,14 +112,14 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def _center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     axes = axes or range(x.ndim)
     gains = [size - x.shape[axis] for axis, size in zip(axes, listed(shape), strict=True)]
-    return pad(x, [int(each / 2) for each in gains] + [each - int(each / 2) for each in gains], None, axes)
+    return pad(x, [int(gain / 2) for gain in gains] + [gain - int(gain / 2) for gain in gains], None, axes)
 
 
 ops(
     {
         "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
         "Size": lambda x: torch.tensor(x.numel()),
-        "Concat": lambda *parts, axis: torch.cat([each for each in parts if each.numel()] or parts, axis),
+        "Concat": lambda *parts, axis: torch.cat([part for part in parts if part.numel()] or parts, axis),
         "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
         "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, listed(shape))),
         "Tile": lambda x, repeats: x.repeat(listed(repeats)),

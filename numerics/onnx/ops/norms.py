@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from numerics.onnx.ops.dtypes import as_dtype, torch_dtype
-from numerics.onnx.ops.registry import NodeCall, Unsupported, op
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, op
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -32,7 +33,9 @@ def layer_norm(
     stash_type: int = 1,
 ) -> Any:
     shape, data = x.shape[axis:], _stashed(x, stash_type)
-    if all(each is None or (each.shape == shape and each.dtype == data.dtype) for each in (scale, bias)):
+    if all(
+        tensor is None or (tensor.shape == shape and tensor.dtype == data.dtype) for tensor in (scale, bias)
+    ):
         y = functional.layer_norm(data, shape, scale, bias, epsilon)
     else:
         y = as_dtype(functional.layer_norm(data, shape, eps=epsilon), scale.dtype) * scale
@@ -72,7 +75,7 @@ def _batch_norm(
     if x.ndim == 1:
         return _batch_norm(x[:, None], scale, bias, mean, variance, epsilon=epsilon)[:, 0]
     if len({scale.dtype, mean.dtype} | ({x.dtype} if x.itemsize > 2 else set())) > 1:
-        scale, bias, mean, variance = (as_dtype(each, x.dtype) for each in (scale, bias, mean, variance))
+        scale, bias, mean, variance = (as_dtype(tensor, x.dtype) for tensor in (scale, bias, mean, variance))
     if not training_mode:
         return torch.batch_norm(x, scale, bias, mean, variance, False, 0.0, epsilon, False)
     seen_variance, seen_mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
@@ -93,7 +96,7 @@ def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     if len(scale) != x.shape[1]:  # Before opset 21 there is one for each group.
-        scale, bias = (each.repeat_interleave(x.shape[1] // num_groups) for each in (scale, bias))
+        scale, bias = (tensor.repeat_interleave(x.shape[1] // num_groups) for tensor in (scale, bias))
     if (data := _stashed(x, stash_type)) is x:
         return torch.group_norm(x, num_groups, scale, bias, epsilon)
     y = torch.group_norm(data, num_groups, eps=epsilon).to(x.dtype)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.registry import OPS, NodeCall, choose, op, ops
+from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import OPS, NodeCall, op, ops
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Greater IsNaN Less Log Log1p Mul "
@@ -70,11 +71,13 @@ def _clip(x: Tensor, min: Any = None, max: Any = None, *, at: NodeCall) -> Tenso
     if min is None and max is None:
         return x
     numbers = at.number(1, min), at.number(2, max)
-    if any(isinstance(each, Tensor) for each in numbers):
+    if any(isinstance(number, Tensor) for number in numbers):
         return torch.clamp(x, min, max)
     # Old exporters write float32's largest value for no bound, which torch refuses to narrow.
     top = torch.finfo(x.dtype).max if x.is_floating_point() else torch.inf
-    return torch.clamp(x, *(each * torch.inf if each and abs(each) > top else each for each in numbers))
+    return torch.clamp(
+        x, *(number * torch.inf if number and abs(number) > top else number for number in numbers)
+    )
 
 
 _NAMED = "Relu Tanh Sigmoid LeakyRelu ThresholdedRelu HardSigmoid HardSwish Elu Selu Softsign Softplus"

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.registry import NodeCall, Unsupported, listed, op, ops
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, listed, op, ops
 from numerics.onnx.ops.windows import SlidingWindow, padded
 
 
@@ -143,11 +144,11 @@ def _columns_to_image(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = SlidingWindow.over(x, listed(block_shape), strides, dilations, pads, "NOTSET")
-    sizes = [sum(each) for each in zip(listed(image_shape), window.before, window.after, strict=True)]
+    sizes = [sum(entry) for entry in zip(listed(image_shape), window.before, window.after, strict=True)]
     places = _patches(torch.arange(math.prod(sizes)).reshape(1, 1, *sizes), window).movedim(-1, 0).flatten()
     terms = x.reshape(len(x), -1, len(places))
     image = x.new_zeros(*terms.shape[:2], math.prod(sizes)).index_add(2, places, terms).unflatten(2, sizes)
-    return padded(image, [-each for each in window.before], [-each for each in window.after])
+    return padded(image, [-number for number in window.before], [-number for number in window.after])
 
 
 @op("GlobalLpPool")

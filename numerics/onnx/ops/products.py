@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from numerics.onnx.ops.dtypes import as_dtype
-from numerics.onnx.ops.registry import choose, op, ops
+from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import op, ops
 from numerics.onnx.ops.windows import SPARE_FIRST, SlidingWindow, padded
 
 ops(
@@ -93,10 +94,10 @@ def _conv_transpose(
             after[axis] = total - before[axis] if output_shape else max(0, total - before[axis])
     convolve = getattr(torch, f"conv_transpose{rank}d")
     spare = [more + start - end for more, start, end in zip(extra, before, after, strict=True)]
-    if all(0 <= each < step for each, step in zip(spare, window.strides, strict=True)):
+    if all(0 <= number < step for number, step in zip(spare, window.strides, strict=True)):
         return convolve(x, weight, bias, window.strides, before, spare, group, window.dilations)
     whole = convolve(x, weight, None, window.strides, 0, 0, group, window.dilations)
     y = padded(
-        whole, [-each for each in before], [more - end for more, end in zip(extra, after, strict=True)]
+        whole, [-number for number in before], [more - end for more, end in zip(extra, after, strict=True)]
     )
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)

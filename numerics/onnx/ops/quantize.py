@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from numerics.onnx.ops.casts import cast
 from numerics.onnx.ops.dtypes import ONNX_DTYPES, as_dtype, torch_dtype
-from numerics.onnx.ops.registry import NodeCall, Unsupported, op
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, op
 
 
 def spread_over(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -58,7 +59,7 @@ def _quantize(
     saturate: int = 1,
 ) -> Tensor:
     to = DataType(output_dtype or (DataType.UINT8 if zero is None else at.declared(2, zero)))
-    usable = (each.dtype for each in (scale, x) if each.is_floating_point() and each.itemsize > 1)
+    usable = (tensor.dtype for tensor in (scale, x) if tensor.is_floating_point() and tensor.itemsize > 1)
     dtype = torch_dtype(precision) if precision else next(usable, torch.float32)
     steps = as_dtype(x, dtype) / spread_over(as_dtype(scale, dtype), x, axis, block_size)
     if torch_dtype(to).is_floating_point:  # Their zero point is always 0.
@@ -136,7 +137,7 @@ def _normal_levels() -> list[float]:
     return (torch.cat([-below.flip(0), above[1:]]) / above[-1]).tolist()
 
 
-_FP4_LEVELS = [sign * each / 12 for sign in (1, -1) for each in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_FP4_LEVELS = [sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _BNB_LEVELS = _FP4_LEVELS, _normal_levels()
 
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 from numerics.onnx.ops.indexing import reversed_steps
 from numerics.onnx.ops.pointwise import activated
 from numerics.onnx.ops.quantize import dequantized, quantize_dynamically
-from numerics.onnx.ops.registry import NodeCall, choose, listed, op
+from numerics.onnx.ops.refusals import choose
+from numerics.onnx.ops.registry import NodeCall, listed, op
 
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _TORCH_ORDER = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}
@@ -38,10 +39,10 @@ class _Cell:
 
     def whole(self, x: Tensor, state: list[Tensor]) -> list[Tensor]:
         order = _TORCH_ORDER[self.kind]
-        weights = [each.unflatten(0, (len(order), -1))[order].flatten(0, 1) for each in self.weights]
-        first: Any = [each[None] for each in state] if self.kind == "LSTM" else state[0][None]
+        weights = [weight.unflatten(0, (len(order), -1))[order].flatten(0, 1) for weight in self.weights]
+        first: Any = [tensor[None] for tensor in state] if self.kind == "LSTM" else state[0][None]
         y, *last = _TORCH_OPS[self.kind](x, first, weights, True, 1, 0.0, False, False, False)  # type: ignore[operator]
-        return [y, *(each[0] for each in last)]
+        return [y, *(value[0] for value in last)]
 
     def stepwise(self, x: Tensor, state: list[Tensor], lengths: Tensor) -> list[Tensor]:
         outputs = []
@@ -80,9 +81,9 @@ def _activations(
     """Each takes from the lists only what it has a use for."""
     functions: list[Callable[[Tensor], Tensor]] = []
     for name in names:
-        wanted = [alphas] * (name in _TAKE_ALPHA) + [betas] * (name in _TAKE_BOTH)
+        wanted = ([alphas] if name in _TAKE_ALPHA else []) + ([betas] if name in _TAKE_BOTH else [])
         functions.append(
-            functools.partial(activated, name, parameters=[each.pop(0) for each in wanted if each])
+            functools.partial(activated, name, parameters=[group.pop(0) for group in wanted if group])
         )
     return functions
 
@@ -113,16 +114,16 @@ def _recurrent(
     kind, x = at.node.op_type.removeprefix("DynamicQuantize"), x.transpose(0, 1) if layout else x
     backward = choose("direction", direction, {"forward": [0], "reverse": [1], "bidirectional": [0, 1]})
     usual, variant = _ACTIVATIONS[kind], input_forget or linear_before_reset
-    names = [each.lower() for each in activations] or usual * len(backward)
+    names = [activation.lower() for activation in activations] or usual * len(backward)
     functions = _activations(names, list(activation_alpha), list(activation_beta))
-    ragged = lengths is not None and any(each != len(x) for each in listed(lengths))
+    ragged = lengths is not None and any(value != len(x) for value in listed(lengths))
     special = ragged or clip is not None or peepholes is not None or bool(variant) != (kind == "GRU")
     special = special or rounds_state
     lengths = torch.full(x.shape[1:2], len(x)) if lengths is None else lengths.long()
     bias = w.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
     states = [
-        x.new_zeros(len(w), x.shape[1], r.shape[2]) if each is None else each.transpose(0, layout)
-        for each in (hidden, memory)[: 1 + (kind == "LSTM")]
+        x.new_zeros(len(w), x.shape[1], r.shape[2]) if tensor is None else tensor.transpose(0, layout)
+        for tensor in (hidden, memory)[: 1 + (kind == "LSTM")]
     ]
     results = []
     for way, back in enumerate(backward):
@@ -131,14 +132,14 @@ def _recurrent(
         cell = _Cell(
             kind, [w[way], r[way], *bias[way].chunk(2)], functions[own], holes, clip, variant, rounds_state
         )
-        data, state = reversed_steps(x, lengths) if back else x, [each[way] for each in states]
+        data, state = reversed_steps(x, lengths) if back else x, [tensor[way] for tensor in states]
         y, *last = (
             cell.stepwise(data, state, lengths) if special or names[own] != usual else cell.whole(data, state)
         )
         results.append([reversed_steps(y, lengths) if back else y, *last])
     ys, *lasts = zip(*results, strict=True)
     y = torch.stack(ys, 1)
-    return y.permute(2, 0, 1, 3) if layout else y, *(torch.stack(each, layout) for each in lasts)
+    return y.permute(2, 0, 1, 3) if layout else y, *(torch.stack(entry, layout) for entry in lasts)
 
 
 def _rounded(x: Tensor) -> Tensor:

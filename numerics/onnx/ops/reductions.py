@@ -28,7 +28,7 @@ def _real(x: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-    axes = sorted(each % x.ndim for each in axes)
+    axes = sorted(axis % x.ndim for axis in axes)
     if len(axes) == 1:
         return x.prod(axes[0], keep)
     result = x.movedim(axes, list(range(len(axes)))).flatten(0, len(axes) - 1).prod(0)

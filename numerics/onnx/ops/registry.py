@@ -18,32 +18,6 @@ from numerics.onnx.ops.dtypes import ONNX_DTYPES
 T = TypeVar("T")
 
 
-class Unsupported(Exception):
-    """Raised by an op. The message is the attribute or dtype in the way, as a noun phrase."""
-
-
-class UnknownOp(Exception):
-    """A node whose op, attribute or dtype has no translation."""
-
-    def __init__(self, node: ir.Node, obstacle: str = "") -> None:
-        self.node, self.op = node, f"{node.domain or 'ai.onnx'}::{node.op_type}"
-        where = f" (node {node.name})" if node.name else ""
-        super().__init__(f"{self.op}{where} cannot be computed" + (f" with {obstacle}" if obstacle else ""))
-
-
-def choose(attribute: str, value: Any, choices: Mapping[Any, T]) -> T:
-    if value not in choices:
-        raise Unsupported(f"{attribute} = {value}")
-    return choices[value]
-
-
-def refuse(**given: Any) -> None:
-    """For inputs and attributes that are only understood when absent or zero."""
-    for name, value in given.items():
-        if value is not None and (not isinstance(value, int | float) or value):
-            raise Unsupported(name)
-
-
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = Tensor | Sequence[int]
 
@@ -66,7 +40,7 @@ def op(*names: str) -> Callable[[F], F]:
 
     def register(compute: F) -> F:
         parameters = inspect.signature(compute).parameters if inspect.isfunction(compute) else {}
-        open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        open_ended = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         OPS.update(dict.fromkeys(names, Translation(compute, frozenset(parameters), open_ended)))
         return compute
 
@@ -116,7 +90,9 @@ class NodeCall:
 def fixed_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The value of an initializer or a `Constant`, unless a function's caller gives it."""
     source = value.producer()
-    if source and any(each.is_ref() or each.name == "sparse_value" for each in source.attributes.values()):
+    if source and any(
+        attribute.is_ref() or attribute.name == "sparse_value" for attribute in source.attributes.values()
+    ):
         return None
     return ir.convenience.get_const_tensor(value)
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, listed, op
+from numerics.onnx.ops.refusals import Unsupported, choose
+from numerics.onnx.ops.registry import NodeCall, listed, op
 
 _NEAREST: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
@@ -94,9 +95,9 @@ def _resize(
     old = at.opset < 11 or at.node.op_type == "Upsample"
     way, scales = ("asymmetric", roi) if old else (coordinate_transformation_mode, scales)
     cubic = choose("mode", mode, {"nearest": None, "linear": None, "bilinear": None, "cubic": cubic_coeff_a})
-    axes = [each % x.ndim for each in axes or range(x.ndim)]
+    axes = [number % x.ndim for number in axes or range(x.ndim)]
     counts, ratios = _targets(
-        [x.shape[each] for each in axes], listed(scales), listed(sizes), keep_aspect_ratio_policy
+        [x.shape[number] for number in axes], listed(scales), listed(sizes), keep_aspect_ratio_policy
     )
     crop = way == "tf_crop_and_resize"
     corners = listed(roi) if crop else [0] * len(axes) + [1] * len(axes)

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from numerics.onnx.ops.norms import per_channel
 from numerics.onnx.ops.products import plus
-from numerics.onnx.ops.registry import NodeCall, Unsupported, choose, listed, op
+from numerics.onnx.ops.refusals import Unsupported, choose
+from numerics.onnx.ops.registry import NodeCall, listed, op
 from numerics.onnx.ops.windows import SlidingWindow
 
 

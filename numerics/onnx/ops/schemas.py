@@ -23,30 +23,32 @@ def expansion(
     """The function that defines the op for these inputs, if ONNX has one."""
     if not (schema := schema_of(node.domain, node.op_type, opset)):
         return None
-    if versions := [each for each in schema.context_dependent_function_opset_versions if each <= opset]:
-        names = ["" if each is None else f"input_{index}" for index, each in enumerate(inputs)]
-        outputs = [f"output_{index}" if each.name else "" for index, each in enumerate(node.outputs)]
+    if versions := [
+        version for version in schema.context_dependent_function_opset_versions if version <= opset
+    ]:
+        names = ["" if item is None else f"input_{index}" for index, item in enumerate(inputs)]
+        outputs = [f"output_{index}" if output.name else "" for index, output in enumerate(node.outputs)]
         call = onnx.helper.make_node(node.op_type, names, outputs, domain=node.domain)
         for name, attribute in attributes.items():
             call.attribute.append(ir.serde.serialize_attribute(attribute))
             call.attribute[-1].name = name
         types = [
             onnx.TypeProto()
-            if each is None
-            else onnx.helper.make_tensor_type_proto(ONNX_DTYPES[each.dtype], each.shape)
-            for each in inputs
+            if item is None
+            else onnx.helper.make_tensor_type_proto(ONNX_DTYPES[item.dtype], item.shape)
+            for item in inputs
         ]
         body = schema.get_context_dependent_function_with_opset_version(
-            max(versions), call.SerializeToString(), [each.SerializeToString() for each in types]
+            max(versions), call.SerializeToString(), [item.SerializeToString() for item in types]
         )
-    elif versions := [each for each in schema.function_opset_versions if each <= opset]:
+    elif versions := [version for version in schema.function_opset_versions if version <= opset]:
         body = schema.get_function_with_opset_version(max(versions))
     if not versions or not body:
         return None
     proto = onnx.FunctionProto.FromString(body)
     del proto.output[len(node.outputs) :]  # It lists optional outputs that it then does not compute.
     function = ir.serde.deserialize_function(proto)
-    for name, each in schema.attributes.items():
-        if each.default_value.type:
-            function.attributes[name] = ir.serde.deserialize_attribute(each.default_value)
+    for name, value in schema.attributes.items():
+        if value.default_value.type:
+            function.attributes[name] = ir.serde.deserialize_attribute(value.default_value)
     return function

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from numerics.onnx.ops.dtypes import torch_dtype
-from numerics.onnx.ops.registry import NodeCall, Unsupported, op, ops, single
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, op, ops, single
 
 
 def _numbers(x: Tensor) -> Tensor:

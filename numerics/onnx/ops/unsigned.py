@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics.onnx.ops.registry import NodeCall, Unsupported, single
+from numerics.onnx.ops.refusals import Unsupported
+from numerics.onnx.ops.registry import NodeCall, single
 from numerics.onnx.ops.schemas import schema_of
 
 _WIDE = (torch.uint16, torch.uint32, torch.uint64)
@@ -24,24 +25,26 @@ def with_signed(
     compute: Callable[..., tuple[Any, ...]], inputs: Sequence[Any], at: NodeCall
 ) -> tuple[Any, ...]:
     wide = {
-        index: each for index, each in enumerate(inputs) if isinstance(each, Tensor) and each.dtype in _WIDE
+        index: value
+        for index, value in enumerate(inputs)
+        if isinstance(value, Tensor) and value.dtype in _WIDE
     }
     if not wide or at.node.op_type in _AS_THEY_ARE:
         return compute(*inputs)
     if not (schema := schema_of(at.node.domain, at.node.op_type, at.opset)):
         raise Unsupported("unsigned integers of more than 8 bits")
-    signed = [each.long() if index in wide else each for index, each in enumerate(inputs)]
-    for index, each in wide.items():
+    signed = [value.long() if index in wide else value for index, value in enumerate(inputs)]
+    for index, tensor in wide.items():
         if (
-            each.dtype == torch.uint64
+            tensor.dtype == torch.uint64
             and at.node.op_type not in _BLIND_TO_SIGN
             and single((signed[index] < 0).any())
         ):
             raise Unsupported("a uint64 of 2**63 or more")
-    dtypes = {_kind(schema.inputs, index): each.dtype for index, each in wide.items()}
+    dtypes = {_kind(schema.inputs, index): value.dtype for index, value in wide.items()}
     return tuple(
-        each.to(dtypes[kind]) if (kind := _kind(schema.outputs, index)) in dtypes else each
-        for index, each in enumerate(compute(*signed))
+        value.to(dtypes[kind]) if (kind := _kind(schema.outputs, index)) in dtypes else value
+        for index, value in enumerate(compute(*signed))
     )
 
 

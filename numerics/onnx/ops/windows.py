@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
-from numerics.onnx.ops.registry import choose
+from numerics.onnx.ops.refusals import choose
 
 SPARE_FIRST = {"SAME_UPPER": 0, "SAME_LOWER": 1}
 """Whether the odd one of an automatic padding goes at the start."""
@@ -41,7 +41,7 @@ class SlidingWindow:
             max(0, (-(-size // step) - 1) * step + (width - 1) * gap + 1 - size)
             for size, width, step, gap in zip(x.shape[2:], kernel, steps, gaps, strict=True)
         ]
-        before = [(each + choose("auto_pad", auto_pad, SPARE_FIRST)) // 2 for each in totals]
+        before = [(total + choose("auto_pad", auto_pad, SPARE_FIRST)) // 2 for total in totals]
         return cls(list(kernel), steps, gaps, before, [a - b for a, b in zip(totals, before, strict=True)])
 
     @property
@@ -51,5 +51,5 @@ class SlidingWindow:
 
 def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
     """Along the last axes. A negative amount crops."""
-    flat = [each for pair in zip(before[::-1], after[::-1], strict=True) for each in pair]
+    flat = [number for pair in zip(before[::-1], after[::-1], strict=True) for number in pair]
     return functional.pad(x, flat, value=value) if any(flat) else x

@@ -55,18 +55,18 @@ class Auditor:
 
     def __call__(self, feeds: Feeds, outputs: Mapping[str, Any]) -> Audit:
         """`outputs` are what the file itself gave."""
-        outputs = {name: each for name, each in outputs.items() if isinstance(each, Tensor)}
+        outputs = {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
         shown = self._shown(feeds, None)
         used = self._used(feeds, shown, is_forced=True) if shown else {}
         if max(used.values(), default=0) <= 1 and not all(
-            name in shown and _apart(each, shown[name]) <= _FLOOR for name, each in outputs.items()
+            name in shown and _apart(output, shown[name]) <= _FLOOR for name, output in outputs.items()
         ):
             used |= self._used(feeds, outputs, is_forced=False)
             shown = {**shown, **outputs}
         kernel_faults = [
             self._departure(name, share, shown[name]) for name, share in used.items() if share > 1
         ]
-        if any(each.cause == SATURATION for each in kernel_faults) and self._has_entries:
+        if any(fault.cause == SATURATION for fault in kernel_faults) and self._has_entries:
             kernel_faults = self._with_remedy(feeds, kernel_faults, outputs)
         most = max(used.values(), default=0.0)
         return Audit(self._graph.format, most, worst_first(kernel_faults), True, self._note)
@@ -81,10 +81,14 @@ class Auditor:
             if node.op_type not in (QUANTISER, DYNAMIC) or node.outputs[0] in self._graph.constants:
                 continue
             grid = node.inputs[1:] if node.op_type == QUANTISER else node.outputs[1:]
-            names = [each.name for each in (node.outputs[0], *grid) if each]
+            names = [value.name for value in (node.outputs[0], *grid) if value]
             if all(name in values for name in names):
                 given = [values[str(name)] for name in names]
-                layout = {key: each for key, each in node.attributes.items() if key in ("axis", "block_size")}
+                layout = {
+                    key: attribute
+                    for key, attribute in node.attributes.items()
+                    if key in ("axis", "block_size")
+                }
                 shown = ir.node(DEQUANTISER, given, layout, domain=node.domain, name=f"{names[0]}{SHOWN}")
                 (result,) = shown.outputs
                 result.name, result.type = shown.name, ir.TensorType(given[1].dtype or ir.DataType.FLOAT)
@@ -114,11 +118,11 @@ class Auditor:
         """Each value's share of its allowance. The noise is only worked out if one needs it."""
         forced = theirs if is_forced else {}
         plain = self._walk.values(feeds, forced)
-        used = {name: _share(theirs[name], each, []) for name, each in plain.items() if name in theirs}
+        used = {name: _share(theirs[name], entry, []) for name, entry in plain.items() if name in theirs}
         if max(used.values(), default=0) > 1:
             exact = self._walk.values(feeds, forced, is_wide=True)
-            others = [plain, *(self._walk.values(feeds, forced, nudge=each) for each in (1, -1))]
-            noisy = {name: [each[name][0] for each in others] for name in used}
+            others = [plain, *(self._walk.values(feeds, forced, nudge=value) for value in (1, -1))]
+            noisy = {name: [other[name][0] for other in others] for name in used}
             used = {name: _share(theirs[name], exact[name], noisy[name]) for name in used}
         self._ours = plain
         return used
@@ -129,12 +133,12 @@ class Auditor:
         assert maker is not None
         start = maker.inputs[0] and maker.inputs[0].producer() if maker.op_type in QUANTISERS else maker
         nodes = _segment(start or maker, crosses=not name.endswith(SHOWN))
-        risky = [(each, whole) for each in nodes if (whole := graph.integers_of(each)) is not None]
-        risky = [(each, whole) for each, whole in risky if clamps_pairs() and can_saturate(whole)]
+        risky = [(node, whole) for node in nodes if (whole := graph.integers_of(node)) is not None]
+        risky = [(item, whole) for item, whole in risky if clamps_pairs() and can_saturate(whole)]
         blamed = (
             risky[0][0]
             if risky
-            else next((each for each in nodes if each.op_type in (*PRODUCTS, "LSTM")), nodes[0])
+            else next((node for node in nodes if node.op_type in (*PRODUCTS, "LSTM")), nodes[0])
         )
         apart = _apart(theirs, self._ours[name][1])
         evidence = f"{value} is off what the quantised graph says by {apart:.3g} in relative L2"
@@ -150,8 +154,8 @@ class Auditor:
         """The entry changes nothing but these sums, so it tells whether they are the cause."""
         shown = self._shown(feeds, ORT_REMEDY)
         if shown and max(self._used(feeds, shown, is_forced=True).values()) <= 1:
-            return [replace(each, remedy=ORT_REMEDY) for each in found]
-        if shown and all(identical(each, shown.get(name)) for name, each in outputs.items()):
+            return [replace(fault, remedy=ORT_REMEDY) for fault in found]
+        if shown and all(identical(output, shown.get(name)) for name, output in outputs.items()):
             return [replace(e, cause=WRONG_KERNEL, evidence=e.evidence.partition(": ")[0]) for e in found]
         return found
 
@@ -161,14 +165,14 @@ def _share(theirs: Tensor, ours: Seen, noisy: Sequence[Tensor]) -> float:
     if theirs.shape != after.shape:
         return math.inf
     if step is None:
-        noise = max((_apart(each, before) for each in noisy), default=0.0)
+        noise = max((_apart(tensor, before) for tensor in noisy), default=0.0)
         return _apart(theirs, before) / (_FLOOR + _FACTOR * noise) if noise < math.inf else 0.0
     if not after.numel():
         return 0.0
     x = before.double()
     # How far the value would have to move for their rounding to be the nearest.
     short = (((x - theirs.double()).abs() - (x - after.double()).abs()) / 2).nan_to_num(0, 0, 0)
-    noise = max((float((each - x).abs().nan_to_num(0, 0, 0).max()) for each in noisy), default=0.0)
+    noise = max((float((tensor - x).abs().nan_to_num(0, 0, 0).max()) for tensor in noisy), default=0.0)
     return float(
         (short / (TIE * step.double().abs() + _FLOOR * after.double().abs() / 10 + _FACTOR * noise))
         .nan_to_num(0)
@@ -191,7 +195,7 @@ def _segment(last: ir.Node, crosses: bool) -> list[ir.Node]:
     """The nodes since the quantisers before, the nearest first, and then the earlier ones if it `crosses`."""
     found, later = [last], list[ir.Node]()
     for node in found:
-        for maker in dict.fromkeys(each and each.producer() for each in node.inputs):
+        for maker in dict.fromkeys(value and value.producer() for value in node.inputs):
             if maker and maker not in found and maker not in later:
                 (later if maker.op_type in DEQUANTISERS else found).append(maker)
         if node is found[-1] and crosses:

@@ -38,7 +38,7 @@ class Constants:
         if value is None or fixed_tensor(value) is not None:
             return True
         node = value.producer()
-        return node is not None and node.op_type in _FOLDED and all(each in self for each in node.inputs)
+        return node is not None and node.op_type in _FOLDED and all(item in self for item in node.inputs)
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         if (node := value.producer()) is None or node.op_type == "Constant":
@@ -47,7 +47,7 @@ class Constants:
         return result
 
     def inputs_of(self, node: ir.Node) -> list[Tensor | None]:
-        return [None if each is None else self[each] for each in node.inputs]
+        return [None if value is None else self[value] for value in node.inputs]
 
     def is_rounded(self, value: ir.Value | None) -> bool:
         """Whether it is a constant that comes from quantised values."""

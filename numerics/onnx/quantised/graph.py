@@ -60,7 +60,7 @@ class QuantisedGraph:
     def _spelled(self, names: Collection[str] | None) -> tuple[ir.Model, Constants]:
         model = self.model.ir.clone()
         model.ir_version = max(model.ir_version, _ir_version_for(model))
-        model.graph.inputs[:] = [each for each in model.graph.inputs if each.const_value is None]
+        model.graph.inputs[:] = [item for item in model.graph.inputs if item.const_value is None]
         speller = Speller(model, self._grids)
         for node in reversed(list(model.graph.all_nodes())):
             if names is None or node.name in names:
@@ -104,7 +104,7 @@ class QuantisedGraph:
     def _owners(self, reader: ir.Node, rounding: ir.Node) -> frozenset[str]:
         """A Q/DQ pair is its reader's. A kernel's own rounding is its own, and the next kernel needs it."""
         if kernel := rounding.meta.get(KERNEL):
-            needed = [self._owner(reader)] * (SPELLED in reader.meta)
+            needed = ([self._owner(reader)]) if (SPELLED in reader.meta) else []
             return frozenset([self._owner(self.nodes[kernel]), *needed])
         maker = rounding.inputs[0] and rounding.inputs[0].producer()
         return frozenset([self._owner(maker if maker and _RESULT in reader.meta else reader)])
@@ -119,7 +119,7 @@ class QuantisedGraph:
 
     @cached_property
     def ops(self) -> dict[str, QuantisedOp]:
-        owners = {name for each in self.readings for name in each.owners}
+        owners = {name for reading in self.readings for name in reading.owners}
         return {name: self.described(name) for name in self.nodes if name in owners}
 
     def described(self, name: str) -> QuantisedOp:
@@ -138,7 +138,7 @@ class QuantisedGraph:
                 found.add(
                     quantised_name(re.sub(r"(float\d)e", r"\1_e", name).replace("int2", "int4")) or "int8"
                 )
-        return next((each for each in QUANTISED if each in found), "int8")
+        return next((text for text in QUANTISED if text in found), "int8")
 
     def closed(self) -> list[str]:
         """The type and the name of each integer kernel that has no float form here."""
@@ -175,27 +175,29 @@ class QuantisedGraph:
         self, kept: Collection[str], weights: Mapping[QuantisedInput, Tensor], bounds: Mapping[str, Bounds]
     ) -> OnnxModel:
         """The file, but for `kept`. `bounds` has the activations folded into quantisers, by source."""
-        bypassed = [each for each in self.readings if each.owners <= set(kept)]
+        bypassed = [reading for reading in self.readings if reading.owners <= set(kept)]
         names = {name for name, node in self.nodes.items() if self._owner(node) in kept}
         model, constants = self._spelled(
-            names | {each.node for each in bypassed if each.node not in self.model.nodes}
+            names | {reading.node for reading in bypassed if reading.node not in self.model.nodes}
         )
         nodes, made = (
             {node.name: node for node in reversed(list(model.graph.all_nodes()))},
             dict[object, ir.Value](),
         )
-        for each in bypassed:
-            node = nodes[each.node]
-            value = node.inputs[each.place]
+        for reading in bypassed:
+            node = nodes[reading.node]
+            value = node.inputs[reading.place]
             assert value is not None
-            if each.source is None:
-                if (key := id(weights[each])) not in made:
-                    made[key] = constants.add(f"{value.name}_restored", weights[each])
-                node.replace_input_with(each.place, made[key])
+            if reading.source is None:
+                if (key := id(weights[reading])) not in made:
+                    made[key] = constants.add(f"{value.name}_restored", weights[reading])
+                node.replace_input_with(reading.place, made[key])
             elif (rounding := quantiser_of(value)) and (source := rounding.inputs[0]):
                 if source not in made:
-                    made[source] = _bounded(source, bounds.get(each.source, OPEN), rounding, constants, model)
-                node.replace_input_with(each.place, made[source])
+                    made[source] = _bounded(
+                        source, bounds.get(reading.source, OPEN), rounding, constants, model
+                    )
+                node.replace_input_with(reading.place, made[source])
         _tidy(model)
         return OnnxModel(model, self.model.name)
 
@@ -246,11 +248,11 @@ def _result_name(value: ir.Value) -> str:
 
 
 def _readers(node: ir.Node) -> Iterator[ir.Node]:
-    for each in dict.fromkeys(reader for value in node.outputs for reader in value.consumers()):
-        if each.op_type in (*QUANTISERS, *DEQUANTISERS):
-            yield from _readers(each)
-        elif each.op_type != "Shape":
-            yield each
+    for item in dict.fromkeys(reader for value in node.outputs for reader in value.consumers()):
+        if item.op_type in (*QUANTISERS, *DEQUANTISERS):
+            yield from _readers(item)
+        elif item.op_type != "Shape":
+            yield item
 
 
 def _bounded(
@@ -266,7 +268,9 @@ def _bounded(
     else:
         assert rounding.inputs[1] is not None
         like = constants[rounding.inputs[1]]
-        ends = [constants.add(f"{name}_{each:g}", torch.tensor(each, dtype=like.dtype)) for each in bounds]
+        ends = [
+            constants.add(f"{name}_{number:g}", torch.tensor(number, dtype=like.dtype)) for number in bounds
+        ]
         node = ir.node("Clip", [source, *ends], name=name)
     assert rounding.graph is not None
     rounding.graph.insert_before(rounding, node)

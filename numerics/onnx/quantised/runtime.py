@@ -22,7 +22,7 @@ def plain_session(model: ir.Model) -> Any:
     """It computes each node as it stands."""
     import onnxruntime
 
-    if any(each.dtype == ir.DataType.BFLOAT16 for each in (*model.graph.inputs, *model.graph.outputs)):
+    if any(value.dtype == ir.DataType.BFLOAT16 for value in (*model.graph.inputs, *model.graph.outputs)):
         raise TypeError("NumPy has no bfloat16")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -33,14 +33,16 @@ def plain_session(model: ir.Model) -> Any:
 
 
 def runner(session: Any) -> GraphFunction:
-    inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
+    inputs, outputs = (
+        [value.name for value in side] for side in (session.get_inputs(), session.get_outputs())
+    )
 
     def run(feeds: Feeds) -> dict[str, Any]:
         results = session.run(outputs, {name: feeds[name].numpy(force=True) for name in inputs})
         return {
-            name: from_bits(each)
-            for name, each in zip(outputs, results, strict=True)
-            if hasattr(each, "dtype")
+            name: from_bits(result)
+            for name, result in zip(outputs, results, strict=True)
+            if hasattr(result, "dtype")
         }
 
     return run

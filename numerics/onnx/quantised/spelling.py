@@ -24,7 +24,7 @@ SPELLED, KERNEL, INTEGERS = "numerics.spelled", "numerics.kernel", "numerics.int
 MOVERS = frozenset({*VIEWS, "MaxPool", "Slice", "Split", "Expand", "Tile", "DepthToSpace"})
 _ON_INTEGERS = MOVERS | {"Gather", "Resize", "Relu"}
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
-_POINTWISE = {"QLinearAdd": 2, "QLinearMul": 2} | {f"QLinear{each}": 1 for each in _UNARY}
+_POINTWISE = {"QLinearAdd": 2, "QLinearMul": 2} | {f"QLinear{name}": 1 for name in _UNARY}
 Given = list[Any]
 Grids = dict[str, Sequence[str | None]]
 
@@ -67,12 +67,12 @@ class Speller:
         return node
 
     def _floats(self, x: ir.Value, scale: ir.Value, zero: ir.Value | None, axis: int = -1) -> ir.Value:
-        if not all(each in self.constants for each in (x, scale, zero)):
+        if not all(item in self.constants for item in (x, scale, zero)):
             return self._node(DEQUANTISER, [x, scale, zero], f"{x.name}_to_{len(x.uses())}").outputs[0]
         whole = self.constants[x]
         scales, zeros = (
-            None if each is None else spread_over(self.constants[each], whole, axis, 0)
-            for each in (scale, zero)
+            None if item is None else spread_over(self.constants[item], whole, axis, 0)
+            for item in (scale, zero)
         )
         assert scales is not None
         value = self._weight(x, dequantized(whole, scales, zeros))
@@ -87,7 +87,7 @@ class Speller:
     def _bias(self, bias: ir.Value | None, *scales: ir.Value, factor: float = 1) -> ir.Value | None:
         if bias is None:
             return None
-        first, second = (self.constants[each].flatten() for each in scales)
+        first, second = (self.constants[scale].flatten() for scale in scales)
         return self._weight(bias, self.constants[bias] * (first * second * factor))
 
     def _replace(
@@ -121,7 +121,11 @@ class Speller:
             return
         end = 3 * _POINTWISE[node.op_type]
         inputs = [self._floats(*given[start : start + 3]) for start in range(0, end, 3)]
-        own = {key: each for key, each in node.attributes.items() if key not in ("opset", "channels_last")}
+        own = {
+            key: attribute
+            for key, attribute in node.attributes.items()
+            if key not in ("opset", "channels_last")
+        }
         self._replace(node, node.op_type[7:], inputs, given[end : end + 2], attributes=own)
 
     def _concat(self, node: ir.Node, given: Given) -> None:
@@ -130,11 +134,11 @@ class Speller:
 
     def _moved(self, node: ir.Node, given: Given) -> None:
         """An op on integers whose scale, one for the whole tensor, is known from what dequantises them."""
-        readers = [each.node for value in node.outputs for each in value.uses() if each.idx == 0]
-        for reader in (each for each in readers if each.op_type in DEQUANTISERS):
+        readers = [use.node for value in node.outputs for use in value.uses() if use.idx == 0]
+        for reader in (value for value in readers if value.op_type in DEQUANTISERS):
             scale = reader.inputs[1]
             if scale and scale in self.constants and self.constants[scale].numel() == 1:
-                self._grids.setdefault(str(node.name), [each and each.name for each in reader.inputs[1:]])
+                self._grids.setdefault(str(node.name), [value and value.name for value in reader.inputs[1:]])
         names = self._grids.get(str(node.name), ())
         if len(names) == 2 and all(name in self._values for name in names):
             scale, zero = (self._values[str(name)] for name in names)
@@ -143,7 +147,7 @@ class Speller:
 
     def _linear_product(self, node: ir.Node, given: Given) -> None:
         kind = node.op_type[7:]
-        if given[8] is None or all(each in self.constants for each in (given[1], given[4], given[8])):
+        if given[8] is None or all(value in self.constants for value in (given[1], given[4], given[8])):
             inputs = [
                 self._floats(given[0], given[1], given[2], -2),
                 self._floats(given[3], given[4], given[5], -(kind == "MatMul")),
@@ -151,7 +155,7 @@ class Speller:
             self._replace(node, kind, [*inputs, self._bias(given[8], given[1], given[4])], given[6:8])
 
     def _gemm(self, node: ir.Node, given: Given) -> None:
-        if given[6] is None or all(each in self.constants for each in (given[1], given[4], given[6])):
+        if given[6] is None or all(value in self.constants for value in (given[1], given[4], given[6])):
             weight = self._floats(given[3], given[4], given[5], 1 - node.attributes.get_int("transB", 0))
             bias = self._bias(given[6], given[1], given[4], factor=node.attributes.get_float("alpha", 1.0))
             self._replace(node, "Gemm", [self._floats(*given[:3]), weight, bias], given[7:9])
@@ -170,9 +174,9 @@ class Speller:
     def _lstm(self, node: ir.Node, given: Given) -> None:
         """No Q node can stand for the rounding of its state, which is left out."""
         held = [(given[1], *given[8:10]), (given[2], *given[10:12])]
-        if all(each in self.constants for parts in held for each in parts):
+        if all(part in self.constants for parts in held for part in parts):
             w, r = (
-                self._weight(parts[0], lstm_weight(*(self.constants[each] for each in parts)))
+                self._weight(parts[0], lstm_weight(*(self.constants[part] for part in parts)))
                 for parts in held
             )
             w.meta[INTEGERS] = self.constants[given[1]].mT
@@ -180,17 +184,19 @@ class Speller:
             self._replace(node, "LSTM", [x, w, r, *given[3:8]])
 
     def _n_bits(self, node: ir.Node, given: Given) -> None:
-        if all(each in self.constants for each in given[1:5]):
-            held: Any = [None if each is None else self.constants[each] for each in given[1:5]]
-            options = {key: each.value for key, each in node.attributes.items()}
+        if all(value in self.constants for value in given[1:5]):
+            held: Any = [None if value is None else self.constants[value] for value in given[1:5]]
+            options = {key: attribute.value for key, attribute in node.attributes.items()}
             is_bnb = node.op_type == "MatMulBnb4"
             rows = bnb_weight(*held[:2], **options) if is_bnb else n_bit_weight(*held, **options)
             weight = self._weight(given[1], rows.T)
             self._replace(node, "MatMul", [given[0], weight], bias=given[5], attributes={})
 
     def _block_table(self, node: ir.Node, given: Given) -> None:
-        if all(each in self.constants for each in (given[0], *given[2:4])):
-            data, *rest = (None if each is None else self.constants[each] for each in (given[0], *given[2:4]))
+        if all(value in self.constants for value in (given[0], *given[2:4])):
+            data, *rest = (
+                None if value is None else self.constants[value] for value in (given[0], *given[2:4])
+            )
             assert data is not None
             (table,) = self.constants.evaluator.node(node, [data, torch.arange(len(data)), *rest])
             self._replace(node, "Gather", [self._weight(given[0], table), given[1]], attributes={})
@@ -199,13 +205,13 @@ class Speller:
         """Its sum is cast, and then multiplied by the two scales or by their product."""
         last, factors = _only_reader(node, "Cast"), list[Any]()
         while last and len(factors) < 2 and (following := _only_reader(last, "Mul")):
-            other = next(each for each in following.inputs if each is not last.outputs[0])
+            other = next(value for value in following.inputs if value is not last.outputs[0])
             maker, last = other and other.producer(), following
             factors += maker.inputs if maker and maker.op_type == "Mul" else [other]
         source = given[0].producer()
         own = source and source.op_type in QUANTISERS
         scale = (source.inputs if source.op_type == QUANTISER else source.outputs)[1] if own else None
-        if scale and len(factors) == 1 and all(each in self.constants for each in (scale, *factors)):
+        if scale and len(factors) == 1 and all(value in self.constants for value in (scale, *factors)):
             rest = self.constants[factors[0]] / self.constants[scale]
             factors = [scale, self.constants.add(f"{node.name}_scale", rest)]
         if len(factors) == 2 and scale in factors:

@@ -49,15 +49,15 @@ class GraphTrials:
         self.lost: set[str] = set()
         """The ops whose float weights were not found."""
         known: dict[ir.Value, tuple[Tensor, Tensor | None, FloatWeight | None]] = {}
-        for each in (each for each in graph.readings if each.source is None):
-            if (value := graph.value_at(each)) not in known:
-                known[value] = self._weight(value, graph.described(each.node).module)
-            self._rounded[each], exact, found = known[value]
-            self._restored[each] = self._rounded[each] if exact is None else exact
-            self._found.update({each: found} if found else {})
-            self.lost.update(each.owners if exact is None and self._rounded[each].ndim > 1 else ())
+        for reading in (reading for reading in graph.readings if reading.source is None):
+            if (value := graph.value_at(reading)) not in known:
+                known[value] = self._weight(value, graph.described(reading.node).module)
+            self._rounded[reading], exact, found = known[value]
+            self._restored[reading] = self._rounded[reading] if exact is None else exact
+            self._found.update({reading: found} if found else {})
+            self.lost.update(reading.owners if exact is None and self._rounded[reading].ndim > 1 else ())
         self.bounds = {
-            str(each.source): _ACTIVATIONS[0] for each in graph.readings if self._may_activate(each)
+            str(reading.source): _ACTIVATIONS[0] for reading in graph.readings if self._may_activate(reading)
         }
         """A quantiser whose range starts at 0 may stand for a ReLU that was dropped, by its source."""
         self._model = self._switched()
@@ -84,10 +84,10 @@ class GraphTrials:
         if (
             not rounding
             or rounding.op_type != QUANTISER
-            or not all(each in constants for each in rounding.inputs[1:])
+            or not all(value in constants for value in rounding.inputs[1:])
         ):
             return None
-        scale, zero = [*(each and constants[each] for each in rounding.inputs[1:]), None][:2]
+        scale, zero = [*(value and constants[value] for value in rounding.inputs[1:]), None][:2]
         zero = torch.zeros((), dtype=torch.uint8) if zero is None else zero
         if scale is None or scale.numel() > 1 or zero.is_floating_point():
             return None
@@ -117,7 +117,7 @@ class GraphTrials:
     def settle_activations(self, error: Callable[[], float]) -> None:
         """Choose those with which the graph, all in float, comes nearest to the float model."""
         least = error() if self.bounds else 0.0
-        for sources in ([*self.bounds], *([each] for each in self.bounds)):
+        for sources in ([*self.bounds], *([name] for name in self.bounds)):
             for bounds in _ACTIVATIONS:
                 before = self.bounds
                 self.bounds = before | dict.fromkeys(sources, bounds)
@@ -139,20 +139,20 @@ class GraphTrials:
             node.graph.insert_before(node, new := ir.node(kind, inputs))
             return new.outputs[0]
 
-        for index, each in enumerate(self.graph.readings):
-            node, name = nodes[each.node], _switch(index)
-            value = node.inputs[each.place]
-            if each.source is None:
-                new = fed(name, ONNX_DTYPES[self._rounded[each].dtype], self._rounded[each].shape)
+        for index, reading in enumerate(self.graph.readings):
+            node, name = nodes[reading.node], _switch(index)
+            value = node.inputs[reading.place]
+            if reading.source is None:
+                new = fed(name, ONNX_DTYPES[self._rounded[reading].dtype], self._rounded[reading].shape)
             else:
                 rounding = quantiser_of(value)
                 assert rounding is not None
                 exact = rounding.inputs[0]
-                if each.source in self.bounds:
-                    low, high = (fed(f"{name}_{end}", self._scale_type(each)) for end in ("low", "high"))
+                if reading.source in self.bounds:
+                    low, high = (fed(f"{name}_{end}", self._scale_type(reading)) for end in ("low", "high"))
                     exact = before(node, "Min", before(node, "Max", exact, low), high)
                 new = before(node, "Where", fed(name, ir.DataType.BOOL), exact, value)
-            node.replace_input_with(each.place, new)
+            node.replace_input_with(reading.place, new)
         RemoveUnusedNodesPass()(model)
         name_all(model)
         return model
@@ -169,16 +169,16 @@ class GraphTrials:
 
     def _with_switches(self, feeds: Feeds, kept: Collection[str], coarse: Collection[str] = ()) -> Feeds:
         given, floats = dict(feeds), set(kept)
-        for index, each in enumerate(self.graph.readings):
-            name, is_float = _switch(index), each.owners <= floats
-            if each.source is None:
+        for index, reading in enumerate(self.graph.readings):
+            name, is_float = _switch(index), reading.owners <= floats
+            if reading.source is None:
                 given[name] = (
-                    self._restored if is_float and each.owners.isdisjoint(coarse) else self._rounded
-                )[each]
+                    self._restored if is_float and reading.owners.isdisjoint(coarse) else self._rounded
+                )[reading]
                 continue
             given[name] = torch.tensor(is_float)
-            for end, bound in zip(("low", "high"), self.bounds.get(each.source, ()), strict=False):
-                given[f"{name}_{end}"] = torch.tensor(bound, dtype=TORCH_DTYPES[self._scale_type(each)])
+            for end, bound in zip(("low", "high"), self.bounds.get(reading.source, ()), strict=False):
+                given[f"{name}_{end}"] = torch.tensor(bound, dtype=TORCH_DTYPES[self._scale_type(reading)])
         return given
 
     def unquantised(self, feeds: Feeds) -> dict[str, Any]:
@@ -203,7 +203,7 @@ class GraphTrials:
     def described(self, name: str) -> QuantisedOp:
         """Where the file does not say which module an op is from, its weight in the float model does."""
         op = self.graph.ops[name]
-        own = (info(found.reader) for each, found in self._found.items() if each.node == name)
+        own = (info(found.reader) for reading, found in self._found.items() if reading.node == name)
         place = next(own, None)
         if place is None:
             return op
@@ -218,23 +218,23 @@ class GraphTrials:
         )
         walk.run(self._with_switches(feeds, self.graph.ops))
         found: dict[str, list[Operand]] = {}
-        for each in self.graph.readings:
-            node, value = self.graph.nodes[each.node], self.graph.value_at(each)
-            if each.source is None:
-                name = self._found[each].name if each in self._found else str(value.name)
+        for reading in self.graph.readings:
+            node, value = self.graph.nodes[reading.node], self.graph.value_at(reading)
+            if reading.source is None:
+                name = self._found[reading].name if reading in self._found else str(value.name)
                 exact, rounded = (
-                    channels_first(node, side[each]) for side in (self._restored, self._rounded)
+                    channels_first(node, side[reading]) for side in (self._restored, self._rounded)
                 )
                 operand = Operand(name, exact, rounded, is_weight=True)
-            elif each.source in walk.seen and value.name in walk.seen:
-                exact = walk.seen[each.source].clamp(*self.bounds.get(each.source, OPEN))
+            elif reading.source in walk.seen and value.name in walk.seen:
+                exact = walk.seen[reading.source].clamp(*self.bounds.get(reading.source, OPEN))
                 rounding = quantiser_of(value)
-                name = each.source if each.source in names or not rounding else rounding.outputs[0].name
-                reach = max(map(abs, self._grid(each) or [0]))
+                name = reading.source if reading.source in names or not rounding else rounding.outputs[0].name
+                reach = max(map(abs, self._grid(reading) or [0]))
                 operand = Operand(str(name), exact, walk.seen[str(value.name)], reach=reach)
             else:
                 continue
-            for owner in each.owners:
+            for owner in reading.owners:
                 found.setdefault(owner, []).append(operand)
         return found
 
@@ -246,9 +246,9 @@ class _Noting(Evaluator):
         super().__init__(model)
         self._wanted = {
             name
-            for each in graph.readings
-            if each.source
-            for name in (each.source, graph.value_at(each).name)
+            for reading in graph.readings
+            if reading.source
+            for name in (reading.source, graph.value_at(reading).name)
         }
         self.seen: dict[str, Tensor] = {}
 

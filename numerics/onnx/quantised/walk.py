@@ -51,7 +51,9 @@ class QuantisedWalk(Evaluator):
         """
         self._forced, self._seen, self._is_wide, self._nudge = forced, {}, is_wide, nudge
         outputs = {
-            name: (each, each, None) for name, each in self.run(feeds).items() if isinstance(each, Tensor)
+            name: (tensor, tensor, None)
+            for name, tensor in self.run(feeds).items()
+            if isinstance(tensor, Tensor)
         }
         return {**self._seen, **outputs}
 
@@ -62,7 +64,7 @@ class QuantisedWalk(Evaluator):
             self._weights[node] = self._weights.get(node) or super().node(node, inputs)
             return self._weights[node]
         if self._is_wide:
-            inputs = [each.double() if _is_float(each) else each for each in inputs]
+            inputs = [value.double() if _is_float(value) else value for value in inputs]
         if node.op_type in QUANTISERS:
             return self._quantised(node, inputs)
         if node.op_type in DEQUANTISERS and node.inputs[0]:
@@ -76,7 +78,7 @@ class QuantisedWalk(Evaluator):
         elif self._nudge and node.op_type == "Softmax" and quantiser_of(node.inputs[0]):
             return [super().node(node, inputs)[0] * (1 + self._nudge * _SOFTMAX)]
         if self._nudge and self._tf32 and node.op_type in PRODUCTS:
-            inputs[:2] = (round_to(each, "tf32") for each in inputs[:2])
+            inputs[:2] = (round_to(value, "tf32") for value in inputs[:2])
         return super().node(node, inputs)
 
     def _quantised(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
@@ -89,8 +91,8 @@ class QuantisedWalk(Evaluator):
             return results
         layout = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
         step, zero = (
-            None if each is None else spread_over(each.to(x.dtype), x, *layout)
-            for each in [*(grid or own), None][:2]
+            None if value is None else spread_over(value.to(x.dtype), x, *layout)
+            for value in [*(grid or own), None][:2]
         )
         assert step is not None
         if theirs is not None:
@@ -122,10 +124,10 @@ class QuantisedWalk(Evaluator):
         elif node.op_type in ("MatMul", "Gemm") and x.numel():
             blocks = x.split(_BLOCK, -1)
             steps = [
-                (each.abs().amax(-1, True) / 127).clamp(min=torch.finfo(x.dtype).tiny) for each in blocks
+                (block.abs().amax(-1, True) / 127).clamp(min=torch.finfo(x.dtype).tiny) for block in blocks
             ]
             x = torch.cat(
-                [(each / step).round() * step for each, step in zip(blocks, steps, strict=True)], -1
+                [(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], -1
             )
         return [x, weight, *rest]
 

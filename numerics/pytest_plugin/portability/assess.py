@@ -113,7 +113,7 @@ def _portability(
     scatters = any(op_class(op) == "scatter" for op, _ in touched.sums)
     sums_there = real is not None or any((use.op, use.dtype) in touched.sums for use in trial.uses)
     orders = [
-        each for each in ORDERS if touched.sums and sums_there and (scatters or each.order != "shuffled")
+        order for order in ORDERS if touched.sums and sums_there and (scatters or order.order != "shuffled")
     ]
     if can_screen and orders and rerun(replace(SCREEN, chosen=may_choose)).passed:
         orders, may_choose = [], False
@@ -182,14 +182,14 @@ def _blamed(finding: Assessment, scenario: Scenario, trial: Trial, rerun: Rerun)
 
     # The later ops are left out first, so that of several which would each flip it, the earliest is blamed.
     # Before them go the ops with no model, since a flip that needs none of those is certain.
-    order = sorted(uses, key=lambda each: each.op in trial.stood_in)[::-1]
+    order = sorted(uses, key=lambda other: other.op in trial.stood_in)[::-1]
     use, *context = failing_items(order, flips_without)
     if trial.guarded and scenario.order is None and any(map(_follows_flags, (use, *context))):
         return _unfollowed(trial.guarded)
     if use.op in trial.stood_in:
         reason = f"its outcome depends on the last bits, or the signs, of {use.op}, which is not modelled"
         return Assessment(UNKNOWN, reason=reason, op=use.op, file=use.file, line=use.line)
-    together = f", together with {', '.join(sorted({each.op for each in context}))}" if context else ""
+    together = f", together with {', '.join(sorted({other.op for other in context}))}" if context else ""
     return replace(
         finding,
         reason=f"{finding.reason}{together}",
@@ -210,7 +210,7 @@ def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Assessment:
     if not passed:
         return Assessment(UNKNOWN, reason="it fails anyway")
     dtype = min((dtype for _, dtype in touched.sums), key=lambda name: FORMATS[name].precision)
-    ops = {op for op, each in touched.sums if each == dtype}
+    ops = {op for op, name in touched.sums if name == dtype}
     try:
         uses = [use for use in rerun(CUDA).uses if use.op in ops and use.dtype == dtype]
         trial = rerun(Scenario(narrowed=dtype, only=frozenset(uses)))

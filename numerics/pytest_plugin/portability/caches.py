@@ -58,9 +58,9 @@ def _caches_in(holder: Any, module: str, depth: int = 0) -> Iterator[Any]:
         members = list(object.__getattribute__(holder, "__dict__").values())
     except AttributeError:
         return
-    for each in members:
-        kind = type(each)
-        value = getattr(each, _WRAPPERS[kind]) if kind in _WRAPPERS else each
+    for member in members:
+        kind = type(member)
+        value = getattr(member, _WRAPPERS[kind]) if kind in _WRAPPERS else member
         if type(value) is _CACHE:
             yield value
         elif not depth and issubclass(kind, type) and vars(value).get("__module__") == module:

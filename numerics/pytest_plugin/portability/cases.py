@@ -26,7 +26,7 @@ from numerics.runners.simulation.simulate import evidence_of
 def trial_of(passed: bool, simulation: Simulation) -> Trial:
     rules = {rule.origin: rule for rule in simulation.device.policy.rules if rule.origin in simulation.rules}
     evidence = {origin: evidence_of(rule) for origin, rule in rules.items()}
-    uses = {use: tuple(evidence[each] for each in origins) for use, origins in simulation.uses.items()}
+    uses = {use: tuple(evidence[origin] for origin in origins) for use, origins in simulation.uses.items()}
     return Trial(passed, uses, frozenset(simulation.unmodelled), frozenset(use.op for use in uses))
 
 

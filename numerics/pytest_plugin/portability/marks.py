@@ -26,17 +26,19 @@ def memory_of(tensor: Tensor) -> UntypedStorage | None:
 def memories_in(values: Iterable[Any]) -> list[UntypedStorage | None]:
     """That of each tensor among an op's arguments or results."""
     found = []
-    for each in values:
-        if isinstance(each, Tensor):
-            found.append(memory_of(each))
-        elif isinstance(each, list | tuple) and each and type(each[0]) is not int:
-            found += memories_in(each)
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(memory_of(value))
+        elif isinstance(value, list | tuple) and value and type(value[0]) is not int:
+            found += memories_in(value)
     return found
 
 
 def pointwise_key(op: object, args: Args) -> Hashable:
     """Equal for calls of a pointwise op on dense tensors that a policy cannot tell apart."""
     return id(op), *[
-        (each.dtype, each.ndim > 0, each.numel() > 0, each.is_cpu) if isinstance(each, Tensor) else each
-        for each in args
+        (argument.dtype, argument.ndim > 0, argument.numel() > 0, argument.is_cpu)
+        if isinstance(argument, Tensor)
+        else argument
+        for argument in args
     ]

@@ -27,7 +27,7 @@ hann_window kaiser_window
 _FACTORIES = {
     torch.fft.fftfreq,
     torch.fft.rfftfreq,
-    *(getattr(torch, each) for each in _FACTORY_NAMES.split()),
+    *(getattr(torch, part) for part in _FACTORY_NAMES.split()),
 }
 _DEVICE_OF = Tensor.device.__get__
 _OF_INTEREST = {*_FACTORIES, _DEVICE_OF, Tensor.cpu, Tensor.to, Tensor.type_as}
@@ -57,7 +57,7 @@ class Placement(TorchFunctionMode):
             return self._to_host
         if op is LIFT:
             return not has_default_device()
-        return bool(memories) and all(getattr(each, ON_HOST, False) for each in memories)
+        return bool(memories) and all(getattr(memory, ON_HOST, False) for memory in memories)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None

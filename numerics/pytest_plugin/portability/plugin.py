@@ -118,11 +118,13 @@ class Portability:
         transport.post(item, "tests", row)
         transport.attach(item, reports[-1])
         failing = (*FLAGS, MAY_DIFFER) if item.config.getoption("numerics_strict_choices") else FLAGS
-        flagged = [each for each in findings.values() if each.verdict in failing]
-        call = next((each for each in reports if each.when == "call"), None)
+        flagged = [assessment for assessment in findings.values() if assessment.verdict in failing]
+        call = next((report for report in reports if report.when == "call"), None)
         if options.is_strict(item.config) and flagged and not reason and call and not call.failed:
             lines = [
-                line for each in flagged for line in finding_lines(item.nodeid, each.verdict, plain(each))
+                line
+                for assessment in flagged
+                for line in finding_lines(item.nodeid, assessment.verdict, plain(assessment))
             ]
             accept = (
                 'To keep it as it is, add @pytest.mark.numerics_accept("the reason"). The reason is required.'

@@ -35,7 +35,9 @@ def verdict_lines(rows: Sequence[Mapping[str, Any]], question: str) -> list[Text
     for row, details in found:
         if row[question] == UNKNOWN and not details["remedy"]:
             reasons.setdefault(details["reason"], []).append(row["id"])
-    for reason, tests in sorted(reasons.items(), key=lambda each: (-len(each[1]), each[0]))[:_UNKNOWN_SHOWN]:
+    for reason, tests in sorted(reasons.items(), key=lambda entry: (-len(entry[1]), entry[0]))[
+        :_UNKNOWN_SHOWN
+    ]:
         others = f" and {len(tests) - 1} more" if len(tests) > 1 else ""
         lines.append(safe(f"unknown {tests[0]}{others}: {reason}"))
     return lines

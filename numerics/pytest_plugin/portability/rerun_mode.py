@@ -87,7 +87,7 @@ class RerunMode(Simulation):
     def _stand_in(self, name: str, op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> None:
         if is_exact(op, args, result):
             return
-        dtypes = [each.dtype for each in tensors_in(result)]
+        dtypes = [tensor.dtype for tensor in tensors_in(result)]
         use = Use(name, name_of(dtypes[0]) if dtypes else "", *calling_line())
         if self._scenario.exact or (self._scenario.only is not None and use not in self._scenario.only):
             return
@@ -121,16 +121,16 @@ class RerunMode(Simulation):
         if may_be_alike and self._is_alike(op, args, kwargs, dtype):
             return op(*args, **kwargs)
         if kind != "pointwise":
-            is_small = all(each.numel() <= _ONE_BLOCK for each in tensors_in(args))
+            is_small = all(value.numel() <= _ONE_BLOCK for value in tensors_in(args))
             repeats = is_small and not self._scenario.chosen
             self._generator = self._repeating.manual_seed(0) if repeats else self._racing
         if not self._scenario.spoilt:
             return super().compute(op, args, kwargs, dtype, kind)
         before = self.rules.total()
         result = super().compute(op, args, kwargs, dtype, kind)
-        for each in tensors_in(result) if self.rules.total() > before else ():
-            if each.is_floating_point():
-                each.fill_(math.nan)
+        for tensor in tensors_in(result) if self.rules.total() > before else ():
+            if tensor.is_floating_point():
+                tensor.fill_(math.nan)
         return result
 
 

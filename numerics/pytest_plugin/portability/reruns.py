@@ -110,8 +110,8 @@ class Reruns:
         order = _Order(id(test.item), scenario, places, test.places is None, first.states)
         if not can_fork():
             return self._serve(test, order)
-        timeout = _LEAST_SECONDS + _SLOWDOWN * sum(each.duration for each in first.reports)
-        is_calm = all(each == first.passed for each in test.known.values())
+        timeout = _LEAST_SECONDS + _SLOWDOWN * sum(report.duration for report in first.reports)
+        is_calm = all(flag == first.passed for flag in test.known.values())
         expected = test.known.get((scenario, places), first.passed if is_calm else None)
         if self._fork and self._forked_in == self._setting(test) and expected is not None:
             with contextlib.suppress(NoAnswerError):
@@ -122,7 +122,7 @@ class Reruns:
                     return found
         self._close()
         if id(test.item) not in self._items:
-            self._items = {id(each): each for each in (*test.item.session.items, test.item)}
+            self._items = {id(item): item for item in (*test.item.session.items, test.item)}
         self._fork, self._forked_in = Fork(functools.partial(self._serve, test)), self._setting(test)
         try:
             found = self._fork.ask(order, timeout)
@@ -165,7 +165,7 @@ class Reruns:
                 placement if order.places else None,
             )
         )
-        modes: Modes = [each for each in (mode, placement) if each]
+        modes: Modes = [other for other in (mode, placement) if other]
         passed = self._runs.again(item, first, modes)
         if passed is None:
             raise NoAnswerError("it skipped when it was run again")

@@ -29,7 +29,9 @@ _VECTORS = {"linalg_svd": {0: -1, 2: -2}, "linalg_eigh": {1: -1}, "linalg_eig": 
 
 def is_exact(op: OpOverload, args: Args, result: Any) -> bool:
     """Arithmetic on integers needs no model, even in a subclass or a sparse layout."""
-    has_floats = any(each.is_floating_point() or each.is_complex() for each in tensors_in((args, result)))
+    has_floats = any(
+        tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in((args, result))
+    )
     return op_class(str(op)) == "pointwise" and not has_floats
 
 
@@ -42,7 +44,8 @@ def can_stand_in(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
         and torch.Tag.nondeterministic_seeded not in op.tags
         and not _CUDNN.search(op.name())
         and all(
-            type(each) in PLAIN and (each.dtype in _WIDER or not each.is_floating_point()) for each in tensors
+            type(tensor) in PLAIN and (tensor.dtype in _WIDER or not tensor.is_floating_point())
+            for tensor in tensors
         )
         and (op_class(str(op)) in _WITHOUT_PRODUCTS or "matmul_tf32" not in torch_flags(torch.float32))
     )
@@ -50,15 +53,17 @@ def can_stand_in(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
 
 def stand_in(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
     """Give `result` twice its error, the other way. What is exact stays. False if that cannot be done."""
-    outputs = [each for each in results_of(result) if isinstance(each, Tensor)]
-    inexact = [each for each in outputs if each.is_floating_point() or each.is_complex()]
+    outputs = [tensor for tensor in results_of(result) if isinstance(tensor, Tensor)]
+    inexact = [output for output in outputs if output.is_floating_point() or output.is_complex()]
     if not inexact:
         return True
-    if any(each.dtype not in _WIDER for each in inexact):
+    if any(tensor.dtype not in _WIDER for tensor in inexact):
         return False
     try:
         wide = [
-            each for each in results_of(_widened(op, args, kwargs, inexact[0])) if isinstance(each, Tensor)
+            tensor
+            for tensor in results_of(_widened(op, args, kwargs, inexact[0]))
+            if isinstance(tensor, Tensor)
         ]
         pairs = [(_values(own), _values(exact)) for own, exact in zip(outputs, wide, strict=True)]
         is_one_answer = all(_agree(own, exact) for own, exact in pairs)
@@ -79,7 +84,7 @@ def _widened(op: OpOverload, args: Args, kwargs: Kwargs, result: Tensor) -> Any:
     def cast(value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return _WIDER.get(value, value)
-        return map_tensors(lambda each: each.to(_WIDER.get(each.dtype, each.dtype)), value)
+        return map_tensors(lambda tensor: tensor.to(_WIDER.get(tensor.dtype, tensor.dtype)), value)
 
     if op_class(str(op)) == "range" and not tensors_in(args):
         kwargs = {**kwargs, "dtype": result.dtype}
@@ -98,7 +103,7 @@ def _agree(own: Tensor, exact: Tensor) -> bool:
     if own.dtype not in _WIDER or not own.numel():
         return torch.equal(own, exact)
     finite = exact.isfinite()
-    gap, size = (torch.where(finite, each, 0).abs().max() for each in (own - exact, exact))
+    gap, size = (torch.where(finite, tensor, 0).abs().max() for tensor in (own - exact, exact))
     return bool(gap <= _SAME_ANSWER * size)
 
 

@@ -150,14 +150,16 @@ class Trail(Interceptor):
 
 def _has_computed_indices(args: Args) -> bool:
     """An index may be out of range."""
-    return any(each.dtype in _INDICES and getattr(memory_of(each), COMPUTED, 0) for each in tensors_in(args))
+    return any(
+        tensor.dtype in _INDICES and getattr(memory_of(tensor), COMPUTED, 0) for tensor in tensors_in(args)
+    )
 
 
 def _marked(result: Any, bits: int, in_place: bool) -> bool:
     """Mark an op's results. False if they cannot all be followed from here."""
     followed = True
-    for each in results_of(result):
-        memory = memory_of(each) if type(each) in PLAIN else None
+    for value in results_of(result):
+        memory = memory_of(value) if type(value) in PLAIN else None
         if memory is not None:
             setattr(memory, COMPUTED, bits | getattr(memory, COMPUTED, 0))
         # Memory that cannot be resized is shared with NumPy, or with whoever else lent it.

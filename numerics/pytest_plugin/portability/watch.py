@@ -40,23 +40,23 @@ class Touched:
 
     @property
     def differing(self) -> set[str]:
-        return {each.op for each in self.effects if each.differs}
+        return {effect.op for effect in self.effects if effect.differs}
 
     @property
     def unmodelled(self) -> set[str]:
-        return {each.op for each in self.effects if not each.modelled}
+        return {effect.op for effect in self.effects if not effect.modelled}
 
     @property
     def sums(self) -> set[tuple[str, str]]:
         """Each op that accumulates, with its dtype."""
-        return {(each.op, each.dtype) for each in self.effects if each.sums}
+        return {(effect.op, effect.dtype) for effect in self.effects if effect.sums}
 
     def has_choice(self) -> bool:
-        return any(each.is_open for each in self.effects)
+        return any(effect.is_open for effect in self.effects)
 
     def half_precision(self) -> bool:
         """Whether an op may lose more than one rounding of a 16-bit format."""
-        return any(each.weak or (each.sums and each.dtype in HALVES) for each in self.effects)
+        return any(effect.weak or (effect.sums and effect.dtype in HALVES) for effect in self.effects)
 
 
 class Differences:

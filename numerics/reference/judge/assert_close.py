@@ -114,7 +114,7 @@ def _paired(actual: Any, expected: Any) -> dict[str, str] | None:
 
     Leaves go by name. Only a named tuple against a plain sequence goes by position.
     """
-    ours, theirs = ([path for path, _ in named_leaves(each)] for each in (actual, expected))
+    ours, theirs = ([path for path, _ in named_leaves(value)] for value in (actual, expected))
     if set(ours) == set(theirs):
         return {path: path for path in ours}
     if isinstance(actual, Mapping) and isinstance(expected, Mapping) and actual.keys() == expected.keys():
@@ -177,7 +177,7 @@ def _derived(
     )
     found = find_op(name)
     overloads = (
-        [found] if isinstance(found, OpOverload) else [getattr(found, each) for each in found.overloads()]
+        [found] if isinstance(found, OpOverload) else [getattr(found, value) for value in found.overloads()]
     )
     for overload in overloads:
         try:

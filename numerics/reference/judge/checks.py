@@ -186,7 +186,7 @@ class OutputChecks:
     def _truth_is_zero(self) -> bool:
         """A result such as `x - x.mean()` summed has no size for an error to be relative to."""
         truth = self.expected.value
-        noise = [rms(each - truth) for each in self._samples(_DRAWS[-1])]
+        noise = [rms(sample - truth) for sample in self._samples(_DRAWS[-1])]
         return rms(truth) <= _NOISE * max(noise, default=0.0) * roundoff("float64") / roundoff(
             self.lineage.gate
         )
@@ -194,7 +194,7 @@ class OutputChecks:
     def _samples(self, draws: int) -> list[Tensor]:
         values = [run.outputs[self.name] for run in self._expectation.steady_runs(draws)]
         truth = self.expected.value
-        return [each.to(truth.dtype) for each in values if each.shape == truth.shape]
+        return [value.to(truth.dtype) for value in values if value.shape == truth.shape]
 
     def _noise(self, truth: Tensor, draws: int) -> Noise | None:
         """None for integers, and where no sound run has the truth's shape."""
@@ -203,7 +203,7 @@ class OutputChecks:
             return None
         size = size_of(real_parts(truth, truth)[0])
         steps = 0 if self.lineage.exact else self.tables["conformance.floor_ulp"].value
-        errors = [torch.sub(*real_parts(each, truth)).nan_to_num_(0, 0, 0) for each in samples]
+        errors = [torch.sub(*real_parts(sample, truth)).nan_to_num_(0, 0, 0) for sample in samples]
         return Noise(size, steps * ulp(size, form).clamp_(min=underflow(form)), errors)
 
     def _conformance(
@@ -214,7 +214,7 @@ class OutputChecks:
             return Check(math.inf if found.nonfinite_mismatches else 0.0, ""), None
         many = found.elements >= _MANY
         # In 16 bits, rounding the results is most of the error, and the baseline alone describes that.
-        for draws in [0] * (self.lineage.gate in HALVES and many) + list(_DRAWS):
+        for draws in ([0] if self.lineage.gate in HALVES and many else []) + list(_DRAWS):
             noise = self._noise(truth, draws)
             if is_inexact(actual):
                 check = self._float_conformance(actual, truth, noise, draws)
@@ -249,7 +249,7 @@ class OutputChecks:
             among = f"among values up to {float(sizes.max()):.3g}, "
             band = Noise(sizes, floors.clamp(min=least), others)
             found = band.overall(own, 2 * self.factor), band.peak(own, 2 * self.factor)
-            checks += [Check(each.used, among + each.text) for each in found]
+            checks += [Check(check.used, among + check.text) for check in found]
         worst = worst_check(checks)
         # In float32 the noise is that of a kernel's own algorithm, which may well be uneven or biased.
         if worst.holds and self.gate not in ("float32", "float64") and error.numel() >= _MANY:

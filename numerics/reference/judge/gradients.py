@@ -31,14 +31,14 @@ _ZERO = 2.0**-36
 
 
 def gradient_sizes(truth: Truth) -> dict[str, float]:
-    return {name: rms(each.value) for name, each in truth.outputs.items() if is_gradient(name)}
+    return {name: rms(output.value) for name, output in truth.outputs.items() if is_gradient(name)}
 
 
 def vanishing(truth: Truth) -> set[str]:
     """The gradients that are zero but for the rounding of float64."""
     sizes = gradient_sizes(truth)
     least = _ZERO * max(sizes.values(), default=0.0)
-    return {name for name, each in sizes.items() if each < least}
+    return {name for name, size in sizes.items() if size < least}
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class GradientChecks(OutputChecks):
 
     def _truth_is_zero(self) -> bool:
         """Gradients are often small. One that the baseline comes near is not zero, and needs no draws."""
-        is_near = any(self._error(each) < rms(self.expected.value) / 2 for each in self._samples(0))
+        is_near = any(self._error(sample) < rms(self.expected.value) / 2 for sample in self._samples(0))
         return not is_near and super()._truth_is_zero()
 
     def _error(self, value: Tensor) -> float:
@@ -128,13 +128,13 @@ class GradientChecks(OutputChecks):
         truth, found = self.expected.value, [(0.0, 0.0, 0.0, 0.0)]
         for own, *pushed in self._expectation.moves_by_flips(self.name, draws):
             for given, gain in (([own], 2.0), (pushed, 1.0)):
-                moves = [each for each in given if each is not None and each.shape == truth.shape]
+                moves = [tensor for tensor in given if tensor is not None and tensor.shape == truth.shape]
                 found.append(
                     (
                         gain * math.hypot(*map(rms, moves)),
-                        gain * sum(float(each.abs().max()) for each in moves),
-                        gain * sum(_along(each, truth) for each in moves),
-                        gain * sum(_stretch(each, truth) for each in moves),
+                        gain * sum(float(move.abs().max()) for move in moves),
+                        gain * sum(_along(move, truth) for move in moves),
+                        gain * sum(_stretch(move, truth) for move in moves),
                     )
                 )
         return _Flips(*map(max, zip(*found, strict=True)))

@@ -79,13 +79,13 @@ def _are_near_ties(
     near = (gaps == 0) & selection.is_open
     weighed = (run.weighed.get(selection.key or "") for run in expectation.steady_runs(draws))
     sound = [
-        selection.gaps(places, each[0])
-        for each in weighed
-        if each and each[0].numel() == selection.scores.numel()
+        selection.gaps(places, group[0])
+        for group in weighed
+        if group and group[0].numel() == selection.scores.numel()
     ]
     if not sound:
         return near
     if expectation.lineage[name].exact:  # Only the cast of the inputs can have made ties.
         return near | ((sound[0] == 0) & selection.is_open)
-    noise = torch.stack([size_of(each - gaps) for each in sound]).square().mean(0).sqrt()
+    noise = torch.stack([size_of(tensor - gaps) for tensor in sound]).square().mean(0).sqrt()
     return near | (gaps.abs() < _factor(expectation) * noise)

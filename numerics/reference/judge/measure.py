@@ -45,10 +45,10 @@ def real_parts(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     if not (actual.is_complex() or expected.is_complex()):
         return actual, expected
 
-    def parts(each: Tensor) -> Tensor:
-        if each.is_complex():
-            return torch.view_as_real(each.resolve_conj())
-        return torch.stack([each, torch.zeros_like(each)], -1)
+    def parts(tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            return torch.view_as_real(tensor.resolve_conj())
+        return torch.stack([tensor, torch.zeros_like(tensor)], -1)
 
     return parts(actual), parts(expected)
 
@@ -107,11 +107,11 @@ class _Totals:
         self.integers = self.form is None and format_of(expected.dtype) is None
         size = min(actual.numel(), _CHUNK)
         self.arrays = _buffers(3, size, np.float64)
-        self.buffers = [torch.from_numpy(each) for each in self.arrays]
+        self.buffers = [torch.from_numpy(array) for array in self.arrays]
         both = actual, expected
         self.narrow = actual.numel() >= _LARGE and all(
-            each.dtype == torch.float32 and each.is_cpu and each.is_contiguous() and not each.is_neg()
-            for each in both
+            tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+            for tensor in both
         )
         self.sums: list[tuple[float, float, float, float, float]] = []
         """For each chunk, a scale and then a.a, e.e, d.d and a.e in units of its square."""
@@ -130,7 +130,7 @@ class _Totals:
         """Add whole blocks in float32, and give, each in its turn, those that must be widened."""
         size = 2 * _CHUNK
         end, (d, powers) = len(first) // size * size, _buffers(2, size, np.float32)
-        for a, e in zip(*(each[:end].numpy().reshape(-1, size) for each in (first, second)), strict=True):
+        for a, e in zip(*(tensor[:end].numpy().reshape(-1, size) for tensor in (first, second)), strict=True):
             if self._add_narrow(a, e, d, powers):
                 self.offset += size
             else:
@@ -152,7 +152,9 @@ class _Totals:
     def _add_wide(self, first: Tensor, second: Tensor) -> None:
         count = first.numel()
         a, e, d = self.arrays[:, :count]
-        x, y, z = self.buffers if count == self.arrays.shape[1] else (each[:count] for each in self.buffers)
+        x, y, z = (
+            self.buffers if count == self.arrays.shape[1] else (tensor[:count] for tensor in self.buffers)
+        )
         for buffer, source in ((x, first), (y, second)):
             (buffer if source.ndim == 1 else buffer.view(source.shape)).copy_(source)
         np.subtract(a, e, out=d)

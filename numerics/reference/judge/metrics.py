@@ -71,11 +71,11 @@ class Scores:
 
     def __init__(self, metrics: Iterable[Metric]) -> None:
         self._metrics = tuple(metrics)
-        self._tallies = {each.name: _BUILT_IN.get(each.name, _Own)(each) for each in self._metrics}
+        self._tallies = {metric.name: _BUILT_IN.get(metric.name, _Own)(metric) for metric in self._metrics}
 
     def add(self, index: int, actual: Outputs, expected: Outputs) -> None:
         """Count sample `index`. `expected` is the float64 truth."""
-        asked = {each.name for each in self._metrics}
+        asked = {metric.name for metric in self._metrics}
         for name in filter(asked.__contains__, self._tallies):
             self._tallies[name].add(index, actual, expected)
         logits = {name: expected[name] for name in _logits(expected) if name in actual}
@@ -215,7 +215,7 @@ class _Tokens(_Top1):
         if not _is_integer(expected):
             return super().count(where, actual, expected)
         pair = torch.atleast_1d(actual), torch.atleast_1d(expected)
-        shorter, longer = sorted(each.shape[-1] for each in pair)
+        shorter, longer = sorted(value.shape[-1] for value in pair)
         agrees = torch.zeros(*expected.shape[:-1], longer, dtype=torch.bool)
         agrees[..., :shorter] = pair[0][..., :shorter].double() == pair[1][..., :shorter].double()
 
@@ -229,7 +229,7 @@ class _Kl(_Pooled):
     def count(self, where: str, actual: Tensor, expected: Tensor) -> None:
         """KL(truth || actual), in nats. Rows that are probabilities already get no second softmax."""
         actual, expected = (
-            torch.atleast_2d(_classes_last(each)).flatten(0, -2) for each in (actual, expected)
+            torch.atleast_2d(_classes_last(tensor)).flatten(0, -2) for tensor in (actual, expected)
         )
         is_normalised = bool((expected >= 0).all() and ((expected.sum(-1) - 1).abs() < 1e-6).all())
         step = max(1, _CHUNK // expected.shape[-1])
@@ -258,11 +258,11 @@ class _Own(_Tally):
 
     def add(self, index: int, actual: Outputs, expected: Outputs) -> None:
         shown = {name: actual[name] for name in expected if name in actual}
-        fits = bool(shown) and all(each.dim() == expected[name].dim() for name, each in shown.items())
+        fits = bool(shown) and all(tensor.dim() == expected[name].dim() for name, tensor in shown.items())
         try:
             value = self._call(shown, expected) if fits else math.nan
         except (Exception, SystemExit) as error:
-            if all(name in shown and shown[name].shape == each.shape for name, each in expected.items()):
+            if all(name in shown and shown[name].shape == tensor.shape for name, tensor in expected.items()):
                 raise NumericsError(
                     f"the metric {self.metric.name} failed on sample {index}: {summarize(error)}. "
                     "It must be a function fn(actual, expected) that returns one number."
@@ -274,8 +274,8 @@ class _Own(_Tally):
             except Exception:
                 self.perfect = math.nan
         seen = [*self.extremes, (value, index)]
-        broken = [each for each in seen if math.isnan(each[0])]
-        self.extremes = broken[:1] or [pick(seen, key=lambda each: each[0]) for pick in (min, max)]
+        broken = [entry for entry in seen if math.isnan(entry[0])]
+        self.extremes = broken[:1] or [pick(seen, key=lambda entry: entry[0]) for pick in (min, max)]
 
     def _call(self, actual: Outputs, expected: Outputs) -> float:
         return float(self.function(_as_returned(actual, [*expected]), _as_returned(expected, [*expected])))
@@ -319,14 +319,14 @@ def _comparable(scores: Tensor) -> Tensor:
 def _as_returned(outputs: Outputs, names: list[str]) -> Any:
     """Copies with floats in float64: a tensor, a tuple or a dict, as the model's output `names` say."""
     copies = {
-        name: each.detach().to(torch.float64 if each.is_floating_point() else each.dtype, copy=True)
-        for name, each in outputs.items()
+        name: output.detach().to(torch.float64 if output.is_floating_point() else output.dtype, copy=True)
+        for name, output in outputs.items()
     }
     if len(names) == 1:
         return next(iter(copies.values()))
     if names == [f"output[{index}]" for index in range(len(names))]:
         return tuple(map(copies.get, names))
-    return {_key(name): each for name, each in copies.items()}
+    return {_key(name): copy for name, copy in copies.items()}
 
 
 def _key(name: str) -> str:

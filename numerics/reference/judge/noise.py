@@ -30,7 +30,7 @@ class Noise:
 
     @cached_property
     def level(self) -> float:
-        return typical([rms(each) for each in self.errors])
+        return typical([rms(error) for error in self.errors])
 
     def allowed(self, factor: float) -> float:
         """The limit on an error's root mean square."""
@@ -40,7 +40,7 @@ class Noise:
         """Without the variance that draws add by rounding at random, which is up to half of theirs."""
         baseline, *draws = self.errors
         gain = max(math.sqrt(0.5), rms(baseline) / self.level) if self.level else 1.0
-        return replace(self, errors=[baseline, *(gain * each for each in draws)])
+        return replace(self, errors=[baseline, *(gain * draw for draw in draws)])
 
     def overall(self, error: Tensor, factor: float) -> Check:
         own, allowed, scale = rms(error), self.allowed(factor), rms(self.size) or 1.0
@@ -49,7 +49,7 @@ class Noise:
 
     def peak(self, error: Tensor, factor: float) -> Check:
         """The worst element, since a few wrong ones hide in the L2 norm of many right ones."""
-        peaks = self.floor + 2 * factor * max(float(each.abs().max()) for each in self.errors)
+        peaks = self.floor + 2 * factor * max(float(tensor.abs().max()) for tensor in self.errors)
         place = (error.abs() / peaks).nan_to_num_(0, math.inf).argmax()
         seen, peak = abs(float(error.flatten()[place])), float(peaks.flatten()[place])
         return Check(share(seen, peak), f"an element is off by {seen:.3g}, where {peak:.3g} is allowed")

@@ -63,7 +63,7 @@ def judge_op(seen: Observation, tolerance: Tolerance, fused: bool) -> OpResult:
 def hides_overflow(seen: Observation) -> bool:
     """Whether a half-precision input is infinite here, and so perhaps not inside a fused kernel."""
     inputs = tensors_in((seen.args, seen.kwargs))
-    return any(each.dtype == torch.float16 and bool(each.isposinf().any()) for each in inputs)
+    return any(tensor.dtype == torch.float16 and bool(tensor.isposinf().any()) for tensor in inputs)
 
 
 def check_op(seen: Observation, exact_op: ExactOp, fused: bool, reading: str | None = None) -> Excess | str:
@@ -95,7 +95,7 @@ def check_op(seen: Observation, exact_op: ExactOp, fused: bool, reading: str | N
         must_round = exact_op.tolerance.kind != "unclassified" and not exact_op.tolerance.may_truncate
         if not found.over and must_round and not seen.slack and (cut := truncation(actual, exact)):
             found = replace(found, used=TRUNCATED, over=actual.numel(), flaw=cut)
-        worst = max(worst, found, key=lambda each: each.used)
+        worst = max(worst, found, key=lambda other: other.used)
     return worst
 
 

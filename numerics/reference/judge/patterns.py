@@ -31,7 +31,7 @@ Dims = tuple[int, ...]
 def pattern_checks(error: Tensor, truth: Tensor, noise: Noise, factor: float, least: float) -> list[Check]:
     """`least` is the absolute error that is allowed to slices of small values."""
     ways = list(slicings(error.shape))
-    squares = [each.square() for each in (error, noise.size, noise.floor, *noise.errors)]
+    squares = [tensor.square() for tensor in (error, noise.size, noise.floor, *noise.errors)]
     small = float(noise.size.max()) / STEP
     checks = [noise.overall(error, factor)]
     checks += [_concentration(squares, dims, factor, small, least) for dims in ways]
@@ -49,7 +49,7 @@ def slicings(shape: torch.Size) -> Iterator[Dims]:
     dims = tuple(dim for dim, size in enumerate(shape) if size > 1)
     ways = [
         *((dim,) for dim in dims),
-        *(tuple(each for each in dims if each != dim) for dim in dims),
+        *(tuple(number for number in dims if number != dim) for dim in dims),
         dims[-2:],
     ]
     for way in dict.fromkeys(ways):
@@ -59,7 +59,7 @@ def slicings(shape: torch.Size) -> Iterator[Dims]:
 
 def _concentration(squares: list[Tensor], dims: Dims, factor: float, small: float, least: float) -> Check:
     """The slice whose error stands out most from its own noise, and from that of the other slices."""
-    own, size, floor, *runs = (each.mean(dims, keepdim=True).sqrt_() for each in squares)
+    own, size, floor, *runs = (square.mean(dims, keepdim=True).sqrt_() for square in squares)
     floor = torch.where(size <= small, floor.clamp(min=least), _SHARE * floor)
     variances = torch.stack(runs).square_()
     sound = variances.mean(0).sqrt_()
@@ -74,7 +74,7 @@ def _concentration(squares: list[Tensor], dims: Dims, factor: float, small: floa
     allowed = floor.maximum(limit * sound)
     place = np.unravel_index(int((own / allowed).nan_to_num_(0, math.inf).argmax()), tuple(own.shape))
     where = ", ".join(":" if dim in dims else str(index) for dim, index in enumerate(place))
-    seen, usual, most = (float(each[place]) for each in (own, sound, allowed))
+    seen, usual, most = (float(tensor[place]) for tensor in (own, sound, allowed))
     text = (
         f"the error is concentrated: it is {seen:.3g} in [{where}], where sound arithmetic gives {usual:.3g}"
     )
@@ -85,7 +85,7 @@ def _direction(
     name: str, part: Callable[[Tensor], float], error: Tensor, noise: Noise, factor: float
 ) -> Check:
     """One directed part of the error. Rounded weights and constants give sound runs such a part too."""
-    own, sound = part(error), typical([part(each) for each in noise.errors])
+    own, sound = part(error), typical([part(tensor) for tensor in noise.errors])
     allowed, scale = max(factor * sound, _SHARE * noise.allowed(factor)), rms(noise.size) or 1.0
     text = f"the error is biased: relative L2 {name} is {own / scale:.3g}, where sound arithmetic gives"
     return Check(share(own, allowed), f"{text} {sound / scale:.3g} and {allowed / scale:.3g} is allowed")

@@ -35,7 +35,7 @@ _BY_OP: dict[str, Model] = {
 def spreads_of(call: WideCall, op_class: str | None) -> list[Spread]:
     """One spread for each of the call's results. An exact or unclassified op has none to give."""
     model = _BY_CLASS.get(op_class or "")
-    if model is None or not any(is_inexact(each) and each.numel() for each in call.results):
+    if model is None or not any(is_inexact(value) and value.numel() for value in call.results):
         return [Spread()] * len(call.results)
     if call.op.namespace != "aten" and op_class != "pointwise":
         model = perturbed.composite  # The other models read ATen's argument names.

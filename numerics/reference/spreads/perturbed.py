@@ -29,7 +29,7 @@ def _conditioning(call: WideCall, by_norm: bool = False) -> list[Tensor]:
         share = 2 * _STEP * torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
         return tensor - share * (tensor + tensor.sgn() * rms(tensor) if by_norm else tensor)
 
-    moves = [size_of(each) * 0 if is_inexact(each) else torch.zeros(()) for each in call.results]
+    moves = [size_of(result) * 0 if is_inexact(result) else torch.zeros(()) for result in call.results]
     unmoved = call.again()  # With this kernel's own signs, where a factorisation leaves them open.
     for _ in range(_TRIALS):
         changes = {key: map_tensors(shaken, value) for key, value in call.given.items() if tensors_in(value)}
@@ -76,7 +76,7 @@ def distances(call: WideCall) -> list[Spread]:
     large = max(first.shape[-2], second.shape[-2]) > _ROWS_BEFORE_MATMUL
     if given.get("p", 2) != 2 or not (mode == 1 or (not mode and large)):
         return [spread]
-    lengths = [size_of(torch.linalg.vector_norm(each, dim=-1, keepdim=True)) for each in (first, second)]
+    lengths = [size_of(torch.linalg.vector_norm(value, dim=-1, keepdim=True)) for value in (first, second)]
     magnitude = (lengths[0] + lengths[1].mT).square()
     of_square = summed(first.shape[-1] + 2, magnitude, magnitude / 2)
     # Near zero, the root turns an error e into sqrt(e) and not into e / 2d.

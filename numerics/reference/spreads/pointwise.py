@@ -70,7 +70,7 @@ def _slip(call: WideCall) -> Spread:
 
     def jump(change: float) -> Tensor:
         key = next(iter(call.given))
-        up, down = (call.again(**{key: values * (1 + each)})[0] for each in (change, -change))
+        up, down = (call.again(**{key: values * (1 + number)})[0] for number in (change, -change))
         return size_of(up - down)
 
     unit = min(roundoff(call.dtype), roundoff(torch.float32))

@@ -42,7 +42,7 @@ def attention(call: WideCall) -> list[Spread]:
     given = call.given
     query, key, value = (given[name].nan_to_num(0, 0, 0) for name in ("query", "key", "value"))
     if key.ndim > 2 and query.ndim > 2 and key.shape[-3] not in (0, 1, query.shape[-3]):
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (item.repeat_interleave(query.shape[-3] // item.shape[-3], -3) for item in (key, value))
     scale = given["scale"] if given["scale"] is not None else 1 / math.sqrt(max(query.shape[-1], 1))
     scores, reach = query @ key.mT * scale, query.abs() @ key.abs().mT * abs(scale)
     masked = masked_scores(scores, given.get("attn_mask", given.get("attn_bias")), given["is_causal"])

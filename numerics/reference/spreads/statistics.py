@@ -88,7 +88,7 @@ def normalized(call: WideCall) -> list[Spread]:
         statistics.insert(2, Spread())
     return [
         spread,
-        *(saved(index, each) for index, each in enumerate(statistics[: len(call.results) - 1], 1)),
+        *(saved(index, statistic) for index, statistic in enumerate(statistics[: len(call.results) - 1], 1)),
     ]
 
 

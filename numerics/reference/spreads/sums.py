@@ -28,13 +28,13 @@ def _on(call: WideCall, change: Callable[[Tensor], Tensor], factor: Callable[[An
 
 
 def magnitudes(call: WideCall) -> list[Tensor]:
-    return [size_of(each) for each in _on(call, size_of, abs) if is_inexact(each)]
+    return [size_of(value) for value in _on(call, size_of, abs) if is_inexact(value)]
 
 
 def _counted(call: WideCall) -> Amount:
     """The number of terms in each result: the op on ones."""
     ones = _on(call, lambda tensor: torch.ones(tensor.shape, dtype=torch.float64), lambda _: 1)
-    return next(size_of(each) for each in ones if is_inexact(each))
+    return next(size_of(one) for one in ones if is_inexact(one))
 
 
 def plain(call: WideCall) -> list[Spread]:

@@ -49,13 +49,13 @@ class Job:
     def exported(self, dense: bool = True, device: torch.device = CPU) -> ExportedProgram:
         """The program as a compiler's front end takes it, on dense inputs or else with their own strides."""
         inputs = tuple(
-            each.to(device, memory_format=torch.contiguous_format, copy=True)
+            tensor.to(device, memory_format=torch.contiguous_format, copy=True)
             if dense
-            else copy_of(each, device=device)
-            for each in self.example.tensors
+            else copy_of(tensor, device=device)
+            for tensor in self.example.tensors
         )
         module = self.program.module_on(device)
-        if any(not each.is_contiguous() for each in self.example.tensors):
+        if any(not tensor.is_contiguous() for tensor in self.example.tensors):
             reshape_for_view(module.graph)
             module.recompile()
         open_sizes = dynamic_shapes(self.varying()) if self.serves else None

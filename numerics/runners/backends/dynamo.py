@@ -68,7 +68,7 @@ class Dynamo(CallableBackend):
             compiled = torch.compile(
                 job.program.module_on(self.place), backend=self._strictly, fullgraph=True, dynamic=dynamic
             )
-            inputs = (copy_of(each, device=self.place) for each in job.example.tensors)
+            inputs = (copy_of(tensor, device=self.place) for tensor in job.example.tensors)
             run(*map(mark_varying, inputs, job.varying()))  # It is lazy.
         if not Activity.now().since(before).graphs and any(job.program.ops()):
             raise RuntimeError(FELL_BACK)

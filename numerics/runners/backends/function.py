@@ -52,7 +52,7 @@ class Function(Backend):
 
     def compile(self, job: Job) -> Compiled:
         module = job.program.module_on(self.place) if self.is_on_cuda else job.program.module(copy_of)
-        examples = [copy_of(each, device=self.place) for each in job.example.tensors]
+        examples = [copy_of(tensor, device=self.place) for tensor in job.example.tensors]
         if job.serves:
             annotate_symbolic_values(module, examples, job.varying())
         else:
@@ -72,7 +72,8 @@ def _as_declared(outputs: Sequence[Any], dtypes: Sequence[torch.dtype | None]) -
     floating = {index: dtype for index, dtype in enumerate(dtypes) if dtype and dtype.is_floating_point}
     copies = enumerate(map(owned_copy, outputs))
     return [
-        each.to(floating[at]) if at in floating and is_inexact(each) else outputs[at] for at, each in copies
+        value.to(floating[at]) if at in floating and is_inexact(value) else outputs[at]
+        for at, value in copies
     ]
 
 

@@ -56,7 +56,7 @@ class Inductor(Dynamo, AheadOfTime):
 
     def open(self, job: Job, folder: Path) -> Compiled:
         package = load_inductor_package(folder / _PACKAGE)
-        strides = [copy_of(each).stride() for each in job.example.tensors]
+        strides = [copy_of(tensor).stride() for tensor in job.example.tensors]
 
         def laid_out(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
             """The package takes the strides that it was built with on trust."""

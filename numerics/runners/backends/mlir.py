@@ -63,7 +63,7 @@ class Mlir(AheadOfTime):
         source = io.BytesIO()
         lower(job).operation.write_bytecode(source)
         # The compiler starts a thread for each core.
-        flags = [*_FLAGS, *["--mlir-disable-threading"] * (torch.get_num_threads() == 1)]
+        flags = [*_FLAGS, *(["--mlir-disable-threading"] if torch.get_num_threads() == 1 else [])]
         try:
             binary = compiler.compile_str(
                 source.getvalue(), target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args=flags
@@ -85,9 +85,9 @@ class Mlir(AheadOfTime):
 
         def run(*inputs: Tensor) -> list[Tensor]:
             inputs = tuple(inputs[place] for place in job.file.inputs.values()) if job.file else inputs
-            outputs = module.main(*(_to_buffer(each, config.device) for each in inputs))
+            outputs = module.main(*(_to_buffer(tensor, config.device) for tensor in inputs))
             tensors = map(_from_buffer, outputs if isinstance(outputs, tuple | list) else [outputs])
-            return [_with_sign(each, dtypes.get(index)) for index, each in enumerate(tensors)]
+            return [_with_sign(tensor, dtypes.get(index)) for index, tensor in enumerate(tensors)]
 
         return Compiled(run, details={"flags": _FLAGS})
 

@@ -29,7 +29,7 @@ def lower(job: Job, dialect: str = "linalg-on-tensors") -> Any:
         weights = sum(path.stat().st_size for path in (job.file.path, *job.file.data))
         lowering = functools.partial(_lower_file, job, job.file, dialect)
     else:
-        weights = sum(each.nbytes for each in job.program.weights.tensors())
+        weights = sum(tensor.nbytes for tensor in job.program.weights.tensors())
         lowering = functools.partial(fx.export_and_import, job.exported(), output_type=dialect)
     allowance = _BYTES + _BYTES_PER_CORE * (os.cpu_count() or 1) + _COPIES * weights
     seconds = _SECONDS + _SECONDS_PER_NODE * len(job.program.nodes) + weights / _BYTES_PER_SECOND
@@ -60,20 +60,20 @@ def _lower_file(job: Job, file: OnnxJob, dialect: str) -> Any:
     from torch_mlir.extras import onnx_importer
 
     model, ranges = onnx.load(file.path, format="protobuf"), job.ranges()
-    graph, outputs = model.graph, {each.name: each for each in model.graph.output}
+    graph, outputs = model.graph, {item.name: item for item in model.graph.output}
     graph.name = "main"
-    inputs = [each for each in graph.input if each.name in file.inputs]
-    for each in inputs:
-        shape = each.type.tensor_type.shape
+    inputs = [item for item in graph.input if item.name in file.inputs]
+    for value in inputs:
+        shape = value.type.tensor_type.shape
         shape.ClearField("dim")
-        for low, high in zip(*ranges[file.inputs[each.name]], strict=True):
+        for low, high in zip(*ranges[file.inputs[value.name]], strict=True):
             shape.dim.add(**{"dim_value": low} if low == high else {})
     for field in ("input", "output", "value_info"):
         graph.ClearField(field)
     graph.input.extend(inputs)
     graph.output.extend(outputs[name] for name in file.outputs)
-    for each in graph.output:
-        each.type.tensor_type.ClearField("shape")
+    for value in graph.output:
+        value.type.tensor_type.ClearField("shape")
     context = ir.Context()
     torch_dialect.register_dialect(context)
     described = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
@@ -100,7 +100,7 @@ def _growth_limited(allowance: int) -> Iterator[None]:
 
     before = resource.getrlimit(resource.RLIMIT_DATA)
     used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    limits = [used + allowance, *(each for each in before if each != resource.RLIM_INFINITY)]
+    limits = [used + allowance, *(number for number in before if number != resource.RLIM_INFINITY)]
     resource.setrlimit(resource.RLIMIT_DATA, (min(limits), before[1]))
     try:
         yield

@@ -84,7 +84,7 @@ class OnnxRuntime(AheadOfTime):
 def _session(model: Path, settings: SessionSettings, save: Path | None = None) -> Any:
     import onnxruntime
 
-    installed = {each.lower(): each for each in onnxruntime.get_available_providers()}
+    installed = {value.lower(): value for value in onnxruntime.get_available_providers()}
     if (provider := installed.get(settings.provider.lower())) is None:
         raise BackendError(
             f"this ONNX Runtime has no {settings.provider}, only {', '.join(installed.values())}. "
@@ -109,17 +109,17 @@ def _session(model: Path, settings: SessionSettings, save: Path | None = None) -
 def _left_to_others(session: Any) -> str | None:
     """What another provider computed in floats in the first call. Shape arithmetic is the CPU's by design."""
     profile, wanted = Path(session.end_profiling()), session.get_providers()[0]
-    events = [each.get("args", {}) for each in json.loads(profile.read_bytes())]
+    events = [load.get("args", {}) for load in json.loads(profile.read_bytes())]
     profile.unlink()
     others = [
-        each
-        for each in events
-        if each.get("provider", wanted) != wanted
-        and any(re.search("float|double", kind) for result in each["output_type_shape"] for kind in result)
+        event
+        for event in events
+        if event.get("provider", wanted) != wanted
+        and any(re.search("float|double", kind) for result in event["output_type_shape"] for kind in result)
     ]
     if not others:
         return None
-    ops = ", ".join(dict.fromkeys(each["op_name"] for each in others))
+    ops = ", ".join(dict.fromkeys(other["op_name"] for other in others))
     return f"{counted(len(others), 'node')} fell back from {wanted} to {others[0]['provider']}: {ops}"
 
 
@@ -130,8 +130,8 @@ def _compiled(job: Job, session: Any, optimized: Path | None) -> Compiled:
     nodes = onnx.load(optimized, load_external_data=False).graph.node if optimized else []
     names = (name for node in nodes for name in (node.name, *node.input, *node.output))
     widened = program.dtype in HALVES and any(_WIDENING_CAST in name for name in names)
-    places = {each.name: input_index(job, each.name) for each in session.get_inputs()}
-    wanted = job.file.outputs if job.file else [each.name for each in session.get_outputs()]
+    places = {value.name: input_index(job, value.name) for value in session.get_inputs()}
+    wanted = job.file.outputs if job.file else [output.name for output in session.get_outputs()]
     asked, fallback = list(dict.fromkeys(wanted)), functools.cache(lambda: _left_to_others(session))
 
     def run(*inputs: Tensor) -> list[Tensor]:

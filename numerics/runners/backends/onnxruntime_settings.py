@@ -70,9 +70,9 @@ class SessionSettings:
     def __str__(self) -> str:
         """As it is written after `onnxruntime`."""
         parts = [
-            *[self.provider] * (self.provider != CPU),
-            *[f"level={self.level}"] * (self.level != "all"),
-            *[f"disable={'+'.join(self.disabled)}"] * bool(self.disabled),
+            *([self.provider] if self.provider != CPU else []),
+            *([f"level={self.level}"] if self.level != "all" else []),
+            *([f"disable={'+'.join(self.disabled)}"] if self.disabled else []),
             *(f"{key}={value}" for key, value in self.entries),
         ]
         return "".join(f":{part}" for part in parts)

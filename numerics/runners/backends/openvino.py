@@ -91,7 +91,7 @@ def _compile(job: Job) -> Any:
     if job.file:
         return core.compile_model(core.read_model(job.file.path), "CPU", settings(_widest(job.program), core))
     model = openvino.convert_model(job.exported())
-    shapes = [openvino.PartialShape(list(map(openvino.Dimension, *each))) for each in job.ranges()]
+    shapes = [openvino.PartialShape(list(map(openvino.Dimension, *entry))) for entry in job.ranges()]
     model.reshape({port: shapes[index] for port, index in enumerate(_places(job.program, model))})
     return core.compile_model(model, "CPU", settings(_widest(job.program), core))
 
@@ -123,7 +123,8 @@ def runnable(compiled: Any, places: Sequence[int]) -> Compiled:
     def run(*inputs: Tensor) -> list[Tensor]:
         request.infer([_to_tensor(inputs[index]) for index in places])
         return [
-            from_bits(each.data, each.element_type == openvino.Type.bf16) for each in request.output_tensors
+            from_bits(tensor.data, tensor.element_type == openvino.Type.bf16)
+            for tensor in request.output_tensors
         ]
 
     return Compiled(run, float_name(precision), {"inference_precision": precision})

@@ -35,7 +35,7 @@ def _adapter(facts: Facts) -> Any:
 def find_backend(backend: BackendLike) -> Backend:
     found = _backends_of(backend)
     if len(found) > 1:
-        names = " or ".join(each.label for each in found)
+        names = " or ".join(other.label for other in found)
         raise NumericsError(f"{backend} holds several backends. Name one: {names}.")
     return found[0]
 
@@ -50,7 +50,7 @@ def _backends_of(backend: BackendLike) -> Sequence[Backend]:
     name = backend.strip()
     prefix, colon, rest = name.partition(":")
     if name.lower().endswith(ON_CUDA) and prefix.lower() != "replay":
-        return [_moved(each) for each in _backends_of(name[: -len(ON_CUDA)])]
+        return [_moved(other) for other in _backends_of(name[: -len(ON_CUDA)])]
     if name.lower() in BUILT_IN:
         return [_adapter(BUILT_IN[name.lower()])()]
     if name in _registered():
@@ -77,9 +77,9 @@ def _moved(backend: Backend) -> Backend:
 def find_backends(backends: BackendLike | Iterable[BackendLike]) -> list[Backend]:
     """Each backend once, in the order given. A name may list several, with commas."""
     given = [backends] if isinstance(backends, str | Backend) or callable(backends) else backends
-    singles = [one for each in given for one in (split_names(each) if isinstance(each, str) else [each])]
+    singles = [one for name in given for one in (split_names(name) if isinstance(name, str) else [name])]
     found: dict[str, Backend] = {}
-    for backend in (each for one in dict.fromkeys(singles) for each in _backends_of(one)):
+    for backend in (other for one in dict.fromkeys(singles) for other in _backends_of(one)):
         while backend.name in found and type(backend) is Function:
             backend.name += "'"  # Two functions may share a name.
         found.setdefault(backend.label, backend)

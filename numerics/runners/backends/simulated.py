@@ -117,7 +117,7 @@ class Sim(Backend):
         names = [name for name in policy.tried_choices() if name in reached]
         sets = [[name] for name in names] + ([names] if len(names) > 1 else [])
         return {
-            "+".join(each): Sim(self.name, replace(self.device, choices=frozenset(each))) for each in sets
+            "+".join(group): Sim(self.name, replace(self.device, choices=frozenset(group))) for group in sets
         }
 
     def repro_source(self, options: RuntimeFlags) -> str | None:

@@ -41,12 +41,12 @@ class BlankCall:
     def of(cls, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> "BlankCall | None":
         """None where the call cannot be made on its own, as when a size depends on data."""
         blanks: dict[fx.Node, Any] = {}
-        for each in node.all_input_nodes:
-            value = value_of(each)
+        for source in node.all_input_nodes:
+            value = value_of(source)
             if isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape):
-                blanks[each] = Blank(tuple(value.shape), value.dtype)
+                blanks[source] = Blank(tuple(value.shape), value.dtype)
             elif isinstance(value, int | float):
-                blanks[each] = value
+                blanks[source] = value
         if not isinstance(node.target, OpOverload) or len(blanks) < len(node.all_input_nodes):
             return None
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), blanks.__getitem__)
@@ -109,7 +109,7 @@ def steps_of(
     steps: list[SurveyedOp] = []
     reads: dict[fx.Node, set[int]] = {}
     for node in nodes:
-        read = {index for each in node.all_input_nodes for index in reads.get(each, ())}
+        read = {index for source in node.all_input_nodes for index in reads.get(source, ())}
         if not is_work(node):
             reads[node] = read
             continue

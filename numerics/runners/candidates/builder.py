@@ -1,4 +1,4 @@
-"""Candidates that the user's own code makes: `fn(model, args)`, and a callable that is built already."""
+"""Candidates that the user's own code makes: `fn(model, args)`, a built callable, or a compiled model."""
 
 import inspect
 from collections.abc import Callable

@@ -131,7 +131,7 @@ def _execute(words: list[str], log: Path, timeout: float) -> tuple[Stopped | Non
     if status is None:
         reason = f"the command was stopped at its limit of {timeout:g} s{after}. Allow more with --timeout"
         return Stopped("run", reason, at_limit=True), after
-    signals = {each.value: each.name for each in signal.Signals}
+    signals = {other.value: other.name for other in signal.Signals}
     how = f"died of {signals.get(-status, -status)}" if status < 0 else f"exited with status {status}"
     return Stopped("run", f"the command {how}{after}") if status else None, after
 
@@ -159,7 +159,9 @@ def _timings(path: Path) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
             }
             for key, row in json.loads(decode(path.read_bytes())).items()
         }
-        if not all(row and all(0 <= each < math.inf for each in row.values()) for row in timings.values()):
+        if not all(
+            row and all(0 <= number < math.inf for number in row.values()) for row in timings.values()
+        ):
             raise ValueError("a sample has no valid times")
     except (OSError, ValueError, TypeError, AttributeError) as error:
         form = '{"0": {"first_call": 1.2, "steady": 0.003}}'

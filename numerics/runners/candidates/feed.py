@@ -30,7 +30,7 @@ class Feed:
     def __init__(self, request: BuildRequest, ports: Mapping[str, Port], name: str) -> None:
         """Pair each port with an input of the model. There may be none for an input that nothing reads."""
         self._request, self._ports, self._name = request, ports, name
-        ours = {key: each.shape for key, each in in_declared_order(request.target).items()}
+        ours = {key: tensor.shape for key, tensor in in_declared_order(request.target).items()}
         theirs = {key: port.shape for key, port in ports.items()}
         pairs = matched(ours, theirs, f"inputs of {name}") if ports else {}
         self._sources = {port: own for own, port in pairs.items()}

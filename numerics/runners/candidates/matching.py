@@ -23,8 +23,8 @@ def matched(
     for name in ours:
         forms = name, _short(name), (aliases or {}).get(name, name)
         matches = (
-            *(each for each in forms if each in theirs),
-            *(spelled.get(_plain(each)) for each in forms),
+            *(form for form in forms if form in theirs),
+            *(spelled.get(_plain(form)) for form in forms),
         )
         if (match := next(filter(None, matches), None)) is not None:
             found[name] = match
@@ -51,12 +51,12 @@ def mismatch(ours: Shapes, theirs: Shapes, what: str) -> NumericsError:
 def _spellings(theirs: Shapes, ours: Shapes) -> dict[str, str]:
     """Their names by their plain forms, but for those that share one. `output1, output2` count from 1."""
     plain = {name: _plain(name) for name in theirs}
-    numbered = {name: int(each[7:]) for name, each in plain.items() if re.fullmatch(r"output_\d+", each)}
+    numbered = {name: int(text[7:]) for name, text in plain.items() if re.fullmatch(r"output_\d+", text)}
     count = sum(bool(re.fullmatch(r"output_\d+", _plain(name))) for name in ours)
     if sorted(numbered.values()) == list(range(1, count + 1)) and not numbered.keys() & ours.keys():
         plain |= {name: f"output_{number - 1}" for name, number in numbered.items()}
     uses = Counter(plain.values())
-    return {each: name for name, each in plain.items() if uses[each] == 1}
+    return {text: name for name, text in plain.items() if uses[text] == 1}
 
 
 def _is_in_order(ours: Sequence[Sequence[int] | None], theirs: Sequence[Sequence[int] | None]) -> bool:
@@ -87,4 +87,4 @@ def _short(name: str) -> str:
 
 def _listed(shapes: Shapes) -> str:
     named = [name if shape is None else f"{name} {list(shape)}" for name, shape in shapes.items()]
-    return ", ".join(named[:12]) + f" and {len(named) - 12} more" * (len(named) > 12) or "none"
+    return ", ".join(named[:12]) + (f" and {len(named) - 12} more" if len(named) > 12 else "") or "none"

@@ -73,4 +73,4 @@ def _name(port: Any, otherwise: str) -> str:
 
 
 def _shape(shape: Any) -> list[int] | None:
-    return [each.get_length() if each.is_static else -1 for each in shape] if shape.rank.is_static else None
+    return [size.get_length() if size.is_static else -1 for size in shape] if shape.rank.is_static else None

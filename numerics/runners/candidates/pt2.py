@@ -54,18 +54,18 @@ class Pt2File(Candidate):
     def _exported(self, request: BuildRequest) -> Callable[..., Any]:
         program = read_exported(self._path, as_saved=True)
         values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-        taken = [each.arg for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
+        taken = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
         ports = {
-            each.name: Port([n if isinstance(n, int) else -1 for n in value.shape], value.dtype, value.device)
-            for each in taken
-            if isinstance(value := values.get(each.name), Tensor)
+            item.name: Port([n if isinstance(n, int) else -1 for n in value.shape], value.dtype, value.device)
+            for item in taken
+            if isinstance(value := values.get(item.name), Tensor)
         }
         feed, module = Feed(request, ports, self.name), program.module()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             names = request.target.parameter_names()
             given = {**dict(zip(names, args, strict=False)), **kwargs, **feed(args, kwargs)}
-            leaves = [given.get(each.name, getattr(each, "value", None)) for each in taken]
+            leaves = [given.get(value.name, getattr(value, "value", None)) for value in taken]
             positional, keywords = tree_unflatten(leaves, program.call_spec.in_spec)
             return module(*positional, **keywords)
 
@@ -92,7 +92,9 @@ class Pt2File(Candidate):
 
         def run(*args: Any, **kwargs: Any) -> Any:
             inputs = feed(args, kwargs).values()
-            return package.run([each.to(declared) if each.is_floating_point() else each for each in inputs])
+            return package.run(
+                [tensor.to(declared) if tensor.is_floating_point() else tensor for tensor in inputs]
+            )
 
         return run
 
@@ -100,7 +102,7 @@ class Pt2File(Candidate):
 def _only_float(program: ExportedProgram) -> str | None:
     """The dtype of all its floating values, unless it mixes several."""
     values = tensors_in([node.meta.get("val") for node in program.graph.nodes])
-    dtypes = {name_of(each.dtype) for each in values if each.is_floating_point()}
+    dtypes = {name_of(value.dtype) for value in values if value.is_floating_point()}
     has_regions = any(node.op == "get_attr" for node in program.graph.nodes)  # Such as one under autocast.
     return dtypes.pop() if len(dtypes) == 1 and dtypes <= set(FLOATS) and not has_regions else None
 
@@ -112,7 +114,7 @@ def _holds_tensors(value: Any) -> bool:
 def _input_dtypes(archive: zipfile.ZipFile, model: str) -> list[torch.dtype]:
     """The dtypes in the package's C++ source, where it has that. Its library reads any bytes as those."""
     sources = [
-        each for each in archive.namelist() if f"/aotinductor/{model}/" in each and each.endswith(".cpp")
+        name for name in archive.namelist() if f"/aotinductor/{model}/" in name and name.endswith(".cpp")
     ]
-    found = {int(at): name for each in sources for name, at in _CHECKED_DTYPE.findall(archive.read(each))}
+    found = {int(at): name for source in sources for name, at in _CHECKED_DTYPE.findall(archive.read(source))}
     return [getattr(torch, found[place].decode()) for place in sorted(found)]

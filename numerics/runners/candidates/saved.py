@@ -36,18 +36,18 @@ class SavedOutputs(OfflineCandidate):
     def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
         files = [self._path]
         if self._path.is_dir():
-            files = [each for each in files_in(self._path, SUFFIXES) if each.name != TIMINGS]
+            files = [path for path in files_in(self._path, SUFFIXES) if path.name != TIMINGS]
         if not files:
             raise NumericsError(
                 f"{self._path} holds no {', '.join(SUFFIXES)} files. Name the folder of the saved outputs."
             )
-        saved, given = sum(_count(each, self._runner) for each in files), sum(1 for _ in samples)
+        saved, given = sum(_count(file, self._runner) for file in files), sum(1 for _ in samples)
         if saved != given:
             raise NumericsError(
                 f"{self.name} holds the outputs of {counted(saved, 'sample')}, but the model is given "
                 f"{given:,}. Pass all the inputs that they were computed from, in order, with --samples."
             )
-        return PrecomputedSession(run for each in files for run in outputs_in(each, self._runner))
+        return PrecomputedSession(run for file in files for run in outputs_in(file, self._runner))
 
 
 class PrecomputedSession(Session):

@@ -34,7 +34,7 @@ def exported_outputs(content: list[dict[str, str]]) -> tuple[dict[str, Tensor], 
         if final := _FINAL_SHAPE.match(values):
             sizes, values = final[1], values[final.end() :]
         words = values.replace(",", " ").split()
-        outputs[entry["name"]] = _parsed(words).reshape([int(each) for each in _INTEGER.findall(sizes)])
+        outputs[entry["name"]] = _parsed(words).reshape([int(value) for value in _INTEGER.findall(sizes)])
         digits = max(
             [
                 digits,

@@ -22,7 +22,7 @@ def identify(program: Program, samples: Sequence[Sample]) -> Identity:
         graph=graph_digest(program),
         loose_graph=graph_digest(program, loosely=True),
         weights=weights_digest(program),
-        inputs=digest(*(tensors_digest(each.tensors) for each in samples)),
+        inputs=digest(*(tensors_digest(sample.tensors) for sample in samples)),
     )
 
 

@@ -47,7 +47,7 @@ class RandomInputs(DispatchMode):
         super().__init__()
         self._case, self._left = case, _MOST_VALUES * keep
         held = [(recording, entry) for recording in recordings for entry in recording.drawn]
-        self._held = sorted(held, key=lambda each: each[1].case != case)
+        self._held = sorted(held, key=lambda entry: entry[1].case != case)
         self._opened: dict[int, Unpacker] = {}
         self._damage: NumericsError | None = None
         self._packer = Packer()
@@ -72,7 +72,7 @@ class RandomInputs(DispatchMode):
         result = op(*args, **kwargs)
         if generator.device.type == "cpu" and _may_differ(result, kind, parameters):
             with without_dispatch_modes(), torch.no_grad():
-                self._drew(result, kind, [float(each) for each in parameters], state)
+                self._drew(result, kind, [float(parameter) for parameter in parameters], state)
         return result
 
     def _drew(self, result: Tensor, kind: str, parameters: list[float], state: Tensor) -> None:
@@ -95,7 +95,7 @@ class RandomInputs(DispatchMode):
 
     def _find(self, key: str, own: str) -> tuple[Tensor, str] | None:
         """The stored difference and the digest of a draw that was not the same as ours."""
-        recording, entry = next((each for each in self._held if key in each[1].draws), (None, None))
+        recording, entry = next((row for row in self._held if key in row[1].draws), (None, None))
         if recording is None or entry is None or entry.draws[key].digest == own:
             return None
         if id(entry) not in self._opened:
@@ -115,7 +115,10 @@ class RandomInputs(DispatchMode):
 def _may_differ(result: Tensor, kind: str, parameters: list[Any]) -> bool:
     if type(result) not in (Tensor, nn.Parameter) or not result.is_cpu or not result.is_floating_point():
         return False
-    if not all(isinstance(each, int | float) for each in parameters) or result.itemsize not in _BITS:
+    if (
+        not all(isinstance(parameter, int | float) for parameter in parameters)
+        or result.itemsize not in _BITS
+    ):
         return False
     return result.numel() > 0 and (kind != "uniform" or parameters != [0, 1] or result.itemsize == 2)
 

@@ -87,8 +87,8 @@ def open_recording(path: Path) -> Recording:
     try:
         if not path.exists():
             raise NumericsError(f"there is no recording at {path}. Check the path. {_MAKE_ONE}")
-        watched = [each.stat() for each in (path, *(path / name for name in _FOLDERS)) if each.exists()]
-        return _opened(path, path.resolve(), tuple((each.st_mtime_ns, each.st_size) for each in watched))
+        watched = [file.stat() for file in (path, *(path / name for name in _FOLDERS)) if file.exists()]
+        return _opened(path, path.resolve(), tuple((entry.st_mtime_ns, entry.st_size) for entry in watched))
     except OSError as error:
         raise NumericsError(f"the recording {path} cannot be read: {error.strerror}. Check it.") from None
 
@@ -97,9 +97,9 @@ def open_recording(path: Path) -> Recording:
 def _opened(shown: Path, path: Path, _stamps: object) -> Recording:
     if path.is_dir():
         found = (
-            (name, each) for name in _FOLDERS if (path / name).is_dir() for each in os.scandir(path / name)
+            (name, entry) for name in _FOLDERS if (path / name).is_dir() for entry in os.scandir(path / name)
         )
-        sizes = {f"{name}/{each.name}": each.stat().st_size for name, each in found}
+        sizes = {f"{name}/{entry.name}": entry.stat().st_size for name, entry in found}
         return Recording(shown, sizes, lambda name: (path / name).read_bytes())
     content = path.read_bytes()
     try:
@@ -109,8 +109,8 @@ def _opened(shown: Path, path: Path, _stamps: object) -> Recording:
             f"{shown} is not a recording, or is one that was cut short: it is neither a folder nor a whole "
             "zip archive. Check the path, or copy it again."
         ) from None
-    members = {match[1]: each for each in archive.infolist() if (match := _MEMBER.fullmatch(each.filename))}
-    sizes = {name: each.file_size for name, each in members.items()}
+    members = {match[1]: info for info in archive.infolist() if (match := _MEMBER.fullmatch(info.filename))}
+    sizes = {name: member.file_size for name, member in members.items()}
     return Recording(shown, sizes, lambda name: archive.read(members[name]))
 
 
@@ -135,5 +135,5 @@ def spelled_out(backends: Iterable[str], anchor: Callable[[str], str] = str) -> 
     for name in backends:
         path, chosen = split_spec(anchor(name)[len(PREFIX) :]) if is_replay(name) else (None, None)
         held = sorted(open_recording(path).runs) if path and not chosen else []
-        names += [f"{name}@{each}" for each in held] if len(held) > 1 else [name]
+        names += [f"{name}@{text}" for text in held] if len(held) > 1 else [name]
     return names

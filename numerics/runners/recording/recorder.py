@@ -75,7 +75,10 @@ class CaseRecorder:
             result["details"], result["ran_dtype"] = json.loads(details), outcome[-1].ran_dtype
             result["deployed"] = outcome[-1].is_deployed
             result["outputs"] = [
-                [packer.add(each) if isinstance(each, Tensor) else each and str(each) for each in ran.outputs]
+                [
+                    packer.add(output) if isinstance(output, Tensor) else output and str(output)
+                    for output in ran.outputs
+                ]
                 for ran in outcome
             ]
         run = RecordedRun(
@@ -125,7 +128,7 @@ class _RecordingSession(Session):
 
 
 def replayed(backends: Iterable[Backend]) -> list[Recording]:
-    return list(dict.fromkeys(each.recording for each in backends if isinstance(each, Replay)))
+    return list(dict.fromkeys(backend.recording for backend in backends if isinstance(backend, Replay)))
 
 
 def case_runner(runner: Runner, case: str, sink: Sink | None) -> Runner:

@@ -45,7 +45,9 @@ class Replay(ReplayBackend):
         if chosen not in (None, *recording.runs):
             raise NumericsError(f"{path}: {unknown('recorded backend', str(chosen), recording.runs)}")
         names = [chosen] if chosen else sorted(recording.runs)
-        return [cls(recording, name, PREFIX + spec + f"@{name}" * (len(names) > 1)) for name in names]
+        return [
+            cls(recording, name, PREFIX + spec + (f"@{name}" if len(names) > 1 else "")) for name in names
+        ]
 
     @property
     def label(self) -> str:
@@ -77,13 +79,13 @@ class Replay(ReplayBackend):
         found = [run for run in alike if run.call == call and not changes(run, now, flags)]
         if not found:
             return Stopped("load", self._why_not(job.program.dtype, len(samples), now, flags))
-        run = max(found, key=lambda each: (each.identity == now, self._is_this_case(each)))
+        run = max(found, key=lambda other: (other.identity == now, self._is_this_case(other)))
         self._served = run if run.whole else self._served
         if run.failure:
             return Stopped(run.failure.stage, run.failure.reason)
         stored = Unpacker(self.recording.data(run))
         rows = (
-            tuple(stored.tensor(each) if isinstance(each, Stored) else each for each in row)
+            tuple(stored.tensor(other) if isinstance(other, Stored) else other for other in row)
             for row in run.outputs
         )
         details = {**run.details, "recorded": _origin(run)}
@@ -113,7 +115,7 @@ class Replay(ReplayBackend):
         if not (candidates := [run for run in related if run.dtype == dtype]):
             held = ", ".join(sorted({run.dtype for run in related}))
             return f"{where} has no entry for this case in {dtype}, only in {held}. Record it in {dtype}"
-        run = min(candidates, key=lambda each: len(changes(each, now, flags)))
+        run = min(candidates, key=lambda other: len(changes(other, now, flags)))
         changed = changes(run, now, flags)
         doubt = "" if own or changed == ["flags"] else ", or is of another case"
         return f"{where} is stale{doubt}: {_staleness(run, changed, flags)}"
@@ -145,7 +147,7 @@ def _without_folders(case: str) -> str:
 
 def _staleness(run: RecordedRun, changed: list[str], flags: dict[str, Any]) -> str:
     if changed == ["flags"]:
-        differing = ", ".join(f"{key} = {each}" for key, each in run.flags.items() if flags.get(key) != each)
+        differing = ", ".join(f"{key} = {flag}" for key, flag in run.flags.items() if flags.get(key) != flag)
         return f"it ran with {differing}, and this policy asks otherwise. Record it under this policy"
     what = " and ".join(_CHANGED[part] for part in changed if part in _CHANGED)
     text = f"{what} changed since {run.case} was recorded. Record it again"
@@ -158,6 +160,8 @@ def _staleness(run: RecordedRun, changed: list[str], flags: dict[str, Any]) -> s
 
 def _origin(run: RecordedRun) -> dict[str, Any]:
     parts = [f"{run.backend} on {run.device}", run.driver and f"driver {run.driver}"]
-    parts += [f"{name} {each}" for name, each in run.versions.items() if name not in ("numpy", "python")]
+    parts += [
+        f"{name} {version}" for name, version in run.versions.items() if name not in ("numpy", "python")
+    ]
     kept = run.model_dump(include={"backend", "device", "driver", "processor", "versions", "flags"})
     return kept | {"summary": ", ".join(filter(None, parts))}

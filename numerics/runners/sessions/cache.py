@@ -50,7 +50,9 @@ def checked_cache(folder: Path) -> Path:
 def cache_key(backend: AheadOfTime, job: Job) -> str:
     program = job.program
     # The strides and the sizes that a compiler tunes for are those of the example.
-    inputs = [(str(each.dtype), list(each.shape), list(each.stride())) for each in job.example.tensors]
+    inputs = [
+        (str(tensor.dtype), list(tensor.shape), list(tensor.stride())) for tensor in job.example.tensors
+    ]
     return digest(
         _FORMAT,
         backend.name,

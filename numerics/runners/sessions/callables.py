@@ -69,7 +69,7 @@ class CallableSession(Session):
         graphs, breaks = self._activity.graphs, self._activity.breaks
         if not (self._activity.frames or graphs or self._is_a_compile(built)):
             return outcome
-        reasons = list(dict.fromkeys(each.strip().partition("\n")[0] for each in breaks))[:_SHOWN_BREAKS]
+        reasons = list(dict.fromkeys(name.strip().partition("\n")[0] for name in breaks))[:_SHOWN_BREAKS]
         details = {"graphs": graphs, "graph_breaks": breaks.total(), "break_reasons": reasons}
         details |= {"compiler": "Inductor"} if self._activity.inductor else {}
         return replace(outcome, details={**outcome.details, **details}, graphs=graphs, uncompiled=not graphs)
@@ -95,7 +95,7 @@ class CallableSession(Session):
             )
             copier = Copier(
                 request.precision,
-                [nn.Parameter] * self._owns,
+                ([nn.Parameter] if self._owns else []),
                 compiled=backend.keeps_compiles,
                 device=device,
             )

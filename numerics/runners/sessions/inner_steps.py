@@ -32,7 +32,7 @@ def with_inner_inputs(nodes: Collection[fx.Node]) -> set[fx.Node]:
     while pending:
         new = set(pending.pop().all_input_nodes) - found
         found |= new
-        pending += (each for each in new if not has_name(each))
+        pending += (node for node in new if not has_name(node))
     return found
 
 
@@ -44,12 +44,12 @@ def fill_inner_steps(nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> di
     wide: dict[fx.Node, Any] = {}
     slack = {}
     for node in nodes:
-        follows = any(each in wide for each in node.all_input_nodes)
+        follows = any(source in wide for source in node.all_input_nodes)
         is_shown = node in values or not (is_inner(node) or set(parts_of(node)) - values.keys())
         if (is_shown and not follows) or not values.keys() >= set(node.all_input_nodes):
             continue
         own = Interpreter().call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: wide.get(each, values[each]))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: wide.get(other, values[other]))
         if isinstance(node.target, OpOverload):
             exact = run_node_wide(node, args, kwargs, set())
         else:

@@ -40,7 +40,7 @@ def observe(
     """
     values: dict[fx.Node, Any] = program.leaves(sample)
     wanted = {node for node in program.nodes if is_op(node) and (only is None or node in only)}
-    shown = {each for node in wanted for each in (node, *node.all_input_nodes, *parts_of(node))}
+    shown = {other for node in wanted for other in (node, *node.all_input_nodes, *parts_of(node))}
     by_name = runner.runs_the_file(program)
     shown = with_inner_inputs(shown) if by_name else shown
     done: set[fx.Node] = set()

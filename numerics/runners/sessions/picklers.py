@@ -53,7 +53,7 @@ def _op(node: fx.Node) -> _Op:
 
 def _row(node: fx.Node) -> tuple[Any, ...]:
     target = _op(node) if isinstance(node.target, OpOverload | HigherOrderOperator) else node.target
-    arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: _Reference(each.name))  # type: ignore[arg-type,return-value]
+    arguments = fx.node.map_arg((node.args, node.kwargs), lambda other: _Reference(other.name))  # type: ignore[arg-type,return-value]
     return node.name, node.op, target, arguments, node.meta
 
 
@@ -89,7 +89,7 @@ class ProgramPickler(_Mapping, pickle.Pickler):
         if not isinstance(value, Program):
             return self.mapped(value) or NotImplemented
         rows = list(map(_row, value.nodes))
-        rest = {each.name: getattr(value, each.name) for each in fields(value)[1:]}
+        rest = {field.name: getattr(value, field.name) for field in fields(value)[1:]}
         return _rebuild, (rows, rest | {"file": None})
 
 

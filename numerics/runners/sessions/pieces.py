@@ -27,14 +27,14 @@ def run_piece(
     """Add the values of `wanted` to `values`. None if no tensor is wanted."""
     numbers = [node for node in nodes if is_number(node) and node.users]
     inside = set(nodes)
-    wanted = [*wanted, *(each for node in numbers for each in node.all_input_nodes if each in inside)]
+    wanted = [*wanted, *(source for node in numbers for source in node.all_input_nodes if source in inside)]
     tensors, outcome = list(dict.fromkeys(filter(is_tensor, wanted))), None
     if tensors:
         outcome = run(*program.piece(nodes, tensors, values))
         if isinstance(outcome, Stopped):
             return outcome
         if len(outcome.outputs) != len(tensors) or not all(
-            isinstance(each, Tensor) for each in outcome.outputs
+            isinstance(output, Tensor) for output in outcome.outputs
         ):
             return Stopped("run", f"{len(tensors)} tensors were asked for, and others came back")
         values.update(zip(tensors, outcome.outputs, strict=True))
@@ -79,11 +79,11 @@ class PiecewiseSession(Session):
         return Run(
             tuple(values[node] for node in program.outputs),
             last.ran_dtype,
-            {**last.details, **_totals([each.details for each in compiled], left)},
-            {key: sum(each.seconds[key] for each in compiled) for key in last.seconds},
-            tuple(index for each in compiled for index in each.changed_inputs),
-            tuple(dict.fromkeys(op for each in compiled for op in each.unmodelled)),
-            max((each.compiles for each in compiled), default=0),
+            {**last.details, **_totals([other.details for other in compiled], left)},
+            {key: sum(other.seconds[key] for other in compiled) for key in last.seconds},
+            tuple(index for other in compiled for index in other.changed_inputs),
+            tuple(dict.fromkeys(op for other in compiled for op in other.unmodelled)),
+            max((other.compiles for other in compiled), default=0),
         )
 
 
@@ -109,7 +109,7 @@ def _totals(pieces: Sequence[Mapping[str, Any]], left: Counter[str]) -> dict[str
     segments, boundaries = 0, []
     for piece in pieces:
         boundaries += [
-            {**each, "segment": each["segment"] + segments} for each in piece.get("boundaries", ())
+            {**value, "segment": value["segment"] + segments} for value in piece.get("boundaries", ())
         ]
         segments += piece.get("segments", 1)
     totals: dict[str, Any] = {"segments": segments}

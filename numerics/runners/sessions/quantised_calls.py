@@ -48,7 +48,7 @@ class CallAudit:
         if args and is_ao_module(module) and callable(getattr(module, "weight", None)):
             self._modules.append((module, *map_tensors(torch.clone, (args, {}, result))))
         elif self._modules:  # The outermost module ends last.
-            self._paths.update((each, path) for path, each in module.named_modules() if is_ao_module(each))
+            self._paths.update((value, path) for path, value in module.named_modules() if is_ao_module(value))
 
     def _note_return(self, run: CodeType, frame: FrameType, event: str, results: Any) -> None:
         if event == "return" and frame.f_code is run and results is not None:
@@ -70,12 +70,12 @@ class CallAudit:
                 graphs.append(
                     Audit(note=f"its session was not held against its graph: {summarize(error, 160)}")
                 )
-        used = max([*kernels.used, *(each.used for each in graphs)], default=0.0)
+        used = max([*kernels.used, *(graph.used for graph in graphs)], default=0.0)
         kernel_faults = worst_first(
-            [*kernels.kernel_faults, *(one for each in graphs for one in each.kernel_faults)]
+            [*kernels.kernel_faults, *(one for graph in graphs for one in graph.kernel_faults)]
         )
-        note = next((each.note for each in graphs if each.note), None)
-        is_checked = bool(kernels.used) or any(each.is_checked for each in graphs)
+        note = next((graph.note for graph in graphs if graph.note), None)
+        is_checked = bool(kernels.used) or any(graph.is_checked for graph in graphs)
         return Audit(used=used, kernel_faults=kernel_faults, is_checked=is_checked, note=note)
 
     def _auditor(self, session: Any) -> Callable[..., Audit] | None:
@@ -92,4 +92,4 @@ class CallAudit:
 
 
 def _tensors(arrays: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy_of(from_bits(each)) for name, each in arrays.items() if hasattr(each, "dtype")}
+    return {name: copy_of(from_bits(array)) for name, array in arrays.items() if hasattr(array, "dtype")}

@@ -96,7 +96,9 @@ def _asking_for_all(program: Program, model: OnnxModel) -> Program:
     graph, results = fx.Graph(), []
     for node in program.placeholders:
         graph.node_copy(node)
-    wanted = {str(each.name): dtype for each in model.ir.graph.outputs if (dtype := torch_dtype_of(each))}
+    wanted = {
+        str(output.name): dtype for output in model.ir.graph.outputs if (dtype := torch_dtype_of(output))
+    }
     for dtype in wanted.values():
         results.append(graph.call_function(torch.ops.aten.empty.memory_format, ([],), {"dtype": dtype}))
         results[-1].meta[INFO] = NodeInfo((dtype,))

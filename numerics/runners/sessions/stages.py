@@ -125,7 +125,7 @@ class LocalSession(Session):
         self._stages.enter("run")
         outputs, inputs, spent = self._timed_call(compiled, sample)
         outputs, seconds = _owned(outputs), {"compile": self._waited, "run": spent}
-        pairs = enumerate(zip((each.cpu() for each in inputs), sample.tensors, strict=True))
+        pairs = enumerate(zip((tensor.cpu() for tensor in inputs), sample.tensors, strict=True))
         changed = [at for at, (new, old) in pairs if new.layout == torch.strided and not identical(new, old)]
         later, repeated = list[float](), None
         while timed and len(later) < _STEADY_CALLS and sum(later) < _STEADY_SECONDS:
@@ -143,7 +143,7 @@ class LocalSession(Session):
 
     def _timed_call(self, compiled: Compiled, sample: Sample) -> tuple[Any, list[Tensor], float]:
         """The outputs, the copies of the inputs that it was given, and the seconds that it took."""
-        inputs = [copy_of(each, device=self._backend.place) for each in sample.tensors]
+        inputs = [copy_of(tensor, device=self._backend.place) for tensor in sample.tensors]
         start = time.perf_counter()
         outputs = finished(self._backend, compiled.run(*inputs))
         return outputs, inputs, time.perf_counter() - start
@@ -172,5 +172,5 @@ def same_outputs(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def _owned(outputs: Any) -> tuple[Any, ...]:
     """Plain CPU copies. Whatever is not a tensor is kept as the name of its type, for the report."""
-    copies = [(each, owned_copy(each)) for each in results_of(outputs)]
-    return tuple(copy if isinstance(copy, Tensor) else type(each).__name__ for each, copy in copies)
+    copies = [(result, owned_copy(result)) for result in results_of(outputs)]
+    return tuple(copy if isinstance(copy, Tensor) else type(value).__name__ for value, copy in copies)

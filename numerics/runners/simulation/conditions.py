@@ -57,8 +57,8 @@ def _in_cudnn_rnn() -> bool:
 
 def scalar_traits(name: str, given: dict[str, Any], dtype: torch.dtype) -> Iterator[str]:
     scalar = given.get("other", given.get("exponent"))
-    operands = [each for each in given.values() if isinstance(each, Tensor)]
-    if any(not each.ndim and each.dtype != dtype for each in operands):
+    operands = [tensor for tensor in given.values() if isinstance(tensor, Tensor)]
+    if any(not operand.ndim and operand.dtype != dtype for operand in operands):
         yield "mixed_zero_dim"
     if not isinstance(scalar, int | float):
         yield from ["inexact_scalar"] if given.get("alpha", 1) != 1 else []

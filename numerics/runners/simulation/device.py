@@ -57,11 +57,13 @@ class Device:
         if site not in self._known:
             decided = self.policy.decide("model", site)
             settings = {
-                key: each.value for key, each in decided.items() if key in Arithmetic.__dataclass_fields__
+                key: decision.value
+                for key, decision in decided.items()
+                if key in Arithmetic.__dataclass_fields__
             }
             if settings.get("accumulate") == "input":
                 settings["accumulate"] = site.dtype
-            origins = dict.fromkeys(each.origin for each in decided.values() if each.origin)
+            origins = dict.fromkeys(decision.origin for decision in decided.values() if decision.origin)
             self._known[site] = Arithmetic(**settings), tuple(origins)
         return self._known[site]
 

@@ -149,7 +149,7 @@ def _on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _layout_of(call: OpCall, kind: str | None) -> Any:
     """PyTorch's own result, for its errors, dtypes and strides."""
-    dtypes = {each.dtype for each in tensors_in((call.args, call.kwargs)) if each.is_floating_point()}
+    dtypes = {tensor.dtype for tensor in tensors_in((call.args, call.kwargs)) if tensor.is_floating_point()}
     if dtypes != {call.dtype} or call.dtype.itemsize > 2:
         return _on_cpu(call.op, call.args, call.kwargs)
     if kind not in ("matmul", "convolution"):
@@ -157,4 +157,4 @@ def _layout_of(call: OpCall, kind: str | None) -> Any:
             return call.op(*call.args, **call.kwargs)
     # The CPU has no such half-precision kernel, or a very slow one.
     result = call.run_in(torch.float32)
-    return map_tensors(lambda each: each.to(call.dtype) if each.is_floating_point() else each, result)
+    return map_tensors(lambda tensor: tensor.to(call.dtype) if tensor.is_floating_point() else tensor, result)

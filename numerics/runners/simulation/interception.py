@@ -36,12 +36,12 @@ class Use:
 def arithmetic_dtype(op: OpOverload, op_class: str | None, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     """The floating dtype that a call computes in, or None where no device could do it differently."""
     tensors = tensors_in((args, kwargs))
-    if str(kwargs.get("device") or "cpu") != "cpu" or not all(each.is_cpu for each in tensors):
+    if str(kwargs.get("device") or "cpu") != "cpu" or not all(tensor.is_cpu for tensor in tensors):
         return None
     # A gradient is handed empty tensors in place of those that its forward op had no need to save.
-    if not all(each.numel() for each in (tensors[:1] if "_backward" in op.name() else tensors)):
+    if not all(tensor.numel() for tensor in (tensors[:1] if "_backward" in op.name() else tensors)):
         return None
-    floats = [each for each in tensors if each.is_floating_point()]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     asked = kwargs.get("dtype")
     if op_class == "cast":
         target = tensors[0].dtype if len(tensors) > 1 else asked
@@ -50,12 +50,12 @@ def arithmetic_dtype(op: OpOverload, op_class: str | None, args: Args, kwargs: K
         )
         dtype = tensors[-1].dtype if to_integer else None
     elif op_class == "range":
-        fractional = family(str(op)) != "arange" or any(isinstance(each, float) for each in args)
+        fractional = family(str(op)) != "arange" or any(isinstance(argument, float) for argument in args)
         dtype = asked or (torch.get_default_dtype() if fractional else None)
         if family(str(op)) in _SPACED and asked and not (asked.is_floating_point or asked.is_complex):
             dtype = torch.float32  # Its step is a fraction all the same.
     elif floats:
-        sized = [each.dtype for each in floats if each.ndim] or [each.dtype for each in floats]
+        sized = [tensor.dtype for tensor in floats if tensor.ndim] or [tensor.dtype for tensor in floats]
         dtype = asked or (
             functools.reduce(torch.promote_types, sized) if op_class == "pointwise" else sized[0]
         )

@@ -39,9 +39,9 @@ def tensor_core_dot(
             "Inputs are fp16, or bf16 and tf32 after v100; the output is fp32, or fp16 for fp16."
         )
     if a.ndim != 2 or a.shape != b.shape or c.shape != a.shape[:1]:
-        shapes = ", ".join(str(list(each.shape)) for each in (a, b, c))
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (a, b, c))
         raise NumericsError(f"a, b and c have the shapes {shapes}. Give (rows, K), (rows, K) and (rows,).")
-    a, b = (round_to(each.detach().double(), factors) for each in (a, b))
+    a, b = (round_to(tensor.detach().double(), factors) for tensor in (a, b))
     return accumulate_blocks(a, b, round_to(c.detach().double(), result), gpu, factors, result).float()
 
 

@@ -13,7 +13,7 @@ from numerics.model.program.sample import Sample
 from numerics.model.target import Target
 from numerics.onnx.ops.dtypes import tensor_of
 from numerics.onnx.ops.evaluate import Evaluator
-from numerics.onnx.ops.registry import UnknownOp
+from numerics.onnx.ops.refusals import UnknownOp
 from numerics.reference.truth import Truth
 
 

@@ -28,25 +28,27 @@ def with_casts(
     tree, edits = ast.parse("".join(lines)), []
     for expressions in functions:
         writer = _CastWriter(_placed(tree, expressions), narrow, wide)
-        defined = (each for each in ast.walk(tree) if isinstance(each, _FUNCTIONS))
-        if holders := [each for each in defined if writer.ran.keys() <= set(ast.walk(each))]:
+        defined = (other for other in ast.walk(tree) if isinstance(other, _FUNCTIONS))
+        if holders := [other for other in defined if writer.ran.keys() <= set(ast.walk(other))]:
             writer.statement(holders[-1])
         edits += writer.edits
-    encoded = [each.encode() for each in lines]  # A column counts bytes.
-    for line, start, end, text in sorted(edits, key=lambda each: each[:3])[::-1]:
+    encoded = [name.encode() for name in lines]  # A column counts bytes.
+    for line, start, end, text in sorted(edits, key=lambda entry: entry[:3])[::-1]:
         encoded[line - 1] = encoded[line - 1][:start] + text.encode() + encoded[line - 1][end:]
-    return [each.decode() for each in encoded]
+    return [value.decode() for value in encoded]
 
 
 def _placed(tree: ast.AST, expressions: Mapping[Span, Expression]) -> dict[ast.AST, Expression]:
-    nodes = [each for each in ast.walk(tree) if isinstance(each, ast.expr)]
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr)]
     exact: dict[Span, ast.expr] = {(e.lineno, e.end_lineno, e.col_offset, e.end_col_offset): e for e in nodes}
     # In a chain over several lines, Python lets a method's call start at the method's name.
     calls: dict[Span, ast.expr] = {
         (e.end_lineno, e.end_col_offset): e for e in nodes if isinstance(e, ast.Call)
     }
-    found = ((exact.get(span) or calls.get(span[1::2]), each) for span, each in expressions.items())
-    return {node: each for node, each in found if node}
+    found = (
+        (exact.get(span) or calls.get(span[1::2]), expression) for span, expression in expressions.items()
+    )
+    return {node: expression for node, expression in found if node}
 
 
 class _CastWriter:
@@ -80,28 +82,28 @@ class _CastWriter:
         """Put in the casts that the expression needs inside it."""
         if isinstance(node, ast.Name):
             return isinstance(node.ctx, ast.Load) and node.id in self._wide_names
-        operands, ran = {each: self._is_wide(each) for each in _operands(node)}, self.ran.get(node)
+        operands, ran = {operand: self._is_wide(operand) for operand in _operands(node)}, self.ran.get(node)
         if ran and ran.is_kept:
             self._scope = ran.names
-            narrow = [each for each, is_wide in operands.items() if not is_wide and self._is_tensor(each)]
-            for each in narrow:
-                self._widened.append(ast.unparse(each))
-                self._append(each, f".{_METHODS[self._wide]}()")
+            narrow = [node for node, is_wide in operands.items() if not is_wide and self._is_tensor(node)]
+            for child in narrow:
+                self._widened.append(ast.unparse(child))
+                self._append(child, f".{_METHODS[self._wide]}()")
             if isinstance(node, ast.Call) and len(node.args) == 1 and not node.keywords:
                 self._spell_out(node.func, node.args[0])
             return ran.is_float
         if ran and ran.kind in ("view", "carrier"):
             return any(operands.values())
         if not isinstance(node, ast.Attribute) and not (ran and ran.kind == "cast"):
-            for each, is_wide in operands.items():
-                self._narrow_if(is_wide, each)
+            for child, is_wide in operands.items():
+                self._narrow_if(is_wide, child)
         return False
 
     def _spell_out(self, callee: ast.expr, argument: ast.expr) -> None:
         """A layer of torch's takes only its weights' dtype, so its function is called in its place."""
         layer = value_at(path := ast.unparse(callee), self._scope)
         homes = (
-            name + rest for home, rest in _FUNCTIONAL for name, each in self._scope.items() if each is home
+            name + rest for home, rest in _FUNCTIONAL for name, value in self._scope.items() if value is home
         )
         if (
             type(layer) not in _LAYERS
@@ -113,14 +115,16 @@ class _CastWriter:
         function, *names = _LAYERS[type(layer)]
         self.edits.append((callee.lineno, callee.col_offset, callee.end_col_offset, f"{home}.{function}"))
         for name in names:
-            cast = f".{_METHODS[self._wide]}()" * isinstance(getattr(layer, name), Tensor)
+            cast = (f".{_METHODS[self._wide]}()") if (isinstance(getattr(layer, name), Tensor)) else ""
             at = argument.end_lineno or 0, argument.end_col_offset or 0, argument.end_col_offset or 0
             self.edits.append((*at, f", {path}.{name}{cast}"))
 
     def _is_read_wide(self, name: str, after: int) -> bool:
-        later = (n for n, each in self.ran.items() if each.is_kept and getattr(n, "lineno", 0) > after)
+        later = (
+            n for n, expression in self.ran.items() if expression.is_kept and getattr(n, "lineno", 0) > after
+        )
         return any(
-            isinstance(each, ast.Name) and each.id == name for node in later for each in ast.walk(node)
+            isinstance(child, ast.Name) and child.id == name for node in later for child in ast.walk(node)
         )
 
     def _is_tensor(self, node: ast.expr) -> bool:
@@ -132,11 +136,11 @@ class _CastWriter:
     def _narrow_if(self, is_wide: bool, node: ast.expr) -> None:
         """To the dtype of a variable where there is one, so that the code still runs in any dtype."""
         if is_wide:
-            paths = (each for each in (*self._widened[::-1], *self._scope) if each not in self._wide_names)
-            values = ((each, value_at(each, self._scope)) for each in paths)
+            paths = (name for name in (*self._widened[::-1], *self._scope) if name not in self._wide_names)
+            values = ((path, value_at(path, self._scope)) for path in paths)
             dtype = getattr(torch, self._narrow)
             like = next(
-                (path for path, each in values if isinstance(each, Tensor) and each.dtype == dtype), None
+                (path for path, value in values if isinstance(value, Tensor) and value.dtype == dtype), None
             )
             self._append(node, f".to({like}.dtype)" if like else f".{_METHODS[self._narrow]}()")
 

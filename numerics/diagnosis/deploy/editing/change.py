@@ -34,8 +34,8 @@ _MOST_LINES = 6
 
 def source_change(plan: Plan, reference: Reference, runner: Runner) -> str | None:
     """None unless the plan keeps single ops wide, on a few lines of the user's own code."""
-    source, actions = reference.source, {each.action for each in plan}
-    if len(actions) != 1 or EAGER in actions or not all(each.op for each in plan) or source.has_autocast:
+    source, actions = reference.source, {rule.action for rule in plan}
+    if len(actions) != 1 or EAGER in actions or not all(rule.op for rule in plan) or source.has_autocast:
         return None
     (wide,), ops = actions, [node for node in source.narrowed.nodes if is_op(node) and not is_cast(node)]
     lines = {(info(node).file, info(node).line) for node in ops if FixRule.of(node, wide) in plan}
@@ -50,7 +50,7 @@ def source_change(plan: Plan, reference: Reference, runner: Runner) -> str | Non
         diff, codes = list[str](), dict[CodeType, CodeType]()
         for file in sorted({code.co_filename for code in watcher.found}):
             own, before = [e for e in watcher.found if e.co_filename == file], linecache.getlines(file)
-            after = with_casts(before, [watcher.found[each] for each in own], source.dtype, wide)
+            after = with_casts(before, [watcher.found[value] for value in own], source.dtype, wide)
             whole = compile("".join(after), file, "exec", dont_inherit=True)
             codes |= {old: new for old in own for new in _inside(whole) if _outline(new) == _outline(old)}
             name = file.removeprefix(os.getcwd() + os.sep)
@@ -62,10 +62,10 @@ def source_change(plan: Plan, reference: Reference, runner: Runner) -> str | Non
 
 
 def _inside(code: CodeType) -> Iterator[CodeType]:
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield each
-            yield from _inside(each)
+    for const in code.co_consts:
+        if isinstance(const, CodeType):
+            yield const
+            yield from _inside(const)
 
 
 def _outline(code: CodeType) -> object:

@@ -53,7 +53,7 @@ def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
     if not isinstance(value, (list, tuple, dict)):
         return value
     old = list(value.values() if isinstance(value, dict) else value)
-    new = [mapped(change, each) for each in old]
+    new = [mapped(change, item) for item in old]
     if all(ours is theirs for ours, theirs in zip(floats_in(new), floats_in(old), strict=True)):
         return value
     if isinstance(value, dict):
@@ -67,17 +67,17 @@ def floats_in(value: Any) -> list[Tensor]:
         return [value] if value.dtype in _NAMES else []
     if isinstance(value, (list, tuple, dict)):
         return [
-            each
+            tensor
             for part in (value.values() if isinstance(value, dict) else value)
-            for each in floats_in(part)
+            for tensor in floats_in(part)
         ]
     return []
 
 
 def forget_twins(value: Any) -> None:
-    for each in floats_in(value):
-        if getattr(each, _TWIN, None) is not None:
-            setattr(each, _TWIN, None)
+    for tensor in floats_in(value):
+        if getattr(tensor, _TWIN, None) is not None:
+            setattr(tensor, _TWIN, None)
 
 
 class Casting(TorchFunctionMode):
@@ -109,8 +109,8 @@ class Casting(TorchFunctionMode):
                 self._writes += 1
             return func(*args, **kwargs)
         if not kind or (name == "view" and _dtypes_in(args, kwargs)) or kwargs.get("out") is not None:
-            for each in floats_in(kwargs.get("out")):
-                self._outdate(each)
+            for tensor in floats_in(kwargs.get("out")):
+                self._outdate(tensor)
                 self._writes += 1
             return func(*args, **kwargs)
         if kind == "cast":
@@ -118,7 +118,7 @@ class Casting(TorchFunctionMode):
         plain = self._result_dtype(floats, kind, _dtypes_in(args, kwargs))
         compute = self._kept(ops, is_sure, plain) if self.scope.has_rules else None
         if compute is None and plain is not None and self.has_twins(floats):
-            twins = [(self._twin(each) or (each,))[0].dtype for each in floats]
+            twins = [(self._twin(value) or (value,))[0].dtype for value in floats]
             if kind in ("view", "carrier") or plain.itemsize > self.dtype.itemsize:
                 compute = _widest([plain, *twins])
         writes = writes or kwargs.get("inplace") is True
@@ -129,21 +129,21 @@ class Casting(TorchFunctionMode):
         result = self._in(compute, func, args, kwargs)
         if kind == "view" and floats:
             return self._viewed(self._as_usual(func, args, kwargs, None), result, floats[0])
-        return mapped(lambda each: self._narrowed(each, plain), result)
+        return mapped(lambda value: self._narrowed(value, plain), result)
 
     def has_twins(self, floats: list[Tensor]) -> bool:
-        return any(self._is_held(each) or self._twin(each) is not None for each in floats)
+        return any(self._is_held(tensor) or self._twin(tensor) is not None for tensor in floats)
 
     def crossed(self, value: Any, source: torch.dtype, target: torch.dtype) -> Any:
         """The arguments or results of a module whose code has another dtype than its caller's."""
-        return mapped(lambda each: each.to(target) if each.dtype == source else each, value)
+        return mapped(lambda tensor: tensor.to(target) if tensor.dtype == source else tensor, value)
 
     def disguised(self, weight: Tensor) -> Tensor:
         """A held weight as the model's code would have it, with itself for its twin."""
         return self._narrowed(weight, self.dtype)
 
     def _is_held(self, tensor: Tensor) -> bool:
-        return any(tensor is each for each in self.scope.held)
+        return any(tensor is value for value in self.scope.held)
 
     def _twin(self, tensor: Tensor) -> Any:
         twin = getattr(tensor, _TWIN, None)
@@ -163,7 +163,9 @@ class Casting(TorchFunctionMode):
         """What the call would give without the fix."""
         if named or not floats:
             return named[0] if named and named[0] in _NAMES else None
-        dtypes = [self._plain_dtype(each) for each in [each for each in floats if each.dim()] or floats]
+        dtypes = [
+            self._plain_dtype(tensor) for tensor in [tensor for tensor in floats if tensor.dim()] or floats
+        ]
         if kind == "product":  # These take one dtype. Code that follows a wide weight's may offer two.
             return self.dtype if self.dtype in dtypes else dtypes[0]
         return _widest(dtypes)
@@ -194,9 +196,12 @@ class Casting(TorchFunctionMode):
         def cast(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return dtype if value in _NAMES else value
-            return mapped(lambda each: _as(self._best(each), dtype), value)
+            return mapped(lambda tensor: _as(self._best(tensor), dtype), value)
 
-        return func(*[cast(each) for each in args], **{key: cast(each) for key, each in kwargs.items()})
+        return func(
+            *[cast(argument) for argument in args],
+            **{key: cast(argument) for key, argument in kwargs.items()},
+        )
 
     def _narrowed(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         narrow = _as(wide, dtype)
@@ -252,10 +257,10 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _widest(dtypes: list[torch.dtype]) -> torch.dtype:
     widest = dtypes[0]
-    for each in dtypes[1:]:
-        widest = torch.promote_types(widest, each)
+    for dtype in dtypes[1:]:
+        widest = torch.promote_types(widest, dtype)
     return widest
 
 
 def _dtypes_in(args: Any, kwargs: Any) -> list[torch.dtype]:
-    return [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+    return [dtype for dtype in (*args, *kwargs.values()) if isinstance(dtype, torch.dtype)]

@@ -69,8 +69,10 @@ def _chosen(
     text: str, module: str, op: str, dtype: str, first: int, is_sure: bool
 ) -> tuple[str, tuple[int, ...]]:
     policy = as_policy(text)
-    named = {each for rule in policy.rules for each in rule.selectors.get("occurrence", ()) if each > first}
-    sites = [Site(op, dtype, None, module, each) for each in (first, *sorted(() if is_sure else named))]
+    named = {
+        value for rule in policy.rules for value in rule.selectors.get("occurrence", ()) if value > first
+    }
+    sites = [Site(op, dtype, None, module, number) for number in (first, *sorted(() if is_sure else named))]
     computes = (policy.setting("apply", "compute", site).value for site in sites)
     places = {rule.origin.line for site in sites for rule in policy.matching("apply", site)}
     return next(filter(None, computes), ""), tuple(places)

@@ -29,7 +29,7 @@ class Patch:
     """The rules that no op has matched yet, each with its complaint and whether that is certain."""
 
     def note(self, matched: set[int], is_whole_call: bool) -> None:
-        self.unmatched = {place: each for place, each in self.unmatched.items() if place not in matched}
+        self.unmatched = {place: entry for place, entry in self.unmatched.items() if place not in matched}
         if not is_whole_call:
             return
         if certain := [text for text, is_certain in self.unmatched.values() if is_certain]:
@@ -76,7 +76,7 @@ def _forward(module: nn.Module, part: PatchPart, /, *args: Any, **kwargs: Any) -
             return _inside(mode, module, part, args, kwargs)
     if not part.name:
         args, kwargs = mapped(
-            lambda each: each.to(patch.dtype) if each.dtype != patch.dtype else each, [args, kwargs]
+            lambda tensor: tensor.to(patch.dtype) if tensor.dtype != patch.dtype else tensor, [args, kwargs]
         )
     if part.is_plain:
         return _own(module, part, args, kwargs)
@@ -103,7 +103,7 @@ def _inside(mode: Casting, module: nn.Module, part: PatchPart, args: Any, kwargs
     for path, weight in swapped.items():
         put_parameter(module, path, mode.disguised(weight))
     held = [_at(module, path) for path in part.held]
-    held = [each for each in held if each.itemsize > mode.dtype.itemsize]
+    held = [value for value in held if value.itemsize > mode.dtype.itemsize]
     mode.scope = Inside(
         part.name, part.dtype, part.has_rules, [*outer.held, *held] if part.dtype == mode.dtype else []
     )

@@ -39,12 +39,12 @@ _QUERIES = frozenset(("size", "dim", "numel", "stride", "storage_offset", "eleme
 def named_ops(name: str) -> tuple[str, ...]:
     """The ops that a function or method of this name runs. Empty where the name does not tell."""
     if name in _OTHER_NAMES:
-        return tuple(f"aten.{each}" for each in _OTHER_NAMES[name])
+        return tuple(f"aten.{text}" for text in _OTHER_NAMES[name])
     if name in _QUERIES or name.startswith("is_") or name == "norm":  # torch.norm picks one of several.
         return ()
     plain = name.strip("_") if name.endswith("__") else name.removesuffix("_")
     spellings = [name, plain, plain[1:]] if name.endswith("__") else [plain]
-    known = (each for each in spellings if op_class(f"aten.{each}"))
+    known = (spelling for spelling in spellings if op_class(f"aten.{spelling}"))
     if found := next(known, None):
         return (f"aten.{found}",)
     return (f"aten.{plain}",) if hasattr(getattr(torch.ops.aten, plain, None), "overloads") else ()
@@ -61,6 +61,8 @@ def kind_of(op: str) -> str:
         return "cast"
     if op_class(op) in ("movement", "cast", "random"):
         packet = getattr(torch.ops.aten, lineage(op)[0].removeprefix("aten."))
-        is_view = any(may_alias(getattr(packet, each)) for each in packet.overloads() if "out" not in each)
+        is_view = any(
+            may_alias(getattr(packet, overload)) for overload in packet.overloads() if "out" not in overload
+        )
         return "view" if is_view and op_class(op) == "movement" else "carrier"
     return "product" if op_class(op) in ("matmul", "convolution", "attention", "norm") else "other"

@@ -61,7 +61,7 @@ def _checked(model: Any) -> nn.Module:
 
 def _holds(rule: Rule, backend: str | None) -> bool:
     patterns = rule.selectors.get("backend")
-    is_ours = patterns is None or any(backend_matches(backend, each) for each in patterns)
+    is_ours = patterns is None or any(backend_matches(backend, pattern) for pattern in patterns)
     return "treat_as" in rule.settings or (rule.role == "apply" and is_ours)
 
 
@@ -114,7 +114,7 @@ class _Layout:
 
     def part(self, name: str, whole: Patch) -> PatchPart | None:
         """None for a module that needs nothing: one that is never called, or lies inside a plain one."""
-        callers = (each for each in _ancestors(name)[1:] if self._is_called(each))
+        callers = (ancestor for ancestor in _ancestors(name)[1:] if self._is_called(ancestor))
         if name and (
             not self._is_called(name) or (name not in self._busy and next(callers, "") not in self._busy)
         ):
@@ -152,8 +152,12 @@ class _Layout:
         return found
 
     def _is_always_run(self, name: str) -> bool:
-        above = (each for each in _ancestors(name)[1:] if not isinstance(self._modules[each], nn.Sequential))
-        return all(self._reading(each).is_straight for each in above)
+        above = (
+            ancestor
+            for ancestor in _ancestors(name)[1:]
+            if not isinstance(self._modules[ancestor], nn.Sequential)
+        )
+        return all(self._reading(text).is_straight for text in above)
 
     def _is_called(self, name: str) -> bool:
         module = self._modules[name]
@@ -185,7 +189,7 @@ class _Layout:
             *module.named_buffers(remove_duplicate=False),
         )
         return (
-            {path: each for path, each in every if path in paths and name_of(each.dtype) in FLOATS}
+            {path: value for path, value in every if path in paths and name_of(value.dtype) in FLOATS}
             if paths
             else {}
         )
@@ -199,10 +203,10 @@ class _Layout:
     def _held_by(self, name: str) -> tuple[str, ...]:
         module = self._modules[name]
         if self._dtypes[name] != self._dtype or not any(
-            id(each) in self.stored for each in (*module.parameters(), *module.buffers())
+            id(value) in self.stored for value in (*module.parameters(), *module.buffers())
         ):
             return ()
-        return tuple(path for path, each in self._weights(name).items() if id(each) in self.stored)
+        return tuple(path for path, tensor in self._weights(name).items() if id(tensor) in self.stored)
 
 
 def _is_for_ops(rule: Rule) -> bool:

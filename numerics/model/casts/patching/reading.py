@@ -80,7 +80,7 @@ def _nodes(code: types.CodeType) -> tuple[ast.AST, ...] | None:
     except (OSError, SyntaxError):
         return None
     body = tree.body if isinstance(tree, ast.FunctionDef) else [tree]
-    return tuple(node for each in body if not isinstance(each, ast.Raise) for node in ast.walk(each))
+    return tuple(node for value in body if not isinstance(value, ast.Raise) for node in ast.walk(value))
 
 
 class _Reader:
@@ -98,7 +98,9 @@ class _Reader:
         elif isinstance(callee, functools.partial):
             self.follow(callee.func, depth)
         elif isinstance(callee, types.BuiltinFunctionType | type) and home in ("builtins", "math", "torch"):
-            self.reading.ops.update(op for each in (name, "add") * (name == "sum") for op in named_ops(each))
+            self.reading.ops.update(
+                op for value in (((name, "add")) if name == "sum" else ()) for op in named_ops(value)
+            )
             self.reading.ops.update(named_ops(name) if name in ("abs", "pow") else ())
             self.reading.is_whole &= name not in ("getattr", "map", "eval")
         elif isinstance(callee, types.FunctionType | types.MethodType) and depth < _DEEPEST:
@@ -119,7 +121,7 @@ class _Reader:
         names = {**vars(builtins), **function.__globals__, **dict.fromkeys(code.co_varnames, _UNKNOWN)}
         names |= dict.fromkeys((*code.co_freevars, *code.co_cellvars), _UNKNOWN)
         names |= {code.co_varnames[0]: owner} if owner is not None and code.co_argcount else {}
-        for loop in (each for each in nodes if isinstance(each, ast.For | ast.comprehension)):
+        for loop in (other for other in nodes if isinstance(other, ast.For | ast.comprehension)):
             if isinstance(loop.target, ast.Name) and isinstance(held := _value(loop.iter, names), nn.Module):
                 names[loop.target.id] = held if isinstance(held, nn.Sequential | nn.ModuleList) else _UNKNOWN
         for node in nodes:

@@ -31,7 +31,7 @@ class KernelCall:
 
     def in_floats(self, inputs: Sequence[Tensor], weight: Tensor | None) -> Tensor:
         dtype = inputs[0].dtype
-        held = [None if each is None else each.to(dtype) for each in (weight, self.bias)]
+        held = [None if tensor is None else tensor.to(dtype) for tensor in (weight, self.bias)]
         result = self.compute(*inputs, *([] if weight is None else held))
         return result.relu() if self.relu else result
 
@@ -66,7 +66,7 @@ def kernel_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ke
 
 def _convolution(packed: Any, rank: int, kind: str) -> Callable[..., Tensor]:
     """A kernel of one dimension is packed as one of two."""
-    names = ("stride", "padding", "dilation", *["output_padding"] * ("transpose" in kind))
+    names = ("stride", "padding", "dilation", *(["output_padding"] if "transpose" in kind else []))
     options = {name: getattr(packed, name)()[-rank:] for name in names}
     return lambda *given: getattr(functional, kind)(*given, groups=packed.groups(), **options)
 

@@ -36,7 +36,7 @@ class RunningModules:
     @property
     def path(self) -> str:
         """Within the outermost module. A fake quantiser counts as part of the module that holds it."""
-        own = (each for each in reversed(self._stack) if not hasattr(each, "fake_quant_enabled"))
+        own = (module for module in reversed(self._stack) if not hasattr(module, "fake_quant_enabled"))
         return self._paths.get(next(own, nn.Identity()), "")
 
     @property
@@ -51,8 +51,8 @@ class RunningModules:
 
         def enter(module: nn.Module, args: Any) -> None:
             if module not in self._paths:
-                for path, each in module.named_modules(prefix=self.path):
-                    self._paths.setdefault(each, path.replace("_orig_mod.", "").removesuffix("_orig_mod"))
+                for path, value in module.named_modules(prefix=self.path):
+                    self._paths.setdefault(value, path.replace("_orig_mod.", "").removesuffix("_orig_mod"))
             self._stack.append(module)
 
         def leave(module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:

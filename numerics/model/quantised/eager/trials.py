@@ -24,7 +24,7 @@ class CallableTrials:
         """`model` and `program` are the float model. Unless `is_declared`, only quantisers are looked for."""
         self._built, self._model, self._is_declared = built, model, is_declared
         self._weights, self._modules = FloatWeights(program), RunningModules()
-        self._written_out = not any(family(op_of(each)) == "round" for each in program.ops())
+        self._written_out = not any(family(op_of(node)) == "round" for node in program.ops())
         self.operands: dict[QuantisedOp, list[Operand]] = {}
         """Those of the last call."""
         self.lost: set[QuantisedOp] = set()
@@ -64,7 +64,7 @@ class CallableTrials:
 
     def modules_of(self, kept: Collection[QuantisedOp]) -> tuple[str, ...]:
         """What a quantiser must skip for these ops to be in float, in the order of the call."""
-        wanted = {*kept, *(each for op in kept for each in self._sources.get(op, ()))}
+        wanted = {*kept, *(other for op in kept for other in self._sources.get(op, ()))}
         return tuple(dict.fromkeys(op.module for op in (*self.operands, *kept) if op in wanted and op.module))
 
 

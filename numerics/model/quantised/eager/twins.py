@@ -98,13 +98,13 @@ class FloatShadowMode(TorchFunctionMode):
             return self._quantised(name, given[0], func(*args, **kwargs), args)
         if _DEQUANTISE.fullmatch(name):
             return self._dequantised(given[0], func(*args, **kwargs))
-        for each in given:
-            self._notice_weight(each, is_read=_WEIGHTED.fullmatch(short) is not None)
-        twins = [self._twins[each] for each in given if each in self._twins]
+        for tensor in given:
+            self._notice_weight(tensor, is_read=_WEIGHTED.fullmatch(short) is not None)
+        twins = [self._twins[value] for value in given if value in self._twins]
         if name.startswith(("quantized.", "aten.quantized_")):
             self.unknown.add(name)
         elif twins and not _STATISTICS.fullmatch(short):
-            is_scaled = _SCALING.fullmatch(short) and any(each.is_written_out for each in twins)
+            is_scaled = _SCALING.fullmatch(short) and any(twin.is_written_out for twin in twins)
             if _MOVES.fullmatch(short) or is_scaled or given[0].is_quantized or short.rstrip("_") == "round":
                 return self._carried(func, args, kwargs, twins)
             return self._op(short, func, args, kwargs)
@@ -187,10 +187,10 @@ class FloatShadowMode(TorchFunctionMode):
         if first.is_written_out and (is_narrowing or name.startswith(("clamp", "clip", "round"))):
             exact = first.exact
         else:
-            own = map_tensors(lambda each: self._exact(each, copy=name.endswith("_")), (args, kwargs))
+            own = map_tensors(lambda value: self._exact(value, copy=name.endswith("_")), (args, kwargs))
             exact = func(*own[0], **own[1])
-        for each, other in zip(results, tensors_in(exact), strict=False):
-            self._twins[each] = replace(first, exact=other)
+        for tensor, other in zip(results, tensors_in(exact), strict=False):
+            self._twins[tensor] = replace(first, exact=other)
         return result
 
     def _exact(self, tensor: Tensor, copy: bool = False) -> Tensor:
@@ -208,49 +208,51 @@ class FloatShadowMode(TorchFunctionMode):
 
     def _op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
-        twins = {id(each): self._read(each) for each in given if each in self._twins}
+        twins = {id(tensor): self._read(tensor) for tensor in given if tensor in self._twins}
         if name in ("__get__", "size", "dim", "numel", "stride") or name.startswith("is_"):
             return func(*args, **kwargs)
-        operands = [each for twin in twins.values() for each in twin.operands]
+        operands = [operand for twin in twins.values() for operand in twin.operands]
         if any(map(is_packed, given)) and given[0].is_floating_point() and not is_packed(given[0]):
             operands.append(Operand("its input", given[0], None))
         op = self._noted(name, list(twins.values()), operands)
         self.lost.update(
-            op for each in given if is_packed(each) and not twins.get(id(each), _Unquantised(each)).weight
+            op
+            for tensor in given
+            if is_packed(tensor) and not twins.get(id(tensor), _Unquantised(tensor)).weight
         )
-        has_weight = any(each.is_weight for each in operands)
+        has_weight = any(operand.is_weight for operand in operands)
         self.sources[op] = {
-            each.maker
-            for each in twins.values()
-            if each.maker and not (has_weight and each.path == self._modules.path)
+            twin.maker
+            for twin in twins.values()
+            if twin.maker and not (has_weight and twin.path == self._modules.path)
         }
 
         def chosen(tensor: Tensor) -> Tensor:
             if (twin := twins.get(id(tensor))) is None:
                 return tensor
-            stays = op in self._coarse and any(each.is_weight for each in twin.operands)
+            stays = op in self._coarse and any(operand.is_weight for operand in twin.operands)
             return floats_of(tensor) if stays else twin.exact.to(tensor.dtype)
 
         if self._in_float(op):
             args, kwargs = map_tensors(chosen, (args, kwargs))
         result = func(*args, **kwargs)
-        for each in tensors_in(result):  # It wrote to its operand.
-            self._twins.pop(each, None)
+        for value in tensors_in(result):  # It wrote to its operand.
+            self._twins.pop(value, None)
             if has_weight:
-                self._makers[each] = op
+                self._makers[value] = op
         return result
 
     def _kernel(self, call: KernelCall, run: Callable[[], Tensor]) -> Tensor:
         """A kernel's own rounding of its result is its loss, and not that of the next op."""
-        twins = [self._twins[each] for each in call.inputs if each in self._twins]
-        operands = [each for twin in twins for each in twin.operands]
+        twins = [self._twins[value] for value in call.inputs if value in self._twins]
+        operands = [operand for twin in twins for operand in twin.operands]
         weight = rounded = None if call.weight is None else floats_of(call.weight)
         if rounded is not None and (found := self._weights.find(rounded, self._modules.path)):
             weight = found.value.to(rounded)
             operands.append(Operand(found.name, weight, rounded, is_weight=True))
             twins.insert(0, _Unquantised(weight, weight=found))
         op = self._noted(call.name, twins, operands)
-        self.lost.update([op] * (weight is rounded is not None))
+        self.lost.update(([op]) if (weight is rounded is not None) else [])
         if is_float := self._in_float(op):
             result = exact = call.in_floats(
                 list(map(self._exact, call.inputs)), rounded if op in self._coarse else weight
@@ -267,17 +269,17 @@ class FloatShadowMode(TorchFunctionMode):
         else:
             return result
         self.operands[op].append(own)
-        for each in call.inputs:  # It narrows what an op in float hands it.
-            if each in self._twins and not (twin := self._twins[each]).operands:
+        for tensor in call.inputs:  # It narrows what an op in float hands it.
+            if tensor in self._twins and not (twin := self._twins[tensor]).operands:
                 self.operands[op].append(
-                    Operand("its input", twin.exact, floats_of(each), reach=reach_of(each))
+                    Operand("its input", twin.exact, floats_of(tensor), reach=reach_of(tensor))
                 )
         return result
 
     def _noted(self, name: str, twins: Sequence[_Unquantised], operands: list[Operand]) -> QuantisedOp:
         """An op with a weight is one however often it is called, and has the float model's place."""
-        path, weight = self._modules.path, next((each.weight for each in twins if each.weight), None)
-        file, line = self._line() or next((each.line for each in twins if each.line), (None, None))
+        path, weight = self._modules.path, next((twin.weight for twin in twins if twin.weight), None)
+        file, line = self._line() or next((twin.line for twin in twins if twin.line), (None, None))
         if weight:
             place = info(weight.reader)
             op = QuantisedOp(
@@ -285,7 +287,7 @@ class FloatShadowMode(TorchFunctionMode):
             )
         else:
             count = self._counts[path, name] = self._counts[path, name] + 1
-            node = f"{path}.{name}".removeprefix(".") + f"_{count - 1}" * (count > 1)
+            node = f"{path}.{name}".removeprefix(".") + (f"_{count - 1}" if count > 1 else "")
             op = QuantisedOp(node, f"aten.{name}", path, file, line)
         self.operands[op] = operands
         return op
@@ -295,19 +297,23 @@ class FloatShadowMode(TorchFunctionMode):
 
     def replaced(self, module: nn.Module, weights: Sequence[Tensor], run: Callable[[str], Any]) -> Any:
         """The result of a module with a closed kernel, if it is left in float. `run` calls the float one."""
-        pairs = [(self._weights.find(each, self._modules.path), each) for each in map(floats_of, weights)]
-        operands = [Operand(found.name, found.value, each, True) for found, each in pairs if found]
+        pairs = [
+            (self._weights.find(tensor, self._modules.path), tensor) for tensor in map(floats_of, weights)
+        ]
+        operands = [Operand(found.name, found.value, tensor, True) for found, tensor in pairs if found]
         if not (first := next((found for found, _ in pairs if found), None)):
             return None
         name = type(module).__name__.lower()
         op = self._noted(name, [_Unquantised(first.value, weight=first)], operands)
-        self.unknown = {each for each in self.unknown if name.removesuffix("cell")[:9] not in each}
+        self.unknown = {text for text in self.unknown if name.removesuffix("cell")[:9] not in text}
         is_float = self._in_float(op) and op not in self._coarse
         return run(first.name.rpartition(".")[0]) if is_float else None
 
     def returned(self, outputs: Any) -> Any:
         """The outputs, of which some may come straight from a quantiser."""
         return map_tensors(
-            lambda each: self._op("output", lambda x: x, (each,), {}) if each in self._twins else each,
+            lambda tensor: (
+                self._op("output", lambda x: x, (tensor,), {}) if tensor in self._twins else tensor
+            ),
             outputs,
         )

@@ -91,7 +91,7 @@ class TensorRT(AheadOfTime):
 
         def run(*inputs: Tensor) -> list[Tensor]:
             outputs = engine.run({name: inputs[input_index(job, name)] for name in engine.inputs})
-            return [_restored(each, dtype) for each, dtype in zip(outputs, dtypes, strict=True)]
+            return [_restored(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
 
         details = self.target() | {"flags": notes["flags"]}
         if any("float64" in float_dtypes(node) for node in program.nodes[:-1]):

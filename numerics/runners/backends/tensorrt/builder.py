@@ -36,7 +36,7 @@ def parse(trt: Any, log: Log, job: Job, folder: Path) -> Parsed:
     parser = trt.OnnxParser(network, log.logger)
     if not parser.parse_from_file(str(path)):
         errors = [_described(parser.get_error(index)) for index in range(parser.num_errors)]
-        more = [f"and {len(errors) - _SHOWN} more"] * (len(errors) > _SHOWN)
+        more = ([f"and {len(errors) - _SHOWN} more"]) if (len(errors) > _SHOWN) else []
         raise log.failure("parse the ONNX graph", *errors[:_SHOWN], *more)
     return Parsed(builder, network, parser, outputs)
 
@@ -50,7 +50,7 @@ def _builder(trt: Any, log: Log) -> Any:
 def _output_names(path: Path) -> list[str]:
     import onnx
 
-    return [each.name for each in onnx.load(path, load_external_data=False).graph.output]
+    return [value.name for value in onnx.load(path, load_external_data=False).graph.output]
 
 
 def _described(error: Any) -> str:
@@ -67,7 +67,7 @@ def wanted_flags(trt: Any, options: RuntimeFlags) -> dict[str, bool]:
 def shape_values(job: Job, name: str) -> list[list[int]]:
     """The least, the usual and the greatest values of an input that TensorRT reads as sizes."""
     index = input_index(job, name)
-    rows = [list(map(int, each.tensors[index].flatten().tolist())) for each in (job.example, *job.serves)]
+    rows = [list(map(int, sample.tensors[index].flatten().tolist())) for sample in (job.example, *job.serves)]
     columns = list(zip(*rows, strict=True))
     return [list(map(min, columns)), rows[0], list(map(max, columns))]
 
@@ -88,8 +88,8 @@ def build(trt: Any, log: Log, parsed: Parsed, job: Job) -> tuple[Any, dict[str, 
 def _add_profile(log: Log, parsed: Parsed, config: Any, job: Job) -> dict[str, list[list[int]]]:
     network = parsed.network
     inputs = [log.need(network.get_input(index), "find an input") for index in range(network.num_inputs)]
-    sizes = {each.name: shape_values(job, each.name) for each in inputs if each.is_shape_tensor}
-    dynamic = [each.name for each in inputs if -1 in tuple(each.shape)]
+    sizes = {value.name: shape_values(job, value.name) for value in inputs if value.is_shape_tensor}
+    dynamic = [value.name for value in inputs if -1 in tuple(value.shape)]
     if not (sizes or dynamic):
         return {}
     profile = log.need(parsed.builder.create_optimization_profile(), "create an optimization profile")

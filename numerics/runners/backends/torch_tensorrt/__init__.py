@@ -157,7 +157,7 @@ class TorchTensorRT(Backend):
 
         def run(*inputs: Tensor) -> list[Tensor]:
             ran.clear()
-            outputs = [each.cpu() for each in results_of(module(*dense_copies(inputs, device)))]
+            outputs = [result.cpu() for result in results_of(module(*dense_copies(inputs, device)))]
             if len(ran) < details["segments"]:
                 raise BackendError(f"only {len(ran)} of its {details['segments']} TensorRT engines ran")
             return outputs
@@ -188,7 +188,7 @@ def _check_taken(lowered: fx.Graph) -> None:
 def _watch_engines(module: fx.GraphModule, planned: int) -> set[nn.Module]:
     """A set to which each engine adds itself when it runs."""
     # A part that was not built stays a graph module, under an engine's name.
-    engines = [each for each in engines_of(module).values() if not isinstance(each, fx.GraphModule)]
+    engines = [inner for inner in engines_of(module).values() if not isinstance(inner, fx.GraphModule)]
     if len(engines) != planned:
         raise BackendError(
             f"Torch-TensorRT planned {counted(planned, 'engine')} and built {len(engines)}, "

@@ -27,7 +27,8 @@ def _first_result_only(given: Given) -> bool:
 def _on_booleans(given: Given) -> bool:
     operands = [given[name] for name in ("self", "other") if name in given]
     return all(
-        each.dtype == torch.bool if isinstance(each, Tensor) else type(each) is bool for each in operands
+        operand.dtype == torch.bool if isinstance(operand, Tensor) else type(operand) is bool
+        for operand in operands
     )
 
 
@@ -37,7 +38,7 @@ def _small(count: object) -> bool:
 
 def _plain_indices(given: Given) -> bool:
     kinds = (torch.int32, torch.int64, torch.bool)
-    return all(each is None or each.dtype in kinds for each in given["indices"])
+    return all(value is None or value.dtype in kinds for value in given["indices"])
 
 
 def _matching_attention(given: Given) -> bool:
@@ -97,7 +98,7 @@ _NEEDS: list[tuple[str, str, Callable[[Given], bool]]] = [
     (
         "cat",
         "operands of one rank",
-        lambda given: len({each.dim() for each in given["tensors"]}) == 1,
+        lambda given: len({value.dim() for value in given["tensors"]}) == 1,
     ),
     (
         "split split_with_sizes",
@@ -120,6 +121,6 @@ def unmet_need(node: fx.Node) -> str | None:
         or (name := node.target.__name__.split(".")[0]) not in CONDITIONS
     ):
         return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: other.meta.get("val"))
     need, holds = CONDITIONS[name]
     return None if holds({**named_arguments(node.target, args, kwargs), "node": node}) else need

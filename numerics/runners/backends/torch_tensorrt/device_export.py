@@ -18,7 +18,7 @@ def exported_on(job: Job, device: torch.device) -> tuple[ExportedProgram, tuple[
     mark_origins(module.graph)
     module.recompile()
     inputs = dense_copies(job.example.tensors, device)
-    open_sizes = tuple(_open_sizes(*each) for each in job.ranges()) if job.serves else None
+    open_sizes = tuple(_open_sizes(*entry) for entry in job.ranges()) if job.serves else None
     return torch.export.export(module, inputs, dynamic_shapes=open_sizes, strict=False), inputs
 
 
@@ -32,4 +32,4 @@ def _open_sizes(smallest: tuple[int, ...], largest: tuple[int, ...]) -> dict[int
 
 def dense_copies(tensors: tuple[Tensor, ...], device: torch.device) -> tuple[Tensor, ...]:
     """Fresh copies, since an engine takes no strides and needs aligned memory."""
-    return tuple(each.to(device, memory_format=torch.contiguous_format, copy=True) for each in tensors)
+    return tuple(tensor.to(device, memory_format=torch.contiguous_format, copy=True) for tensor in tensors)

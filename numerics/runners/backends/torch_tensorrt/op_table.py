@@ -103,7 +103,7 @@ def _refusal(node: fx.Node, earlier: dict[fx.Node, str | None]) -> str | None:
         return None
     if any(map(_is_complex, (node, *node.all_input_nodes))):
         # Complex ops are rewritten on pairs of reals, unless PyTorch has made their operand.
-        from_pytorch = any(_is_complex(each) and earlier.get(each) for each in node.all_input_nodes)
+        from_pytorch = any(_is_complex(source) and earlier.get(source) for source in node.all_input_nodes)
         return "complex tensors" if op not in known.complex or from_pytorch else None
     if op not in known.converted and op not in known.replaced:
         return NO_CONVERTER
@@ -120,5 +120,5 @@ def _is_complex(node: fx.Node) -> bool:
 
 def _is_dynamic(node: fx.Node) -> bool:
     values = results_of(node.meta.get("val"))
-    sizes = (size for each in values for size in (each.shape if isinstance(each, Tensor) else [each]))
+    sizes = (size for value in values for size in (value.shape if isinstance(value, Tensor) else [value]))
     return any(isinstance(size, torch.SymInt) for size in sizes)

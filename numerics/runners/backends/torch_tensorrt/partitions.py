@@ -74,7 +74,9 @@ def _boundaries(graph: fx.Graph, program: Program) -> Iterator[dict[str, Any]]:
         home = segment_of(node)
         readers = {segment_of(user) for user in node.users} - {home}
         crossings = [(home, "output")] if home is not None and readers else []
-        crossings += [(each, "input") for each in sorted(each for each in readers if each is not None)]
+        crossings += [
+            (number, "input") for number in sorted(reader for reader in readers if reader is not None)
+        ]
         origin = by_name.get(origin_of(node) or node.name)
         for segment, side in crossings:
             yield {

@@ -39,7 +39,9 @@ class OpCall(NamedCall):
         def cast(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return dtype if value.is_floating_point else value
-            return map_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each, value)
+            return map_tensors(
+                lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value
+            )
 
         args, kwargs = with_arguments(self.op, self.args, self.kwargs, **changes)
         return self.op(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})

@@ -31,10 +31,12 @@ def _scalar(value: Any) -> float | None:
 
 
 def pointwise(call: OpCall) -> Any:
-    if isinstance(call.first, Tensor) and not any(each.is_floating_point() for each in tensors_in(call.args)):
+    if isinstance(call.first, Tensor) and not any(
+        tensor.is_floating_point() for tensor in tensors_in(call.args)
+    ):
         call = replace(call, args=(call.first.to(call.dtype), *call.args[1:]))
     if "operands" in call.how.rounds:
-        call = replace(call, args=map_tensors(lambda each: each.to(call.dtype), call.args))
+        call = replace(call, args=map_tensors(lambda tensor: tensor.to(call.dtype), call.args))
     given, how = call.given, call.how
     if "steps" in how.rounds and call.name in _BASES:
         return _logarithm(call.rounded("steps", call.first.double().log()), _BASES[call.name])
@@ -112,7 +114,7 @@ def arange(call: OpCall) -> Tensor:
     given, dtype = call.given, accumulator(call.how)
     start, step = given.get("start", 0), given.get("step", 1)
     index = torch.arange(math.ceil((given["end"] - start) / step), dtype=torch.float64)
-    start, step = (narrow(torch.tensor(each, dtype=torch.float64), dtype).item() for each in (start, step))
+    start, step = (narrow(torch.tensor(value, dtype=torch.float64), dtype).item() for value in (start, step))
     if call.how.order != "blocked":
         return narrow(start + step * index, dtype)
     offset = torch.where(index < len(index) - len(index) % (2 * call.how.block), index % call.how.block, 0)

@@ -21,7 +21,7 @@ _MOST_TERMS = 1000
 
 
 def _nearest(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
-    return function(*(each.double() for each in values)).float()
+    return function(*(value.double() for value in values)).float()
 
 
 def _digamma(x: Tensor) -> Tensor:

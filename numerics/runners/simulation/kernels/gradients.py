@@ -87,7 +87,7 @@ def convolution(call: OpCall) -> Any:
         forward = replace(call, op=torch.ops.aten.convolution.default, args=(*args, groups), kwargs={})
         return products.convolution(forward)[(slice(None), slice(None), *map(slice, like.shape[2:]))]
 
-    extra = [each - 1 for each in stride]
+    extra = [value - 1 for value in stride]
     of_values = convolved(values, grad, weight, None, stride, padding, dilation, not transposed, extra)
     # For the weight, the batch takes the place of the channels, and stride and dilation change places.
     wide, small = (grad, values) if transposed else (values, grad)
@@ -108,5 +108,5 @@ def attention(call: OpCall) -> Any:
     of_scores = call.rounded("probabilities", chances * (products.multiply(call, grad, value.mT) - centre))
     of_key = products.multiply(call, of_scores.mT, query) * scale
     of_value = products.multiply(call, call.rounded("probabilities", chances).mT, grad)
-    shared = (each.unflatten(1, (given["key"].shape[1], -1)).sum(2) for each in (of_key, of_value))
+    shared = (tensor.unflatten(1, (given["key"].shape[1], -1)).sum(2) for tensor in (of_key, of_value))
     return products.multiply(call, of_scores, key) * scale, *shared

@@ -61,8 +61,8 @@ def average_pool(call: OpCall) -> Tensor:
         places, valid = pooling_windows(call, dim, dims, values.shape[dim - dims], shares.shape[dim - dims])
         # The dim becomes the results, and the window goes last.
         windows, inside = (
-            each.movedim(-dims, -1)[..., places].where(valid, 0).movedim(-2, -dims - 1)
-            for each in (windows, inside)
+            value.movedim(-dims, -1)[..., places].where(valid, 0).movedim(-2, -dims - 1)
+            for value in (windows, inside)
         )
     sums = reduce(windows.flatten(-dims), call.how, call.generator)
     counts = (inside.flatten(-dims).sum(-1) / shares).round()
@@ -81,8 +81,8 @@ def pooling_windows(call: OpCall, dim: int, dims: int, size: int, results: int) 
     else:
         given = call.given
         kernel, stride, padding = (
-            (list(each) * dims)[dim]
-            for each in (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
+            (list(value) * dims)[dim]
+            for value in (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
         )
         starts = index * stride - padding
         starts, ends = starts.clamp(min=0), (starts + kernel).clamp(max=size)

@@ -128,7 +128,7 @@ def nll_loss(call: OpCall) -> Any:
         call.run_in(call.working, self=scores, reduction=_NONE)[0]
         for scores in (call.first, torch.full_like(call.first, -1))
     )
-    total, weight = (_total(call, each) for each in (terms, weights))
+    total, weight = (_total(call, value) for value in (terms, weights))
     return total / weight if reduction == _MEAN else total, weight
 
 
@@ -137,5 +137,5 @@ def _total(call: OpCall, terms: Tensor) -> Tensor:
     if "partials" not in call.how.rounds or terms.ndim < 2:
         return reduce(terms.flatten(), call.how, call.generator)
     blocks = terms.flatten(1).chunk(max(terms[0].numel() // _PIXELS_PER_BLOCK, 1), 1)
-    parts = torch.cat([reduce(each, call.how, call.generator) for each in blocks])
+    parts = torch.cat([reduce(block, call.how, call.generator) for block in blocks])
     return reduce(parts, replace(call.how, accumulate=name_of(call.dtype), order="shuffled"), call.generator)

@@ -54,6 +54,6 @@ def batch_norm(call: OpCall) -> Any:
         return (call.run_in(call.working)[0],)
     mean, rstd = _statistics(call, as_rows(values, [0, *range(2, values.ndim)]))
     centre, scale = (
-        each.to(torch.promote_types(call.dtype, torch.float32)).reshape(channel) for each in (mean, rstd)
+        tensor.to(torch.promote_types(call.dtype, torch.float32)).reshape(channel) for tensor in (mean, rstd)
     )
     return _affine(call, (values.to(centre.dtype) - centre) * scale, channel), mean, rstd

@@ -86,7 +86,7 @@ def _dots(call: OpCall, rows: Tensor, columns: Tensor) -> Tensor:
 
 def matmul(call: OpCall) -> Tensor:
     """mm, bmm, mv, dot, and their forms that add to `self`."""
-    *addend, left, right = (each for each in call.args if isinstance(each, Tensor))
+    *addend, left, right = (argument for argument in call.args if isinstance(argument, Tensor))
     if uses_blas(call) and not call.how.rounds and _factor_format(call) != "tf32":
         return call.run_in(call.working)
     product = multiply(
@@ -129,12 +129,12 @@ def _as_matmul(call: OpCall, values: Tensor, weight: Tensor) -> Tensor:
         for key in ("stride", "padding", "dilation", "output_padding")
     )
     spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
-    edges = [(each, each) for each in padding]
+    edges = [(value, value) for value in padding]
     if given["transposed"]:  # The same as a plain convolution over the input spread out with zeros.
         spread = values.new_zeros(
             *values.shape[:2], *((n - 1) * s + 1 for n, s in zip(values.shape[2:], stride, strict=True))
         )
-        spread[tuple(slice(None, None, each) for each in (1, 1, *stride))] = values
+        spread[tuple(slice(None, None, number) for number in (1, 1, *stride))] = values
         values, stride = spread, [1] * dims
         edges = [
             (span - 1 - pad, span - 1 - pad + more)

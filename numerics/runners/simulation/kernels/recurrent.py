@@ -24,7 +24,9 @@ def _in_order(call: OpCall, sequence: Tensor) -> Tensor:
 
 def _steps(call: OpCall) -> Iterator[_Step]:
     """With `steps`, the state is stored in the op's dtype."""
-    values, of_input, of_hidden, *biases, hidden, cell = (each.to(call.working) for each in call.args[:7])
+    values, of_input, of_hidden, *biases, hidden, cell = (
+        argument.to(call.working) for argument in call.args[:7]
+    )
     driven = multiply(call, _in_order(call, values), of_input.mT)
     for drive in driven + sum(biases) if call.given["has_biases"] else driven:
         admit, keep, news, emit = (drive + multiply(call, hidden, of_hidden.mT)).chunk(4, -1)
@@ -36,7 +38,7 @@ def _steps(call: OpCall) -> Iterator[_Step]:
 
 def lstm(call: OpCall) -> Any:
     steps = list(_steps(call))
-    return _in_order(call, torch.stack([each.hidden for each in steps])), steps[-1].hidden, steps[-1].cell
+    return _in_order(call, torch.stack([step.hidden for step in steps])), steps[-1].hidden, steps[-1].cell
 
 
 def lstm_gradient(call: OpCall) -> Any:
@@ -58,7 +60,7 @@ def lstm_gradient(call: OpCall) -> Any:
         )
         found.append(call.rounded("steps", torch.cat(parts, -1)))
         hidden, cell = multiply(call, found[-1], of_hidden), cell * keep
-    gates, earlier = torch.stack(found[::-1]), torch.cat([each.before[0] for each in steps])
+    gates, earlier = torch.stack(found[::-1]), torch.cat([entry.before[0] for entry in steps])
     rows = gates.flatten(0, 1).mT
     bias = reduce(rows, call.how, call.generator)
     return (

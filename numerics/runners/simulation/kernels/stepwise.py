@@ -51,5 +51,8 @@ def stepwise(call: OpCall) -> Tensor | None:
     """The result, or None for a call that has no such steps."""
     if "steps" not in call.how.rounds or call.name not in _FORMULAS:
         return None
-    given = {key: each.to(call.dtype) if torch.is_tensor(each) else each for key, each in call.given.items()}
+    given = {
+        key: tensor.to(call.dtype) if torch.is_tensor(tensor) else tensor
+        for key, tensor in call.given.items()
+    }
     return _FORMULAS[call.name](given)

@@ -48,7 +48,7 @@ def _attention(call: NamedCall) -> Tensor | None:
         return None
     query, key, value, mask = given["query"], given["key"], given["value"], given["attn_mask"]
     if given["enable_gqa"]:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (item.repeat_interleave(query.shape[-3] // item.shape[-3], -3) for item in (key, value))
     with without_dispatch_modes():
         length = _constant(query.shape[-1], query)
         root = (1 / length.sqrt() if given["scale"] is None else _constant(given["scale"], query)).sqrt()

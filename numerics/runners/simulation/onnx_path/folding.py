@@ -40,15 +40,15 @@ def _folds(layer: fx.Node, norm: fx.Node) -> bool:
     if _family(layer) not in ("convolution", "linear") or len(layer.users) > 1:
         return False
     given, own = _given(norm), [_given(layer)[key] for key in ("weight", "bias")]
-    held = [each for each in (*own, *map(given.get, _STATISTICS)) if each is not None]
+    held = [value for value in (*own, *map(given.get, _STATISTICS)) if value is not None]
     only_result = not info(norm).several or all(
-        each.target is operator.getitem and each.args[1] == 0 for each in norm.users
+        user.target is operator.getitem and user.args[1] == 0 for user in norm.users
     )
     return (
         only_result
         and not given.get("training", "with_update" in str(norm.target))
-        and all(each.op == "get_attr" and info(each).dtypes == info(layer).dtypes for each in held)
-        and all(len(each.users) == 1 for each in own if each is not None)
+        and all(value.op == "get_attr" and info(value).dtypes == info(layer).dtypes for value in held)
+        and all(len(value.users) == 1 for value in own if value is not None)
     )
 
 

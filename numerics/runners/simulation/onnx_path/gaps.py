@@ -32,7 +32,7 @@ _ON_INTEGERS = {
     },
     "bitwise_not": "BitwiseNot",
 }
-_WHOLLY = frozenset(each for each in (*_ALWAYS.values(), *_ON_INTEGERS.values(), "DFT") if " " not in each)
+_WHOLLY = frozenset(name for name in (*_ALWAYS.values(), *_ON_INTEGERS.values(), "DFT") if " " not in name)
 
 
 def lacked_ops(program: Program) -> dict[str, fx.Node]:
