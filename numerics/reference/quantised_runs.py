@@ -3,10 +3,9 @@
 from typing import Any
 
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
 from numerics._support.tensors import map_tensors
-from numerics._support.torch_internals import Args, Kwargs
+from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.model.program.program import Program, fed_by_inputs
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import PRODUCTS, families, family, op_class

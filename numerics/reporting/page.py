@@ -2,14 +2,11 @@
 
 import functools
 import linecache
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from numerics._support.formats.floats import FORMATS
 from numerics.diagnosis.records import Culprit, Diagnosis
-from numerics.reporting import findings
-from numerics.reporting import page as charts
+from numerics.reporting import charts, findings
 from numerics.reporting.templates import rendered
 from numerics.reporting.text import source
 
@@ -53,9 +50,7 @@ def _listing(culprit: Culprit, shown: set[tuple[str, int]]) -> list[tuple[int, s
         return []
     shown.add((culprit.file, culprit.line))
     numbers = range(max(culprit.line - _CONTEXT, 1), culprit.line + _CONTEXT)
-    return [
-        (number, text.rstrip()) for number in numbers if (text := linecache.getline(culprit.file, number))
-    ]
+    return [(each, text.rstrip()) for each in numbers if (text := linecache.getline(culprit.file, each))]
 
 
 def diagnosis_page(diagnosis: Diagnosis) -> str:
@@ -86,10 +81,10 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
         shown_limits=shown,
         form=form,
         marks=[
-            (rank, place[culprit.node])
+            (rank, place[each.node])
             for rank, group in enumerate(groups, start=1)
-            for culprit in group.culprits
-            if culprit.node in place
+            for each in group.culprits
+            if each.node in place
         ],
         groups=groups,
         findings=findings,
@@ -97,37 +92,3 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
         listing=functools.partial(_listing, shown=set()),
         source=source,
     )
-
-
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 960, 260, 56, 26, 20
-
-
-@dataclass(frozen=True)
-class Axes:
-    """Ops from left to right, and a logarithmic scale upwards."""
-
-    count: int
-    low: int
-    high: int
-
-    @classmethod
-    def around(cls, count: int, values: Iterable[float], most_decades: int = 24) -> "Axes":
-        logs = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
-        high = math.floor(max(logs)) + 1
-        return cls(count, max(math.ceil(min(logs)) - 1, high - most_decades), high)
-
-    def x(self, index: int) -> float:
-        return round(LEFT + (WIDTH - LEFT - 12) * (index + 0.5) / max(self.count, 1), 1)
-
-    def y(self, value: float) -> float:
-        """Zero sits on the floor, and NaN and inf on the ceiling."""
-        log = self.high if not value < math.inf else math.log10(value) if value > 0 else self.low
-        share = min(max((log - self.low) / (self.high - self.low), 0), 1)
-        return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - TOP), 1)
-
-    def ticks(self) -> list[tuple[float, str]]:
-        step = math.ceil((self.high - self.low) / 8)
-        return [(self.y(10.0**power), f"1e{power}") for power in range(self.high, self.low - 1, -step)]
-
-    def line(self, values: Iterable[float]) -> str:
-        return " ".join(f"{self.x(index)},{self.y(value)}" for index, value in enumerate(values))
