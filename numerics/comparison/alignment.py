@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +16,16 @@ from numerics.comparison.reference import Reference
 from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.effects import Effects
 from numerics.model.program.nodes import info
-from numerics.model.program.outputs import is_gradient, is_returned, is_state, label_of
+from numerics.model.program.outputs import ValueKind, is_gradient, is_returned, is_state, kind_of, label_of
 from numerics.model.program.program import Program
 from numerics.model.runs import Run
 from numerics.runners.backends.base import CallableBackend
 from numerics.runners.candidates.matching import matched
 
 
-def aligned(run: Run, reference: Reference, program: Program, backend: CallableBackend) -> Run:
+def aligned(
+    run: Run, reference: Reference, program: Program, backend: CallableBackend, gate: float = 1.0
+) -> Run:
     """A compile of the model must give its structure and dtypes. A candidate's are matched and converted."""
     exact = backend.casts
     wanted = dict(zip(program.output_names, (info(node).dtypes[0] for node in program.outputs), strict=True))
@@ -54,13 +56,20 @@ def aligned(run: Run, reference: Reference, program: Program, backend: CallableB
     if effects:
         values |= _written(effects, reference, program, backend)
         surprises += _side_effects(effects, reference, wanted.keys(), exact)
+    wrong, unjudged = _compare_numbers(theirs, reference, wanted.keys(), gate)
+    surprises += wrong
     if not exact:
         values = {
             key: _converted(value, wanted[key], truth[key].value, run.digits) for key, value in values.items()
         }
     outputs = tuple(values.get(key) for key in wanted)
     return replace(
-        run, outputs=outputs, side_effects=tuple(surprises), is_deployed=not exact, exposed=tensors
+        run,
+        outputs=outputs,
+        side_effects=tuple(surprises),
+        is_deployed=not exact,
+        exposed=tensors,
+        unjudged=unjudged,
     )
 
 
@@ -84,7 +93,9 @@ def _written(
     for key in filter(_is_effect, program.output_names):
         if key in shown:
             found[key] = shown[key]
-        elif not is_gradient(key) and (backend.casts or (backend.wraps and not is_state(key))):
+        elif not is_gradient(key) and (
+            backend.casts or (backend.takes_arguments and kind_of(key) is ValueKind.INPUT)
+        ):
             found[key] = untouched.get(label_of(key), "None")
     return found
 
@@ -107,7 +118,7 @@ def _side_effects(
             for first, second in effects.aliases - eager.aliases
             if first in eager.outputs
         }
-        # Where a model is traced, a number may have been read from data, and so be off by a rounding.
+        # A traced model's numbers may have been read from data, and are held to the gate.
         constants = () if source.rejection else (key for key in eager.outputs if key not in judged)
         pairs = ((key, effects.outputs.get(key, eager.outputs[key]), eager.outputs[key]) for key in constants)
         return found | {
@@ -121,6 +132,40 @@ def _side_effects(
         with contextlib.suppress(TargetError):
             found &= unlike(run_eagerly(source.target, source.seed, source.precision_on(None)).effects)
     yield from sorted(found)
+
+
+def read_numbers(reference: Reference, judged: Collection[str]) -> dict[str, bool | int | float]:
+    """The Python numbers that a traced model returns. They may come from its data, and are in no graph."""
+    source = reference.source
+    returned = source.eager.effects.outputs if source.eager and source.rejection else {}
+    return {
+        key: value
+        for key, value in returned.items()
+        if key not in judged and type(value) in (bool, int, float)
+    }
+
+
+def _compare_numbers(
+    theirs: Mapping[str, Any], reference: Reference, judged: Collection[str], gate: float
+) -> tuple[list[str], dict[str, str]]:
+    """How such numbers are wrong, and why some could not be judged. A close decision may flip an integer."""
+    wrong, unjudged = [], {}
+    for key, expected in read_numbers(reference, judged).items():
+        actual = (
+            value.item() if isinstance(value := theirs.get(key), Tensor) and value.numel() == 1 else value
+        )
+        if not isinstance(actual, int | float):
+            unjudged[key] = "is a number that it does not give"
+        elif actual != expected and not (math.isnan(actual) and math.isnan(expected)):
+            text = f"is {actual!r}, and in eager PyTorch {expected!r}"
+            if not isinstance(expected, float) or math.isclose(actual, expected, rel_tol=0, abs_tol=gate):
+                is_close = isinstance(expected, float) and math.isclose(actual, expected, rel_tol=gate)
+                unjudged |= (
+                    {} if is_close else {key: f"{text}. Return it as a tensor, so that its noise is known"}
+                )
+            elif not math.isclose(actual, expected, rel_tol=gate):
+                wrong.append(f"{key} {text}")
+    return wrong, unjudged
 
 
 def _is_same_constant(ours: Any, theirs: Any) -> bool:

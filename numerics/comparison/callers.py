@@ -2,6 +2,7 @@
 outputs are in the program's order, and both build as seldom as they can."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 from numerics._support.formats.precision import AS_IS, Precision
 from numerics._support.torch_internals.dynamo import CompileExclusions
 from numerics.comparison.alignment import aligned
-from numerics.comparison.calls import Call, Calls
+from numerics.comparison.calls import Call, Calls, ProbeKind
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.samples import Family, can_travel
 from numerics.model.program.nodes import info
@@ -54,6 +55,13 @@ class Caller(contextlib.ExitStack):
 
     def _run(self, call: Call, reference: Reference, timed: bool) -> Run | Stopped:
         raise NotImplementedError
+
+    def made_up(self, last: Reference) -> Sequence[Call]:
+        """The calls to make after the last given one, whose reference is `last`."""
+        runner = self.runner
+        if not runner.is_probed:
+            return []
+        return self._calls.made_up(last, ProbeKind(recaptures=runner.candidate is not None))
 
     def close(self) -> None:
         super().close()
@@ -136,16 +144,37 @@ class ModelCaller(Caller):
             reasons = "".join(f" (graph break: {reason})" for reason in run.details["break_reasons"][:1])
             run = Stopped("compile", FELL_BACK + reasons, uncompiled=True)
         if isinstance(run, Run):
-            run = aligned(run, reference, program, self._backend)
+            run = aligned(run, reference, program, self._backend, self._gate(program))
         if self.runner.recorder:
             self.runner.recorder.keep(self.runner, program, expectation.sample, run, self._count)
         return run
+
+    def made_up(self, last: Reference) -> Sequence[Call]:
+        backend = self._backend
+        if not self.runner.is_probed:
+            return []
+        if isinstance(backend, OfflineCandidate):  # It takes all its calls at once, before the last is known.
+            return self._calls.made_up(None, ProbeKind(recaptures=True)) if self._calls.is_stateless else []
+        return self._calls.made_up(last, ProbeKind(True, True, backend.casts or backend.takes_arguments))
+
+    def _gate(self, program: Program) -> float:
+        return float(
+            self.runner.policy.tables[
+                f"gate.{self._calls.request.precision.quantised or program.dtype}.relative_l2"
+            ].value
+        )
 
     def _open(self, program: Program) -> Session:
         runner, calls = self.runner, self._calls
         request = build_request(runner, calls, program, self._exclusions)
         if isinstance(self._backend, OfflineCandidate):
-            return self._backend.session(request, calls.samples or [request.target.sample], runner.timeout)
+            extra = [
+                call.sample for call in self.made_up(calls.first) if isinstance(call.reference, Reference)
+            ]
+            given = calls.samples or [request.target.sample]
+            return self._backend.session(
+                request, itertools.chain(given, extra) if extra else given, runner.timeout
+            )
         may_travel = calls.samples.can_travel if calls.samples else can_travel(request.target.sample)
         return runner.open_callable(request, calls.first.source.eager, may_travel)
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from numerics._support.errors import TargetError
+from numerics._support.errors import OpError, TargetError, call_op
 from numerics._support.logs import LOG, quietly
-from numerics.comparison.changed_inputs import changed_samples
+from numerics.comparison.changed_inputs import Change, changes_of
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Request
 from numerics.comparison.samples import Family, Samples
@@ -21,8 +23,9 @@ from numerics.model.program.sample import Sample, varying_dims
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.source import Source
 from numerics.model.target import Target
+from numerics.runners.sessions.stages import same_outputs
 
-AGAIN, CHANGED = "a second call with the same inputs", "a call with changed inputs"
+AGAIN = "a second call with the same inputs"
 MAX_CACHED_CALLS = 16
 """How many calls may be held in memory, each with its truth."""
 _FAMILIES = 4
@@ -40,12 +43,24 @@ class Call:
     reference: Reference | NoReferenceError
     index: int | None = None
     """Its place among the given samples. None for any other call."""
+    inputs: tuple[str, ...] = ()
+    """For a made-up call, the inputs whose influence it shows."""
 
     def checked_reference(self) -> Reference:
         """Raises `NoReferenceError` where the call has none."""
         if isinstance(self.reference, NoReferenceError):
             raise self.reference
         return self.reference
+
+
+@dataclass(frozen=True)
+class ProbeKind:
+    """Which made-up calls a runner can take."""
+
+    recaptures: bool = False
+    """Whether a call may need another graph of the model, which would cost a backend another build."""
+    carries_state: bool = False
+    takes_constants: bool = False
 
 
 class Calls:
@@ -58,7 +73,8 @@ class Calls:
         """Why no graph with open sizes could be captured, if so."""
         self._open: dict[Family, tuple[Source | None, Sequence[Sample]]] = {}
         self._kept: list[Call] | None = None
-        self._made_up: dict[bool, list[Call]] = {}
+        self._made_up: dict[ProbeKind, tuple[Reference | None, list[Call]]] = {}
+        self._changes: dict[int, list[Change]] = {}
         self._view: View | None = None
         self._own_first = self.first = self._reference(target, None, 0)
 
@@ -127,29 +143,88 @@ class Calls:
         for indices in dict.fromkeys([(*range(min(call.index, n)), call.index) for n in (1, call.index)]):
             yield self.only(indices)
 
-    def made_up(self, carries_state: bool) -> list[Call]:
-        """The first sample again, and then changed. A built graph is pure, and so carries no state."""
-        if len(self.samples or ()) > 1:
-            return []
-        if carries_state not in self._made_up:
-            self._made_up[carries_state] = list(self._make_up(carries_state))
-        return self._made_up[carries_state]
+    @functools.cached_property
+    def is_stateless(self) -> bool:
+        """Whether a second call gives what the first did."""
+        source = self._own_first.source
+        if source.is_saved_graph or not source.eager:
+            return True
+        again = self._outputs_on(self._after(self._own_first, self.target.sample, 0))
+        return not self._own_first.has_state and same_outputs(
+            list((again or {}).values()), list((self._outputs_on(self.target) or {}).values())
+        )
 
-    def _make_up(self, carries_state: bool) -> Iterator[Call]:
-        last, sample = self._own_first, self.target.sample
+    def made_up(self, last: Reference | None, kind: ProbeKind) -> list[Call]:
+        """After the last given call: a lone sample again, and then the last one with each input changed."""
+        if kind not in self._made_up or self._made_up[kind][0] is not last:
+            self._made_up[kind] = last, list(self._make_up(last, kind))
+        return self._made_up[kind][1]
 
-        def following(sample: Sample) -> Reference | None:
-            with contextlib.suppress(TargetError):
-                found = self.following(last if carries_state else None, sample, CHANGED).reference
-                return found if isinstance(found, Reference) else None
+    def _make_up(self, last: Reference | None, kind: ProbeKind) -> Iterator[Call]:
+        index = (self._kept[-1].index or 0) if self._kept else len(self) - 1
+        target = self._after(
+            None, self.samples[index] if self.samples and index else self.target.sample, index
+        )
+        like = last = last or self._own_first
+
+        def call_on(sample: Sample, name: str) -> Call:
+            nonlocal last
+            try:
+                if kind.carries_state:
+                    reference = last = self._reference(self._after(last, sample, index), last, None)
+                else:
+                    reference = self._beside(like, replace(target, sample=sample), kind.recaptures)
+            except NoReferenceError as error:
+                return Call(name, sample, error)
+            except TargetError as error:
+                return Call(name, sample, NoReferenceError("reference", str(error)))
+            return Call(name, sample, reference)
+
+        if len(self.samples or ()) < 2:
+            again = call_on(target.sample, AGAIN) if kind.carries_state else Call(AGAIN, target.sample, like)
+            if isinstance(again.reference, Reference):
+                yield again
+        if index not in self._changes and not self.request.keeps_inputs:
+            found = changes_of(
+                target, lambda sample: self._outputs_on(replace(target, sample=sample)), self.request.seed
+            )
+            self._changes[index] = list(found)
+        for change in self._changes.get(index, ()):
+            if change.sample and (kind.takes_constants or not change.is_constant):
+                call = call_on(change.sample, change.name)
+            else:
+                reason = (
+                    "it is a Python value, which this cannot be given"
+                    if change.sample
+                    else "the model accepts no other value that was tried"
+                )
+                call = Call(change.name, target.sample, NoReferenceError("reference", reason))
+            yield replace(call, inputs=change.inputs)
+
+    def _beside(self, like: Reference, target: Target, recaptures: bool) -> Reference:
+        """From the state that the model was given in, and on the programs of `like` if they hold."""
+        if like.source.is_saved_graph:
+            return like.following(target)
+        eager = run_eagerly(target, self.request.seed)
+        if not (target.gradients or (like.source.rejection and recaptures)):
+            with contextlib.suppress(*([NoReferenceError] if recaptures else [])):
+                if like.serves or like.sample.shapes == target.sample.shapes:
+                    return Reference(
+                        like.source.at(target, eager), quietly, self.request.memos, None, like.serves
+                    )
+        return Reference.open(target, self.request, eager)
+
+    def _outputs_on(self, target: Target) -> Mapping[str, Tensor] | None:
+        """What the uncast model gives and writes to its inputs. None if it refuses the sample."""
+        try:
+            if isinstance(target.model, SavedGraph):
+                outputs = call_op(target.model, target.sample.tensors, {})  # type: ignore[arg-type]
+            else:
+                effects = run_eagerly(replace(target, gradients=None), self.request.seed).effects
+                outputs = {**effects.outputs, **effects.written}
+        except (OpError, TargetError):
             return None
-
-        if again := following(sample) if carries_state else last:
-            yield Call(AGAIN, sample, last := again)
-        for changed in () if self.request.keeps_inputs else changed_samples(sample, self.request.seed):
-            if (reference := following(changed)) and not _has_new_nans(reference, self._own_first):
-                yield Call(CHANGED, changed, reference)
-                break
+        return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
     def _after(self, last: Reference | None, sample: Sample, index: int | None) -> Target:
         """The target on this sample, with the model as the last call left it."""
@@ -215,12 +290,3 @@ class Calls:
             LOG.debug("each shape is captured by itself: %s", error)
             self.fixed_sizes = str(error)
             return None
-
-
-def _has_new_nans(changed: Reference, first: Reference) -> bool:
-    """Whether the change has left the model's domain."""
-
-    def count(reference: Reference) -> int:
-        return sum(int((~expected.value.isfinite()).sum()) for expected in reference.truth.outputs.values())
-
-    return count(changed) > count(first)

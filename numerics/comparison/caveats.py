@@ -1,4 +1,4 @@
-"""The warnings that go with a verdict: what it does not cover, and what the policy objects to."""
+"""The warnings that go with a verdict, and leave it true. A claim that nothing checked is not one."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,7 +8,6 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from numerics._support.formats.floats import HALVES, is_wider
-from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
 from numerics.model.program.nodes import float_dtypes, info, op_of, site_of
@@ -17,6 +16,8 @@ from numerics.model.source import Source
 from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import family, op_class
+from numerics.reference.judge.claims import is_waived
+from numerics.reference.judge.records import FAIL, Result
 
 
 def warnings_for(target: Target, request: Request, reference: Reference | None) -> tuple[str, ...]:
@@ -42,11 +43,7 @@ def warnings_for(target: Target, request: Request, reference: Reference | None) 
             f"no class is known for {', '.join(ops)}: its tolerance is presumed. "
             "Give it a class with treat_as in a policy."
         )
-    found += [
-        *_narrow_truth(original),
-        *_own_backwards(original),
-        *_unchecked_regions(reference.source, backends),
-    ]
+    found += _narrow_truth(original)
     found += (
         []
         if all(backend.startswith("hf:") for backend in backends)
@@ -57,6 +54,14 @@ def warnings_for(target: Target, request: Request, reference: Reference | None) 
     if ops := reference.truth.unlifted:
         found.append(f"{', '.join(ops)} cannot run in float64, so the truth has it in its own precision.")
     return tuple(found)
+
+
+def unused_waivers(results: Iterable[Result], request: Request) -> Iterator[str]:
+    """Those that were given by hand, and match no claim of a run that got as far as having claims."""
+    done = [result for result in results if result.verdict != FAIL and result.stage == "compare"]
+    for waiver in request.waive if done else ():
+        if not any(is_waived(claim.item, [waiver]) for result in done for claim in result.unchecked):
+            yield f"the waiver {waiver} matches no unchecked claim."
 
 
 def _left_on_the_cpu(source: Source, request: Request) -> Iterator[str]:
@@ -74,14 +79,6 @@ def _left_on_the_cpu(source: Source, request: Request) -> Iterator[str]:
         yield f"the model is meant for CUDA, and {names} ran on the CPU. Add --device cuda to judge it there."
 
 
-def other_dtypes(judged: Iterable[RunnerResult], request: Request) -> Iterator[str]:
-    asked = request.precision.dtype
-    files = {outcome.result.candidate: outcome.result.dtype for outcome in judged if outcome.runner.candidate}
-    for name, own in files.items():
-        if asked not in (None, own):
-            yield f"{name} declares {own}, and was judged so. For {asked}, give it as the target."
-
-
 def _about_the_backward(target: Target) -> list[str]:
     unchecked = "and the backward was not checked. Add --gradients to check it"
     if target.gradients:
@@ -96,16 +93,6 @@ def _about_the_backward(target: Target) -> list[str]:
         if any(tensor.requires_grad for tensor in target.sample.tensors)
         else []
     )
-
-
-def _own_backwards(original: Program) -> Iterator[str]:
-    """Autograd numbers the names of its own formulas."""
-    steps = {info(node).backward or "" for node in original.ops()} - {"CheckpointFunctionBackward"}
-    if names := sorted(name for name in steps if name.endswith("Backward")):
-        yield (
-            f"the truth keeps the model's own {', '.join(names)}, so its formula was not judged. "
-            "To judge it, give a model without it as the target and this one as --candidate."
-        )
 
 
 def _narrow_truth(original: Program) -> Iterator[str]:
@@ -139,22 +126,6 @@ def _quantises(node: fx.Node, dtype: str) -> bool:
     beside = [*node.users, *node.all_input_nodes]
     beside += [user for other in node.users if family(op_of(other)) == "add" for user in other.users]
     return any(family(op_of(other)) in ("clamp", "clip") for other in beside)
-
-
-def _unchecked_regions(source: Source, backends: Iterable[str]) -> Iterator[str]:
-    """The regions for CUDA, where some backend's program is that of the CPU."""
-    own = [region for region in source.regions if region.asked.device == "cuda"]
-    if unknown := [region for region in own if region.asked.enabled is None]:
-        yield (
-            f'torch switched off a torch.autocast("cuda") that was made before the check ({unknown[0]}), '
-            "since there is no GPU. If it is meant to be on, write it as a `with` statement inside forward."
-        )
-    lowering = [region for region in own if region.dtype_on("cuda")]
-    if lowering and any(source.precision_on(name).device == "cpu" for name in backends):
-        yield (
-            f'torch.autocast("cuda") does nothing on the CPU, so the region in {lowering[0]} was not '
-            "checked there. Use --backend sim:pytorch-cuda, or cuda."
-        )
 
 
 def _cast_against_advice(source: Source) -> Iterator[str]:

@@ -1,40 +1,195 @@
-"""Inputs like those of a sample, with other values, for a call that shows whether a compile baked them in."""
+"""Samples with one input changed at a time, for calls that show whether a build has baked that input in."""
 
-import contextlib
-from collections.abc import Iterator
+import itertools
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from numerics._support.tensors import identical, is_inexact
 from numerics.model.capture.copier import Copier
+from numerics.model.capture.flat import input_names
 from numerics.model.program.sample import Sample
+from numerics.model.target import Target
+from numerics.reference.judge.measure import measure
+
+CHANGED = "a call with changed inputs"
+_PLAINLY, _AT_ALL = 0.1, 1e-5
+"""The relative L2 by which a change should move an output, and below which it has not moved it."""
+_ALONE = 8
+"""Beyond this many inputs, those whose names differ only in numbers change together, as a cache's do."""
+Outputs = Mapping[str, Tensor]
+Variant = Callable[[Any], Any]
 
 
-def changed_samples(sample: Sample, seed: int) -> Iterator[Sample]:
-    """Ever more careful changes, of which the caller takes the first that the model accepts."""
-    generator = torch.Generator().manual_seed(seed)
+@dataclass(frozen=True)
+class Change:
+    """Some inputs, and a sample in which other values of theirs move the outputs."""
+
+    name: str
+    inputs: tuple[str, ...]
+    sample: Sample | None
+    """None where the model accepts no other value that was tried."""
+    is_constant: bool = False
+    """Whether it is a Python number or flag, which a graph holds as a constant."""
+
+
+def changes_of(target: Target, outputs_on: Callable[[Sample], Outputs | None], seed: int) -> Iterator[Change]:
+    """All tensors together, and then each input in turn. One that moves nothing is left out."""
+    sample, before = target.sample, outputs_on(target.sample)
+    leaves = tree_flatten((sample.args, dict(sample.kwargs)))[0]
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    tensors = {
+        name: place
+        for name, place in zip(input_names(target), places, strict=True)
+        if leaves[place].layout == torch.strided and leaves[place].numel() and not leaves[place].is_quantized
+    }
+    if before is None:
+        return
+
+    def best(options: Iterable[Mapping[int, Variant]]) -> tuple[float, Sample | None]:
+        """The first change that plainly moves the outputs, or else the one that moves them most."""
+        found: tuple[float, Sample | None] = -1.0, None
+        for variants in options:
+            if found[0] < _PLAINLY and (changed := _with(sample, variants)):
+                found = max(found, (_move(before, outputs_on(changed)), changed), key=lambda pair: pair[0])
+        return found
+
+    def tried(chosen: Iterable[int]) -> Iterator[dict[int, Variant]]:
+        generator = torch.Generator().manual_seed(seed)
+        rows = {place: _variants(leaves[place], generator) for place in chosen}
+        for rank in range(max(map(len, rows.values()), default=0)):
+            yield {place: row[rank] for place, row in rows.items() if rank < len(row)}
+
+    values = [
+        place
+        for place in tensors.values()
+        if not _is_mask(leaves[place]) and (is_inexact(leaves[place]) or _are_ids(leaves[place]))
+    ]
+    if len(values) > 1 and (together := best(itertools.islice(tried(values), 2)))[0] >= 0:
+        yield Change(CHANGED, (), together[1])
+    constants = dict(_constants(target))
+    for names in (*_groups(list(tensors)), *([name] for name in constants)):
+        move, changed = best(tried((tensors | constants)[name] for name in names))
+        name = CHANGED if len(tensors) == 1 and names[0] in tensors else f"a call with another {names[0]}"
+        if move > _AT_ALL or (move < 0 and names[0] in tensors):
+            yield Change(name, tuple(names), changed if move > 0 else None, names[0] in constants)
+
+
+def _groups(names: list[str]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub(r"\d+", "", name) if len(names) > _ALONE else name, []).append(name)
+    return list(groups.values())
+
+
+def _constants(target: Target) -> Iterator[tuple[str, int]]:
+    """The name and the place among the leaves of each argument that is one number or flag."""
+    sample, place = target.sample, 0
+    positional = itertools.chain(target.parameter_names(), map("argument{}".format, itertools.count()))
+    for name, value in (*zip(positional, sample.args, strict=False), *sample.kwargs.items()):
+        if type(value) in (bool, int, float):
+            yield name, place
+        place += len(tree_flatten(value)[0])
+
+
+def _with(sample: Sample, variants: Mapping[int, Variant]) -> Sample | None:
+    """A copy with these leaves changed, and its tensors laid out as they were. None if nothing changes."""
+    copy = Copier(device=None).sample(sample)
+    leaves, layout = tree_flatten((copy.args, dict(copy.kwargs)))
+    is_changed = False
+    for place, variant in variants.items():
+        if not isinstance(old := leaves[place], Tensor):
+            leaves[place], is_changed = variant(old), True
+            continue
+        new = variant(old.cpu() if old.itemsize > 1 or not old.is_floating_point() else old.float().cpu()).to(
+            old
+        )
+        is_changed |= not identical(new.cpu(), old.cpu())
+        leaves[place] = new if 0 in old.stride() else old.copy_(new)
+    return Sample(*tree_unflatten(leaves, layout)) if is_changed else None
+
+
+def _move(before: Outputs, after: Outputs | None) -> float:
+    """The largest relative L2 between two calls' outputs. -1 if the second has left the model's domain."""
+    if after is None or after.keys() != before.keys():
+        return -1.0
+    old, new = (
+        sum(int((~value.float().isfinite()).sum()) for value in call.values() if value.is_floating_point())
+        for call in (before, after)
+    )
+    if new > old:
+        return -1.0
+    moves = (
+        measure(after[name], value).finite_relative_l2 if after[name].shape == value.shape else _PLAINLY / 2
+        for name, value in before.items()
+    )
+    return max(moves, default=0.0)
+
+
+def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
+    """Other values for one input, the likeliest to be valid first."""
+    if not isinstance(value, Tensor):
+        if isinstance(value, bool):
+            return [operator.not_]
+        return (
+            [lambda n: n - 1 if n > 1 else n + 1, lambda n: n + 1]
+            if isinstance(value, int)
+            else [lambda x: x * 0.75 or 0.5]
+        )
 
     def jittered(tensor: Tensor) -> Tensor:
         # Signs, zeros, ties and symmetries stay, and nothing grows. The draws are the same on every machine.
         sizes, places = tensor.abs().double().unique(return_inverse=True)
         return tensor * (1 - torch.rand(sizes.shape, generator=generator, dtype=torch.float32) / 2)[places]
 
-    def reordered(tensor: Tensor) -> Tensor:
+    def drawn(tensor: Tensor) -> Tensor:
+        size = float(tensor.abs().nan_to_num(0, 0, 0).max()) or 1.0
+        return torch.rand(tensor.shape, generator=generator, dtype=torch.float32) * size
+
+    def rolled(tensor: Tensor) -> Tensor:
         return tensor.flatten().roll(1).reshape(tensor.shape)
 
-    def if_ids(tensor: Tensor) -> Tensor:
-        # Masks have two values, and offsets and positions are sorted. Their order is their meaning.
-        is_ids = len(tensor.unique()) > 2 and not torch.equal(tensor, tensor.sort().values)
-        return reordered(tensor) if is_ids else tensor
+    if _is_mask(value):
+        return [_toggled, rolled, *([jittered] if is_inexact(value) else [])]
+    if is_inexact(value):
+        return [jittered, lambda tensor: tensor * 0.75, rolled, drawn]
+    halved, raised = (lambda tensor: tensor.long() // 2), (lambda tensor: tensor.long() + 1)
+    if _are_ids(value):
+        return [rolled, halved]
+    return [halved, raised] if value.numel() == 1 else [raised, halved, rolled]
 
-    def kept(tensor: Tensor) -> Tensor:
-        return tensor
 
-    for of_floats, of_integers in ((jittered, if_ids), (lambda value: value * 0.75, kept), (kept, reordered)):
-        changed = Copier(device=None).sample(sample)
-        for tensor in (value for value in changed.tensors if value.layout == torch.strided and value.numel()):
-            with contextlib.suppress(RuntimeError):  # Some dtypes have no arithmetic.
-                tensor.copy_((of_floats if is_inexact(tensor) else of_integers)(tensor.cpu()))
-        if not all(map(identical, *([value.to_dense() for value in s.tensors] for s in (changed, sample)))):
-            yield changed
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether it holds only 0 and 1, or only 0 and a fill. One float, or floats that are all 0, are none."""
+    if tensor.is_complex() or (
+        tensor.is_floating_point() and (tensor.numel() == 1 or not tensor.float().any())
+    ):
+        return False
+    values = tensor.float()
+    return bool(((values == 0) | (values == 1)).all() or ((values == 0) | (values <= -1e4)).all())
+
+
+def _are_ids(tensor: Tensor) -> bool:
+    """Offsets and positions are sorted, and their order is their meaning."""
+    return len(tensor.long().unique()) > 2 and not torch.equal(tensor.long(), tensor.long().sort().values)
+
+
+def _toggled(mask: Tensor) -> Tensor:
+    """The mask with more padding at the end of each row. One with nothing set gets its end set."""
+    rows = torch.atleast_1d(mask).float()
+    fill = float(rows.min()) if float(rows.min()) < 0 else None
+    is_set = rows == 0 if fill else rows != 0
+    count, rank = is_set.sum(-1, keepdim=True), is_set.cumsum(-1)
+    if rows.shape[-1] == 1:
+        toggled = ~is_set if rows.numel() == 1 else is_set & (torch.arange(rows.numel()) > 0).view_as(rows)
+    elif bool(is_set.any()):
+        toggled = is_set & (rank <= (count - (count + 3) // 4).clamp(min=1))
+    else:
+        toggled = (torch.arange(rows.shape[-1]) >= rows.shape[-1] // 2).expand_as(rows)
+    return (torch.where(toggled, 0.0, fill) if fill else toggled).reshape(mask.shape)

@@ -12,12 +12,14 @@ from numerics.comparison.check import CheckedCall, blank_result, check_reference
 from numerics.comparison.patterns import pattern_of
 from numerics.comparison.quantised_callables import with_unquantised
 from numerics.comparison.reference import Reference
+from numerics.comparison.unchecked_parts import unchecked_parts
 from numerics.model.capture.flat import input_names
 from numerics.model.program.outputs import is_returned
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
-from numerics.reference.judge.claims import concluded
-from numerics.reference.judge.judge import judge, stopped
+from numerics.reference.judge.claims import concluded, with_declared
+from numerics.reference.judge.judge import stopped
+from numerics.reference.judge.made_up import judge_made_up, unshown_influence
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, Result
 from numerics.reference.judge.summary import Summary
 from numerics.runners.backends.base import CallableBackend
@@ -80,8 +82,8 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         call = self.calls.seen(own)
         run, further = self._caller.run(call, self._timed), list[tuple[Call, Run | Stopped]]()
         if is_last:  # The worker is free again before single ops need it.
-            if isinstance(run, Run) and self.runner.is_probed:
-                made_up = map(self.calls.seen, self.calls.made_up(self._caller.carries_state))
+            if isinstance(run, Run) and self._last:
+                made_up = map(self.calls.seen, self._caller.made_up(self._last))
                 further = [(extra, self._caller.run(extra)) for extra in made_up]
             self._caller.close()
         reference = call.reference if isinstance(call.reference, Reference) else self.calls.first
@@ -90,6 +92,8 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
             audited := with_unquantised(run, checked.result, call, self.runner, self.calls)
         ):
             checked = check_reference(reference, self.runner, self._case, self.calls.request.per_op, audited)
+        if isinstance(run, Run):
+            checked = replace(checked, result=self._with_caveats(checked.result, reference))
         self._keep(call, checked)
         for extra, outcome in further if checked.result.verdict != FAIL else ():
             self._add_made_up(extra, outcome, call, checked)
@@ -98,6 +102,12 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         if is_last:
             self.runner.release()
         return checked
+
+    def _with_caveats(self, result: Result, reference: Reference) -> Result:
+        file, precision = self.runner.candidate, self.calls.request.precision
+        if file and (declared := precision.dtype or precision.quantised):
+            result = with_declared(result, declared, reference.source.dtype, file.is_quantised)
+        return concluded(result, unchecked_parts(reference, self.runner), self.runner.waivers)
 
     def _score(self, reference: Reference, checked: CheckedCall) -> None:
         truth = {
@@ -114,21 +124,31 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
             self._summary.notes.append(note)
 
     def _add_made_up(self, call: Call, run: Run | Stopped, given: Call, first: CheckedCall) -> None:
-        blank = replace(
-            blank_result(self._case, self.runner, first.result.dtype), applied=first.result.applied
-        )
+        runner = self.runner
+        blank = replace(blank_result(self._case, runner, first.result.dtype), applied=first.result.applied)
         if isinstance(run, Stopped):
-            if run.stage in ("capture", "reference", "load"):
-                return  # Only we lack something for it, such as an entry in an older recording.
+            # A recording speaks only of its own calls, and our own capture of the model reads every input.
+            is_ours = run.stage in ("capture", "reference") and not (runner.candidate_name and call.inputs)
+            if run.is_absent or is_ours:
+                return
             result = stopped(blank, run)
         elif call.reference is given.reference and _is_repeat(run, first.run):
-            result = first.result
+            result = replace(first.result, unchecked=())
         else:
-            expectation = call.checked_reference().prepared_for(self.runner).expectation
-            result = concluded(judge(expectation, run, blank, gated=False), waivers=self.runner.waivers)
-            if result.verdict == INCONCLUSIVE:
+            expectation, before = (
+                made.checked_reference().prepared_for(runner).expectation for made in (call, given)
+            )
+            result = judge_made_up(expectation, run, blank, call.inputs, (before, first.run))
+        if result.verdict == FAIL or result.stage == "compare":
+            shown = [output for output in result.outputs if output.verdict != INCONCLUSIVE]
+            if shown or result.verdict == FAIL:
+                self._keep(
+                    call, CheckedCall(concluded(replace(result, unchecked=())), run, runner), is_made_up=True
+                )
                 return
-        self._keep(call, CheckedCall(result, run, self.runner), is_made_up=True)
+            if not call.inputs or any(output.verdict == INCONCLUSIVE for output in first.result.outputs):
+                return  # The given call's outputs are unchecked already.
+        self._summary.unchecked += unshown_influence(call.inputs, call.name, result.reason)
 
     def _keep(self, call: Call, checked: CheckedCall, is_made_up: bool = False) -> None:
         if self._summary.add(checked.result, call.name, call.sample, is_made_up):

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from numerics.comparison.calls import MAX_CACHED_CALLS, Calls
-from numerics.comparison.caveats import other_dtypes, unclassified, warnings_for
+from numerics.comparison.caveats import unclassified, unused_waivers, warnings_for
 from numerics.comparison.check import blank_result
 from numerics.comparison.checker import Checker, RunnerResult
 from numerics.comparison.reference import NoReferenceError, Reference
@@ -89,7 +89,10 @@ def run_comparison(
             results=tuple(outcome.result for outcome in outcomes),
             pairs=pairs,
             unclassified=unclassified(calls.first.source.original, request.policy),
-            warnings=(*warnings_for(target, request, calls.first), *other_dtypes(outcomes, request)),
+            warnings=(
+                *warnings_for(target, request, calls.first),
+                *unused_waivers((outcome.result for outcome in outcomes), request),
+            ),
         )
         if visit:
             visit(calls, outcomes)

@@ -40,10 +40,18 @@ class FileReference(Reference):
         self.target, self._unrounded, self._view = target, Memo(), view
         super().__init__(source)
 
+    @property
+    def model(self) -> Reference:
+        return self.target
+
     def _find_truth(self, previous: Reference | None) -> Truth:
         self._own = self._truth_of(self.source.narrowed)
         outputs = self.target.truth.outputs
-        return replace(self._own, outputs={**outputs, **_alike(outputs, self._own.outputs)})
+        return replace(
+            self._own,
+            first_nan=self.target.truth.first_nan,
+            outputs={**outputs, **_alike(outputs, self._own.outputs)},
+        )
 
     def _truth_of(self, program: Program, sample: Sample | None = None) -> Truth:
         try:
@@ -65,7 +73,17 @@ class FileReference(Reference):
                 functools.cache(lambda: self._view.unquantised(self)),
             ),
         )
-        return Expectation(program, sample, self.truth, policy, self.source.seed, backend, Memo(), graph)
+        return Expectation(
+            program,
+            sample,
+            self.truth,
+            policy,
+            self.source.seed,
+            backend,
+            Memo(),
+            graph,
+            self._overflowed(program, sample),
+        )
 
     def unrounded(self, draw: int) -> Truth:
         return self._unrounded.kept(draw, lambda: self._truth_of(*self.source.unrounded(draw)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from numerics._support.errors import OpError, is_out_of_memory, summarize
@@ -14,7 +14,9 @@ from numerics.comparison.reads import misreads_in_float64
 from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.eager import EagerRun
+from numerics.model.casts.kept_ops import uncast_weight
 from numerics.model.program.interpreter import Interpreter
+from numerics.model.program.nodes import float_dtypes, info
 from numerics.model.program.outputs import is_gradient, is_returned, is_state, is_write
 from numerics.model.program.program import Program, random_ops, with_state
 from numerics.model.program.sample import Sample
@@ -23,6 +25,7 @@ from numerics.model.runs import Stopped
 from numerics.model.source import Rewritten, Source, open_source
 from numerics.model.target import Target
 from numerics.policy.lookup import Policy
+from numerics.reference.baseline import overflows
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.measure import measure
 from numerics.reference.lifted import lifted_outputs
@@ -34,6 +37,7 @@ _FAITHFUL = 1e-5
 """A truth this close to eager's outputs is that of the same function: float32 errs by 1e-7 in each op."""
 _SAME = 1e-6
 """A graph that was made for another call must come this close. Making it again only costs time."""
+_SMALL_BYTES = 1 << 23
 _Key = tuple[int, str | None]
 
 
@@ -67,6 +71,17 @@ class Prepared:
 
     rewritten: Rewritten
     expectation: Expectation
+
+
+def _overflowed_weights(program: Program, original: Program) -> dict[fx.Node, Tensor]:
+    """Those that the cast overflows, as they were before it. A large one may not have been cast yet."""
+    nodes = (node for node in program.nodes if node.op == "get_attr" and info(node).size <= _SMALL_BYTES)
+    pairs = (
+        (node, uncast_weight(str(node.target), program, original))
+        for node in nodes
+        if float_dtypes(node) == ["float16"]
+    )
+    return {node: whole for node, whole in pairs if whole is not None and overflows(whole.half(), whole)}
 
 
 class Reference:
@@ -111,6 +126,11 @@ class Reference:
         except OpError as error:
             raise NoReferenceError("reference", f"the float64 truth failed: {summarize(error)}") from error
         return self._truth_of_the_code(truth) if misreads_in_float64(original, self.sample) else truth
+
+    @property
+    def model(self) -> "Reference":
+        """The target's own, where this is that of a candidate's graph."""
+        return self
 
     @property
     def has_state(self) -> bool:
@@ -174,7 +194,16 @@ class Reference:
             raise NoReferenceError("capture", reason)
         sample, seed = program.feed(self.source.target.sample), self.source.seed
         memo = self._memo(program, sample, policy, backend, seed)
-        return Expectation(program, sample, self.truth, policy, seed, backend, memo)
+        return Expectation(
+            program, sample, self.truth, policy, seed, backend, memo, uncast=self._overflowed(program, sample)
+        )
+
+    def _overflowed(self, program: Program, sample: Sample) -> dict[fx.Node, Tensor]:
+        """The inputs and small weights that the cast makes infinite, as they were before it."""
+        whole = dict(zip(program.placeholders, self.source.target.sample.tensors, strict=True))
+        whole |= program.derived(_overflowed_weights, self.source.original)
+        leaves = program.leaves(sample)
+        return {node: value.cpu() for node, value in whole.items() if overflows(leaves[node], value.cpu())}
 
     def programs(self) -> list[Program]:
         """Those that backends have been given."""

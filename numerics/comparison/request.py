@@ -75,6 +75,7 @@ class Request:
     progress: Progress
     samples: Any = None
     metrics: tuple[Metric, ...] = ()
+    waive: tuple[str, ...] = ()
     per_op: bool = False
     gradients: bool = False
     device: str | None = None
@@ -123,7 +124,7 @@ class Request:
                 "Quantise it with your own tool, and give the result as a candidate, with no backend "
                 "unless it is an ONNX file."
             )
-        waivers = tuple([waive] if isinstance(waive, str) else waive or ())
+        waivers = tuple(map(str, [waive] if isinstance(waive, str) else waive or ()))
         runners = tuple(
             Runner(
                 backend,
@@ -132,7 +133,14 @@ class Request:
                 settings.timeout,
                 progress,
                 candidate=file,
-                waivers=waivers,
+                waivers=(
+                    *waivers,
+                    *(
+                        waiver.item
+                        for waiver in policy.waivers
+                        if waiver.covers(backend.name, file.name if file else None)
+                    ),
+                ),
             )
             for backend in chosen
             for file in (files if files and backend not in candidates else [None])
@@ -145,6 +153,7 @@ class Request:
             progress=progress,
             samples=options.get("samples"),
             metrics=parse_metrics(options.get("metrics")),
+            waive=waivers,
             per_op=bool(options.get("per_op")),
             gradients=bool(options.get("gradients")),
             device=device,

@@ -1,6 +1,7 @@
 """The ways to go on from a failure, in the order in which they are tried."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +15,8 @@ from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.targets import is_onnx
 from numerics.diagnosis.locate.backward import diagnose_backward
 from numerics.diagnosis.locate.black_box import diagnose_black_box
+from numerics.diagnosis.locate.culprits import culprit
+from numerics.diagnosis.locate.suspects import Suspect
 from numerics.diagnosis.on_graph import Listener, diagnose_after_earlier_calls, diagnose_graph
 from numerics.diagnosis.quantised.diagnose import diagnose_quantised, diagnose_undeclared, is_quantised
 from numerics.diagnosis.records import Culprit, Diagnosis
@@ -21,6 +24,7 @@ from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Budget, Limits
 from numerics.diagnosis.search.ort_settings import with_avoiding_settings
 from numerics.diagnosis.search.own_compile import CompileKnobs, diagnose_compile
+from numerics.model.program.nodes import info
 from numerics.model.program.outputs import is_gradient
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.target import Target
@@ -76,19 +80,31 @@ def diagnose_result(failure: Failure) -> Diagnosis:
     if notes := _nothing_to_look_at(judged):
         return failure.blank.noting(*notes)
     if judged.result.verdict != FAIL:
-        return failure.blank
+        return replace(failure.blank, culprits=_of_a_lost_truth(judged))
     tell(failure.blank)
 
     def located(found: Diagnosis) -> Diagnosis:
-        return replace(
-            found, culprits=tuple(_located(culprit, judged.calls.target) for culprit in found.culprits)
-        )
+        return replace(found, culprits=tuple(_located(one, judged.calls.target) for one in found.culprits))
 
     verify = replace(failure.verify, diagnosed=judged.call.index or 0)
     failure = replace(failure, verify=verify, tell=lambda so_far: tell(located(so_far)))
     with keeping_wide_weights():
         found = next(filter(None, (strategy(failure) for strategy in STRATEGIES)))
     return located(with_avoiding_settings(found, judged, verify, failure.budget()))
+
+
+def _of_a_lost_truth(judged: RunnerResult) -> tuple[Culprit, ...]:
+    """The op that makes NaN or inf in the model itself, where that is why nothing could be checked."""
+    reference = judged.call.reference
+    if judged.result.verdict != INCONCLUSIVE or not isinstance(reference, Reference):
+        return ()
+    birth = reference.truth.first_nan
+    if not birth or not any(expected.lost for expected in reference.truth.outputs.values()):
+        return ()
+    evidence = f"it gives {birth.what} even in float64, from inputs that have none. No dtype mends that"
+    found = culprit(Suspect(birth.node, "nan_in_the_model", evidence, math.inf), confirmed=False)
+    at = info(birth.node).onnx
+    return (_located(replace(found, node=at.name, op_type=at.op_type) if at else found, judged.calls.target),)
 
 
 def _of_the_export(failure: Failure) -> Diagnosis | None:

@@ -39,6 +39,8 @@ class Run:
     """Whether it is the very thing that ships, so that it may keep values as wide as it likes."""
     side_effects: tuple[str, ...] = ()
     """What it did that the eager model does not."""
+    unjudged: Mapping[str, str] = field(default_factory=dict)
+    """The Python numbers that the model returns and that could not be compared, each with why."""
     repeated: tuple[Any, ...] | None = None
     """The outputs of the first timed call that gave other ones."""
     audit: Audit | None = None
@@ -49,7 +51,8 @@ class Run:
         facts: dict[str, Any] = {"changed_inputs": self.changed_inputs, "unmodelled": self.unmodelled}
         facts["side_effects"] = self.side_effects
         facts["kernel_faults"] = [fault.op.node for fault in self.audit.kernel_faults] if self.audit else ()
-        return {**self.details, **{key: list(value) for key, value in facts.items() if value}}
+        listed: dict[str, Any] = {key: list(value) for key, value in facts.items() if value}
+        return {**self.details, **listed, **({"unjudged": dict(self.unjudged)} if self.unjudged else {})}
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Stopped:
     spoils_device: bool = False
     """Whether the GPU's context is lost to its process."""
     lacks_backward: bool = False
+    is_absent: bool = False
+    """Whether outputs that come from elsewhere have none for this call."""
     is_unfaithful: bool = False
     """Whether the candidate's own graph cannot make a call that its model makes."""
     compiles: int = 0

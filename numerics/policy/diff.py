@@ -42,7 +42,7 @@ def diff(before: Policy, after: Policy) -> list[Difference]:
         except TooIntricateError:
             where = "patterns that overlap in too many ways to compare"
             changes.append(Difference(where, f"{role} rules", None, None, None, UNORDERED))
-    return [*changes, *_suppression_changes(before, after)]
+    return [*changes, *_suppression_changes(before, after), *_waiver_changes(before, after)]
 
 
 def _differences(before: Decisions, after: Decisions) -> Iterator[tuple[str, Any, Any, Origin | None]]:
@@ -109,6 +109,15 @@ def _suppression_changes(before: Policy, after: Policy) -> Iterator[Difference]:
             yield Difference(
                 suppression.describe(), "suppression", suppression.reason, None, suppression.origin, TIGHTER
             )
+
+
+def _waiver_changes(before: Policy, after: Policy) -> Iterator[Difference]:
+    for waiver in after.waivers:
+        if not any(other.includes(waiver) for other in before.waivers):
+            yield Difference(waiver.describe(), "waiver", None, waiver.reason, waiver.origin, LOOSER)
+    for waiver in before.waivers:
+        if not any(other.includes(waiver) for other in after.waivers):
+            yield Difference(waiver.describe(), "waiver", waiver.reason, None, waiver.origin, TIGHTER)
 
 
 def _includes(wide: Suppression, narrow: Suppression) -> bool:

@@ -25,6 +25,7 @@ from numerics.policy.schema import (
     shipped_policies,
 )
 from numerics.policy.suppressions import Suppression
+from numerics.policy.waivers import Waiver
 
 MAX_FILES = 64
 MAX_RULES = 20_000
@@ -63,6 +64,7 @@ def _load(path: Path) -> Policy:
     rules: list[Rule] = []
     tables: dict[str, Decision[Any]] = {}
     suppressions: list[Suppression] = []
+    waivers: list[Waiver] = []
     for layer, file in enumerate(files.values()):
         for index, table in enumerate(file.content.rule):
             label = f'rule "{table.name}"' if table.name else f"rule {index + 1}"
@@ -73,13 +75,23 @@ def _load(path: Path) -> Policy:
         for name, settings in file.content.tables().items():
             for key, value in settings.items():
                 tables[f"{name}.{key}"] = Decision(value, file.origin(f"[{name}]", *name.split("."), key))
+        for index, waiver in enumerate(file.content.waiver):
+            origin = file.origin(f"waiver {index + 1}", "waiver", index)
+            waivers += [Waiver(item, waiver.backend, waiver.reason, origin) for item in waiver.item]
         for index, entry in enumerate(file.content.lint.suppress):
             origin = file.origin(f"suppression {index + 1}", "lint", "suppress", index)
             suppressions.append(Suppression(entry.selectors(), entry.reason, origin))
     labels = tuple(file.label for file in files.values())
     name = path.stem if path.parent == package_data("policies") else top.label
     return Policy(
-        name, top.content.description, path.resolve(), labels, tuple(rules), tables, tuple(suppressions)
+        name,
+        top.content.description,
+        path.resolve(),
+        labels,
+        tuple(rules),
+        tables,
+        tuple(suppressions),
+        tuple(waivers),
     )
 
 

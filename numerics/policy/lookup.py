@@ -12,6 +12,7 @@ from numerics.policy.ops import lineage, op_class, op_name
 from numerics.policy.rules import Decision, Origin, Rule, Site
 from numerics.policy.schema import OVERRIDES
 from numerics.policy.suppressions import Suppression
+from numerics.policy.waivers import Waiver
 
 Decisions = Mapping[str, Decision[Any]]
 _UNSET: Decision[Any] = Decision(None)
@@ -74,6 +75,7 @@ class Policy:
     """Settings outside rules, by dotted key, such as `gate.float16.cosine`."""
     suppressions: tuple[Suppression, ...] = field(default=(), repr=False)
     """Those of every file, lowest precedence first."""
+    waivers: tuple[Waiver, ...] = field(default=(), repr=False)
     _decided: dict[tuple[str, Site], Decisions] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )

@@ -317,6 +317,20 @@ class LintTable(Table):
     suppress: tuple[SuppressTable, ...] = ()
 
 
+class WaiverTable(Table):
+    """A `[[waiver]]`."""
+
+    item: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], Many]
+    backend: Annotated[tuple[Annotated[str, _spelled(str.strip)], ...], Many] = ()
+    reason: Annotated[str, _spelled(str.strip)] = ""
+
+    @model_validator(mode="after")
+    def _has_a_reason(self) -> Self:
+        if not self.reason:
+            raise ValueError('a waiver needs a reason. Add reason = "why this need not be checked".')
+        return self
+
+
 class PolicyFile(Table):
     """A whole policy file."""
 
@@ -330,6 +344,7 @@ class PolicyFile(Table):
     shapes: ShapesTable = ShapesTable()
     lint: LintTable = LintTable()
     rule: tuple[RuleTable, ...] = ()
+    waiver: tuple[WaiverTable, ...] = ()
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """What the file sets outside rules and suppressions, by the dotted name of its table."""
@@ -352,4 +367,5 @@ TABLES: dict[str, type[Table]] = {
     "shapes": ShapesTable,
     "lint": LintTable,
     "suppress": SuppressTable,
+    "waiver": WaiverTable,
 }

@@ -26,6 +26,7 @@ from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
 from numerics.reference.judge.claims import GRADIENTS_CLAIM
 from numerics.reference.judge.records import FAIL, PASS, Result
 from numerics.reference.memo import Memos
+from numerics.reporting.claims import open_items
 from numerics.reporting.comparison import result_lines
 from numerics.reporting.documents import plain
 from numerics.reporting.suite import DIFFERENT_FAILURE, UNEXPECTED_PASS
@@ -123,6 +124,10 @@ class CheckNumerics:
         if notes.known_failure or notes.excused:
             pytest.xfail(notes.known_failure or f"flagged, {notes.flag}")
         lines = result_lines(result)
+        if items := open_items(result):
+            lines.append(
+                field("", f"here, give check_numerics waive={items!r}, or put a [[waiver]] in the policy")
+            )
         if result.verdict == FAIL and self._item.config.getoption("numerics_diagnose"):
             lines += diagnosis()
         if notes.mismatch:

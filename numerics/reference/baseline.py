@@ -1,5 +1,6 @@
 """What a sound backend would give: each op computed wide, then rounded to the policy's formats."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 from numerics._support.errors import call_op
 from numerics._support.formats.floats import format_of
 from numerics._support.formats.rounding import ulp
-from numerics._support.tensors import is_inexact
+from numerics._support.tensors import is_inexact, results_of
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, site_of
@@ -37,6 +38,23 @@ class SoundRun:
     weighed: Weighed = field(default_factory=dict)
     flips: int = 0
     """How many of its own decisions differ from the truth's."""
+    overflowed: bool = False
+    """Whether a finite value was too large for its dtype."""
+
+
+def overflows(stored: Any, exact: Any) -> bool:
+    """Whether a cast has made infinities of finite values."""
+    if not isinstance(stored, Tensor) or not stored.is_floating_point() or stored.dtype == exact.dtype:
+        return False
+    if stored.itemsize == 1 or stored.layout != torch.strided or not stored.numel():
+        return False
+    return not all(map(math.isfinite, stored.aminmax())) and bool((stored.isinf() & exact.isfinite()).any())
+
+
+def _in_range(stored: Tensor, exact: Tensor) -> Tensor:
+    """In float64, with the digits of `stored`'s dtype and the range of `exact`'s."""
+    fraction, exponent = exact.double().frexp()
+    return torch.where(stored.isinf(), fraction.to(stored.dtype).double().ldexp(exponent), stored.double())
 
 
 class Baseline(Interpreter):
@@ -49,6 +67,10 @@ class Baseline(Interpreter):
         self._outcomes: Mapping[str, Tensor] = {}
         self._weighed: Weighed = {}
         self._hold, self._flips = False, 0
+        self._overflowed, self.keeps_range = False, False
+        """With `keeps_range`, a value that is too large for its dtype loses only its digits."""
+        self.uncast: Mapping[fx.Node, Tensor] = {}
+        """The inputs and weights that their cast overflowed, as they were before it."""
 
     def beside(
         self, program: Program, sample: Sample, outcomes: Mapping[str, Tensor], hold: bool
@@ -57,7 +79,12 @@ class Baseline(Interpreter):
         self._keys = program.derived(decision_keys, self._as_written) if outcomes else {}
         self._outcomes, self._hold, self._flips, self._weighed = outcomes, hold, 0, {}
         values = self.run(program, sample.tensors)
-        return SoundRun(dict(zip(program.output_names, values, strict=True)), self._weighed, self._flips)
+        return SoundRun(
+            dict(zip(program.output_names, values, strict=True)),
+            self._weighed,
+            self._flips,
+            self._overflowed or bool(self.uncast),
+        )
 
     def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if node in self._as_written:
@@ -69,7 +96,24 @@ class Baseline(Interpreter):
         key, call = self._keys.get(node), DecidingCall(op, args, kwargs)
         if key and self._overrules(key, call, exact_op):
             return as_declared(node, call_op(call.result, [self._outcomes[key]], {}))
-        return as_declared(node, self.result(exact_op))
+        return self._stored(node, self.result(exact_op))
+
+    def seen(self, node: fx.Node, value: Any) -> Any:
+        return _in_range(value, self.uncast[node]) if self.keeps_range and node in self.uncast else value
+
+    def _stored(self, node: fx.Node, exact: Any) -> Any:
+        stored = list(results_of(declared := as_declared(node, exact)))
+        lost = [
+            index
+            for index, pair in enumerate(zip(stored, results_of(exact), strict=False))
+            if overflows(*pair)
+        ]
+        self._overflowed |= bool(lost)
+        if not (lost and self.keeps_range):
+            return declared
+        for index in lost:
+            stored[index] = _in_range(stored[index], results_of(exact)[index])
+        return tuple(stored) if info(node).several else stored[0]
 
     def _overrules(self, key: str, call: DecidingCall, exact_op: ExactOp) -> bool:
         """Note a decision, and say whether the truth's outcome takes the place of its own."""

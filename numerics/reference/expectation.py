@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from numerics._support.errors import OpError
 from numerics._support.formats.rounding import roundoff
@@ -67,6 +67,8 @@ class Expectation:
     memo: Memo = field(default_factory=Memo)
     """The sound runs so far."""
     graph: CandidateGraph | None = None
+    uncast: Mapping[fx.Node, Tensor] = field(default_factory=dict)
+    """The inputs and weights that their cast overflowed, as they were before it."""
     quantised: str | None = None
     """The format that the run is quantised to, which picks the gate and the noise."""
 
@@ -78,13 +80,20 @@ class Expectation:
         """The outputs with each op's exact result rounded once."""
         return self._baseline(hold=False).outputs
 
+    def overflows(self) -> bool:
+        return self._baseline(hold=False).overflowed
+
+    def in_range(self) -> SoundRun:
+        """The baseline as it would be if no dtype had a largest number."""
+        return self._baseline(hold=False, keeps_range=self.overflows())
+
     def draws(self, count: int, gain: float = 1) -> list[Outputs]:
         """Up to `count` runs in which each op errs at random. One that trips an assertion is left out."""
         return [run.outputs for run in self._draws(count, gain, hold=False)]
 
     def steady_runs(self, draws: int) -> list[SoundRun]:
-        """The baseline and up to `draws` draws, with the truth's decisions: rounding noise and no flips."""
-        baseline = self._baseline(hold=bool(self._baseline(hold=False).flips))
+        """The baseline and up to `draws` draws, with rounding noise alone: no flips and no overflows."""
+        baseline = self._baseline(hold=bool(self.in_range().flips), keeps_range=self.overflows())
         return [baseline, *self._draws(draws, 1, hold=True)]
 
     def run_with_fixed_decisions(self) -> FixedDecisionRun:
@@ -96,7 +105,7 @@ class Expectation:
         """How far an output moves if decisions err as in a sound run, or by the factor more either way."""
         factor, truth = self.policy.tables["conformance.factor"].value, self.truth.outputs[name].value
         moves = [move for flip in self.moves_by_flips(name, draws) for move in flip]
-        pairs = [(self._baseline(hold=False), self.steady_runs(0)[0])]
+        pairs = [(self.in_range(), self.steady_runs(0)[0])]
         for index in range(draws):
             held = self._draw(index, 1, hold=True)
             if held and held.flips and (free := self._draw(index, 1, hold=False)):
@@ -133,12 +142,13 @@ class Expectation:
             return None
         return QuantisedRun(self.program, self.policy, self.backend, self.quantised, stretch, clips)
 
-    def _baseline(self, hold: bool) -> SoundRun:
+    def _baseline(self, hold: bool, keeps_range: bool = False) -> SoundRun:
         def run() -> SoundRun:
             baseline = self._quantising(1) or Baseline(self.program, self.policy, self.backend)
+            baseline.keeps_range, baseline.uncast = keeps_range, self.uncast
             return baseline.beside(self.program, self.sample, self.truth.outcomes, hold)
 
-        return self.memo.kept(("baseline", hold, self.quantised), run)
+        return self.memo.kept(("baseline", hold, keeps_range, self.quantised), run)
 
     def _draws(self, count: int, gain: float, hold: bool) -> list[SoundRun]:
         return [run for index in range(count) if (run := self._draw(index, gain, hold))]
@@ -151,6 +161,7 @@ class Expectation:
             seed = (self.seed + 0x9E3779B9 * (index + 1)) % 2**63
             stretch = gain * (1 + random.Random(seed).random() / 4)
             draw = self._quantising(stretch) or Draw(self.program, self.policy, self.backend, seed, gain)
+            draw.keeps_range, draw.uncast = True, self.uncast
             try:
                 return draw.beside(self.program, self.sample, outcomes, hold)
             except OpError:

@@ -11,11 +11,17 @@ from numerics.model.capture.trace import READ
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of, site_of
 from numerics.model.program.program import Program
 from numerics.policy.lookup import Policy
-from numerics.policy.ops import EXACT_CLASSES
+from numerics.policy.ops import EXACT_CLASSES, families, family
 from numerics.reference.decisions import selects
+from numerics.reference.truth import COPYING, REORDERING
 
 _KEEPS_INDICES = (None, "movement", "cast", "pointwise", "integer")
 """After these classes an index still names something. After a comparison or a sum it is an amount."""
+
+
+_EXPONENTIAL = families("softmax _softmax _safe_softmax exp")
+_NONNEGATIVE = families("sigmoid relu abs sqrt")
+_DATA_SIZED = families("nonzero masked_select argwhere repeat_interleave bincount item _local_scalar_dense")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,13 @@ class Lineage:
     """Whether it comes from code that the graph does not show, so that its truth is that code's result."""
     may_truncate: bool = False
     """Whether the policy gives the op that rounded it a tolerance of its own."""
+    sized_by_data: bool = False
+    """Whether its shape may depend on the values of the inputs."""
+    is_level: bool = False
+    """Whether it is an integer that was rounded from a float, as a pixel or a sample of sound is."""
+    is_nonnegative: bool = False
+    is_exponential: bool = False
+    """Whether its last op is a softmax or an exponential, whose small results are exact too."""
 
 
 def lineages(
@@ -61,6 +74,23 @@ def lineages(
     indices = _downstream(program, selects, lambda n: not float_dtypes(n) and kind(n) in _KEEPS_INDICES)
     lenient = _downstream(program, is_lenient, lambda node: not computes(node))
     unchecked = _unchecked(program, unlifted)
+    sized = (
+        set(program.nodes)
+        if any(READ in node.meta for node in program.nodes)
+        else _downstream(program, _sizes_by_data)
+    )
+
+    def ending_in(names: Collection[str]) -> set[fx.Node]:
+        return _downstream(
+            program, lambda node: family(op_of(node)) in names and node in inexact, _only_reorders
+        )
+
+    def rounds_to_integers(node: fx.Node) -> bool:
+        is_integer = not float_dtypes(node) and info(node).dtypes != (torch.bool,)
+        return kind(node) == "cast" and is_integer and any(map(float_dtypes, node.all_input_nodes[:1]))
+
+    levels = _downstream(program, rounds_to_integers, lambda node: kind(node) in _KEEPS_INDICES) - indices
+    nonnegative, exponential = ending_in((*_EXPONENTIAL, *_NONNEGATIVE)), ending_in(_EXPONENTIAL)
     return {
         name: Lineage(
             info(node).dtypes[0] or torch.float64,
@@ -70,9 +100,25 @@ def lineages(
             chained=node in chained,
             unchecked=node in unchecked,
             may_truncate=node in lenient,
+            sized_by_data=node in sized,
+            is_level=node in levels and not float_dtypes(node) and info(node).dtypes != (torch.bool,),
+            is_nonnegative=node in nonnegative
+            and bool(float_dtypes(node))
+            and not any(d and d.is_complex for d in info(node).dtypes),
+            is_exponential=node in exponential,
         )
         for name, node in zip(program.output_names, program.outputs, strict=True)
     }
+
+
+def _sizes_by_data(node: fx.Node) -> bool:
+    name = family(op_of(node))
+    has_mask = any(info(source).dtypes == (torch.bool,) for source in node.all_input_nodes)
+    return name in _DATA_SIZED or "unique" in name or (name == "index" and has_mask)
+
+
+def _only_reorders(node: fx.Node) -> bool:
+    return len(node.all_input_nodes) == 1 and family(op_of(node)) in REORDERING | COPYING
 
 
 def _narrowest(names: list[str]) -> str:

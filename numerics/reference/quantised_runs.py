@@ -59,7 +59,7 @@ class QuantisedRun(Baseline):
         return map_tensors(self._rounded, super().op(node, op, tuple(rounded), kwargs))
 
     def seen(self, node: fx.Node, value: Any) -> Any:
-        return self._rounded(value) if node in self._edges else value
+        return self._rounded(value) if node in self._edges else super().seen(node, value)
 
     def _weight(self, value: Tensor) -> Tensor:
         return self._rounded(value, is_activation=False)

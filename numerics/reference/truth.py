@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import OpError
 from numerics._support.formats.floats import is_wider
 from numerics._support.tensors import map_tensors, results_of
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
@@ -15,6 +16,7 @@ from numerics.model.program.nodes import float_dtypes, info, is_control_flow, op
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.policy.ops import families, family, op_class
+from numerics.reference.births import Birth, Births, makes_nan, with_stand_ins
 from numerics.reference.decisions import DecidingCall, decision_keys, selects
 from numerics.reference.ties import Selection, selection_of
 from numerics.reference.wide import depends_on_format, widen
@@ -86,6 +88,7 @@ class _TruthInterpreter(WideInterpreter):
         super().__init__(program)
         self.outcomes: dict[str, Tensor] = {}
         self.selections: dict[fx.Node, Selection] = {}
+        self.births = Births()
         self._moves = {node for output in program.outputs for node in _way_of_indices(output)}
 
     def decide(self, node: fx.Node, call: DecidingCall) -> Any:
@@ -95,6 +98,7 @@ class _TruthInterpreter(WideInterpreter):
 
     def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         result = super().op(node, op, args, kwargs)
+        self.births.note(node, args, kwargs, result, is_narrowed=self._narrows(node, op))
         if node not in self._moves:
             return result
         if selects(node):
@@ -107,15 +111,15 @@ class _TruthInterpreter(WideInterpreter):
         return result
 
 
-_REORDERING = families(
+REORDERING = families(
     "view _unsafe_view reshape flatten unflatten squeeze unsqueeze select slice narrow permute transpose t "
     "expand repeat flip"
 )
-_COPYING = families("to clone contiguous detach alias")
+COPYING = families("to clone contiguous detach alias")
 
 
 def _reorders(node: fx.Node) -> bool:
-    return family(op_of(node)) in _REORDERING
+    return family(op_of(node)) in REORDERING
 
 
 def _way_of_indices(output: fx.Node) -> list[fx.Node]:
@@ -125,7 +129,7 @@ def _way_of_indices(output: fx.Node) -> list[fx.Node]:
         way.append(source_of(node))
         if selects(way[-1]):
             return way if way[-1] is node or node.args[1] == 1 else []
-        if not (_reorders(node) or family(op_of(node)) in _COPYING):
+        if not (_reorders(node) or family(op_of(node)) in COPYING):
             break
         node = node.all_input_nodes[0]
     return []
@@ -138,6 +142,8 @@ class Expected:
     value: Tensor
     selection: Selection | None = None
     """Set where the output is indices that one op picked by score."""
+    lost: str | None = None
+    """How NaN or inf has left too little of it to hold anything against."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,7 @@ class Truth:
     unlifted: tuple[str, ...] = ()
     outcomes: Mapping[str, Tensor] = field(default_factory=dict)
     """What each discrete decision inside the program came to."""
+    first_nan: Birth | None = None
 
     @classmethod
     def of(cls, program: Program, sample: Sample) -> "Truth":
@@ -157,4 +164,23 @@ class Truth:
             name: Expected(value, wide.selections.get(source_of(node)) if _way_of_indices(node) else None)
             for name, value, node in zip(program.output_names, values, program.outputs, strict=True)
         }
-        return cls(outputs, tuple(sorted(wide.unlifted)), wide.outcomes)
+        births = wide.births
+        replaced = _without_nans(program, sample) if births.nan else [None] * len(values)
+        for (name, expected), other in zip(list(outputs.items()), replaced, strict=True):
+            outputs[name] = replace(expected, lost=births.loss_of(expected.value, other))
+        return cls(outputs, tuple(sorted(wide.unlifted)), wide.outcomes, births.nan or births.inf)
+
+
+class _NanReplacer(WideInterpreter):
+    """Puts other numbers in the place of each NaN that an op makes."""
+
+    def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        result = super().op(node, op, args, kwargs)
+        return with_stand_ins(node, args, result) if makes_nan(node, args, kwargs, result) else result
+
+
+def _without_nans(program: Program, sample: Sample) -> list[Tensor | None]:
+    try:
+        return list(widen(_NanReplacer(program).run(program, sample.tensors)))
+    except OpError:
+        return [None] * len(program.outputs)

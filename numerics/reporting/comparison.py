@@ -10,6 +10,7 @@ from numerics._support.errors import counted
 from numerics._support.formats.floats import FLOATS
 from numerics.reference.judge.records import FAIL, PASS, RUNTIME, Comparison, OpResult, OutputResult, Result
 from numerics.reporting.calls import call_lines, resolution_lines
+from numerics.reporting.claims import claim_lines, open_items
 from numerics.reporting.text import field, number, percent, safe, source, table, verdict
 
 _SHOWN = 5
@@ -28,7 +29,9 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
         ]
         lines += [Text(), *table(("against each other", "cosine", "rel L2", "max abs"), rows)]
     for result in results:
-        has_more = result.reason or result.ops or result.applied or "total_ops" in result.details
+        has_more = (
+            result.reason or result.unchecked or result.ops or result.applied or "total_ops" in result.details
+        )
         if (
             result.verdict != PASS
             or result.basis != "measured"
@@ -58,9 +61,9 @@ def result_lines(result: Result) -> list[Text]:
     """Why one backend got its verdict."""
     stage = "" if result.stage == "compare" else f" at stage {result.stage}"
     lines = [verdict(result.verdict) + safe(f" {result.label}, {result.dtype}{stage}")]
-    failed = sorted((o for o in result.outputs if o.verdict != PASS), key=lambda o: -o.tolerance_used)
+    failed = sorted((o for o in result.outputs if o.verdict == FAIL), key=lambda o: -o.tolerance_used)
     lines += meaning_lines(result)
-    if result.reason and not failed:
+    if result.reason and not failed and not open_items(result):
         lines.append(field("reason", result.reason))
     for output in failed[:_SHOWN]:
         lines += [field("output", output.name), *(field("", part) for part in str(output.reason).split("; "))]
@@ -68,7 +71,7 @@ def result_lines(result: Result) -> list[Text]:
             lines.append(field("worst", output.measurement.worst))
     if len(failed) > _SHOWN:
         lines.append(field("", f"and {len(failed) - _SHOWN} more outputs"))
-    lines += call_lines(result) + resolution_lines(result)
+    lines += claim_lines(result) + call_lines(result) + resolution_lines(result)
     lines += [field("recorded", origin["summary"])] if (origin := result.details.get("recorded")) else []
     lines += _segment_lines(result.details) + simulation_lines(result.details)
     lines += [field("applied", name) for name in result.applied[:_SHOWN]]

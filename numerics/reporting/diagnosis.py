@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from numerics._support.errors import counted
+from numerics._support.formats.floats import FLOATS
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix, FixedOp, Progression
 from numerics.reference.judge.records import FAIL, PASS, Result
 from numerics.reporting.calls import call_lines, resolution_lines
+from numerics.reporting.claims import claim_lines
 from numerics.reporting.comparison import result_lines, simulation_lines, warning_lines
 from numerics.reporting.findings import (
     INTERRUPTED,
@@ -44,6 +46,7 @@ def verdict_lines(diagnosis: Diagnosis) -> list[Text]:
     if result.verdict == PASS:
         lines += [
             figures(result) + Text(": there is nothing to diagnose."),
+            *claim_lines(result),
             *call_lines(result),
             *resolution_lines(result),
             *simulation_lines(result.details),
@@ -54,10 +57,9 @@ def verdict_lines(diagnosis: Diagnosis) -> list[Text]:
         lines += [figures(result), *simulation_lines({"choices": result.details.get("choices", {})})]
         has_figures = any(output.verdict == FAIL and output.measurement for output in result.outputs)
         lines += [] if has_figures else [field("reason", result.reason)]
-        blamed = (output.reason for output in result.outputs if output.blame == result.blame)
-        lines += (
-            [field("reason", str(next(blamed)).partition("; ")[0])] if result.blame and has_figures else []
-        )
+        if has_figures and (result.label != result.backend or result.dtype not in FLOATS):
+            blamed = next(output for output in result.outputs if output.blame == result.blame)
+            lines.append(field("reason", str(blamed.reason).partition("; ")[0]))
         is_quiet = len(result.samples) < 2 and all(row.verdict == PASS for row in result.made_up)
         lines += [] if is_quiet and not result.metrics else call_lines(result)
     return lines
@@ -79,7 +81,9 @@ def finding_lines(diagnosis: Diagnosis, written: list[str]) -> list[Text]:
         lines += [] if is_unscanned and not diagnosis.culprits else _culprit_lines(diagnosis.culprits)
         lines += [Text(), *_fix_lines(diagnosis.fix)] if diagnosis.fix else []
         lines += [Text(), *_progression_lines(diagnosis.progression)] if diagnosis.progression else []
-    lines += [Text("interrupted: ", "yellow") + Text(INTERRUPTED)] * diagnosis.interrupted
+    elif diagnosis.culprits:
+        lines += [Text(), *_culprit_lines(diagnosis.culprits)]
+    lines += [Text("interrupted: ", "yellow") + Text(INTERRUPTED)] if diagnosis.interrupted else []
     lines += [Text("note: ", "yellow") + safe(note) for note in diagnosis.notes]
     return [
         *lines,

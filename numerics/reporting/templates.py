@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from numerics.reporting.claims import waive_flags
 from numerics.reporting.text import number, percent, safe
 
 
@@ -18,5 +19,6 @@ def rendered(template: str, **values: Any) -> str:
         finalize=lambda value: value if hasattr(value, "__html__") else safe(value).plain,
     )
     environment.filters["number"] = number
+    environment.filters["waive_flags"] = waive_flags
     environment.filters["share"] = lambda used: percent(float(used)) if math.isfinite(float(used)) else ""
     return environment.from_string(Path(__file__).with_name(template).read_text("utf-8")).render(values)

@@ -117,7 +117,7 @@ def _backward(
     if not outputs:
         return []
     reached = leaves_of(outputs.values())
-    cotangents = [_cotangent(wanted, place, output) for place, output in outputs.items()]
+    cotangents = [cotangent(wanted, place, output) for place, output in outputs.items()]
     known = [*inputs.values(), *(tensor for found in options.values() for tensor in found)]
     given = _gradients_of([*known, *reached], [*outputs.values()], cotangents)
     used = {name: tensor for name, found in options.items() for tensor in found[::-1] if id(tensor) in given}
@@ -148,7 +148,7 @@ def _gradients_of(leaves: list[Tensor], outputs: list[Tensor], cotangents: list[
             leaf.grad = gradient
 
 
-def _cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:
+def cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:
     """1 for a loss. Else normal noise on a grid that every dtype holds, so that all get the same."""
     with without_dispatch_modes():
         generator = torch.Generator().manual_seed((wanted.seed + 0x85EBCA6B * (place + 1)) % 2**63)
@@ -156,6 +156,10 @@ def _cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:
         noise = ((noise * 16).floor() + 0.5).clamp(-127, 127) / 16
         values = torch.complex(noise[0], noise[1]) if output.is_complex() else noise[0]
         values = torch.ones_like(values) if output.numel() == 1 else values
-        cotangent = (values * wanted.scale).to(output.device, output.dtype)
-    setattr(cotangent, LABEL, f"cotangent {place}")
-    return cotangent
+        result = (values * wanted.scale).to(output.device, output.dtype)
+    setattr(result, LABEL, cotangent_label(place))
+    return result
+
+
+def cotangent_label(place: int) -> str:
+    return f"cotangent {place}"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._support.formats.floats import HALVES, format_of, name_of
+from numerics._support.formats.floats import FORMATS, HALVES, format_of, name_of
 from numerics._support.formats.rounding import roundoff, ulp
-from numerics._support.tensors import is_inexact
+from numerics._support.tensors import identical, is_inexact
 from numerics.reference.bounds import underflow
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.integers import integer_conformance, material_differences
@@ -24,6 +24,8 @@ from numerics.reference.spreads.spread import rms, size_of
 
 _DRAWS = 1, 12
 """How many draws are looked at first, and before any failure is declared."""
+_LEVELS = 16
+"""Integers of this size may each be off by one level."""
 _MANY = 100
 """With this many elements, an error is seldom small by luck."""
 _NOISE = 30
@@ -32,6 +34,8 @@ _FEW_FLIPS = 16
 """Where one sound run flips up to this many decisions, another may well flip none."""
 
 NAN_TRUTH = "the truth is NaN throughout. Check the inputs and weights"
+_OVERFLOWS_OTHERWISE = "sound arithmetic overflows too, in another way"
+EMPTY_TRUTH = "it is empty, so only its shape and dtype were checked. Give a sample on which it is not"
 _UNCHECKED = (
     "it comes from code that the graph does not show, such as a wrapped engine, and would be held against "
     "itself. Give the PyTorch model as the target, and the engine as a candidate"
@@ -71,25 +75,62 @@ class OutputChecks:
             # No backend is to blame for an infinity where the truth rounds to one.
             truth = torch.where(truth.to(actual.dtype).isinf(), truth.to(actual.dtype), truth)
             found = measure(actual, truth)
-        if found.nonfinite_mismatches and self._overflows_anyway(truth):
-            return self._beside_overflows(actual, truth), None
+        if (
+            found.max_abs_error
+            and actual.is_floating_point()
+            and (baseline := self._overflowed_baseline()) is not None
+        ):
+            return self._beside_overflows(actual, truth, baseline, adequate)
         return self._conformance(actual, truth, found, adequate)
+
+    def _overflowed_baseline(self) -> Tensor | None:
+        """The baseline, if an overflow or a NaN has changed it."""
+        if (baseline := self.baseline()) is None:
+            return None
+        if self._expectation.overflows():
+            is_harmless = identical(baseline, self._expectation.in_range().outputs[self.name])
+            if not is_harmless:
+                return baseline
+        return baseline if bool((~baseline.isfinite() & self.expected.value.isfinite()).any()) else None
+
+    def has_a_sound_shape(self, actual: Any) -> bool:
+        """Whether close decisions give a sound run this shape too, as they do a list of detections."""
+        if (
+            not isinstance(actual, Tensor)
+            or actual.dtype != self.lineage.dtype
+            or not self.lineage.sized_by_data
+        ):
+            return False
+        runs = (self._expectation.baseline(), *self._expectation.draws(_DRAWS[-1], self.factor))
+        shapes = [self.expected.value.shape, *(run[self.name].shape for run in runs)]
+        sizes = zip(actual.shape, zip(*shapes, strict=False), strict=False)
+        return actual.ndim == len(shapes[0]) and all(min(seen) <= size <= max(seen) for size, seen in sizes)
 
     def measured(self, value: Tensor) -> Measurement:
         return measure(value, self.truth_for(value))
 
-    def _overflows_anyway(self, truth: Tensor) -> bool:
-        """Whether sound arithmetic has a NaN or inf that the truth lacks."""
-        baseline = self.baseline()
-        return baseline is not None and bool(measure(baseline, truth).nonfinite_mismatches)
-
-    def _beside_overflows(self, actual: Tensor, truth: Tensor) -> Check:
-        """The conformance of the finite elements, if the others are those that sound arithmetic loses too."""
-        baseline, finite = self.baseline(), actual.isfinite()
-        if baseline is None or not torch.equal(finite, baseline.isfinite()):
-            return Check(0.0, "", doubt="sound arithmetic overflows too, in other elements")
-        rest = torch.where(finite, actual, truth.to(actual.dtype))
-        return self._conformance(rest, truth, measure(rest, truth), adequate=False)[0]
+    def _beside_overflows(
+        self, actual: Tensor, truth: Tensor, baseline: Tensor, strictly: bool
+    ) -> tuple[Check, Noise | None]:
+        """An element may lie between its truth and what the overflow makes of it. The rest is noise."""
+        actual, baseline = actual.double(), baseline.double()
+        whole = self._expectation.in_range().outputs[self.name].double()
+        move = (baseline - (whole if whole.shape == truth.shape else truth)).nan_to_num_(0, 0, 0)
+        is_lost, was_lost = (~value.isfinite() & truth.isfinite() for value in (actual, baseline))
+        damaged = was_lost | (move != 0)
+        if bool(is_lost.any()) and not bool(damaged.any()):
+            return Check(math.inf, ""), None
+        explained = (actual - truth).nan_to_num(0, 0, 0).clamp(move.clamp(max=0), move.clamp(min=0))
+        rest = torch.where(is_lost, truth, actual - explained)
+        check, noise = self._conformance(rest, truth, measure(rest, truth), strictly)
+        if not (
+            check.holds or strictly
+        ):  # Sound kernels overflow in many ways, so only the rest can blame one.
+            rest = torch.where(damaged, truth, rest)
+            check, _ = self._conformance(rest, truth, measure(rest, truth), adequate=False)
+            return replace(check, doubt=_OVERFLOWS_OTHERWISE if check.holds else None), None
+        is_astray = check.holds and bool((is_lost & ~was_lost).any())
+        return replace(check, doubt=_OVERFLOWS_OTHERWISE) if is_astray else check, noise
 
     def reported(self, actual: Tensor, found: Measurement) -> Measurement:
         return found
@@ -98,8 +139,15 @@ class OutputChecks:
         """Why agreement with the truth shows nothing, if so."""
         selection = self.expected.selection
         values = selection.scores if selection else self.expected.value
-        if values.numel() and bool(values.isnan().all()):
+        if values.numel() and bool(values.isnan().all()) and not self.expected.lost:
             return NAN_TRUTH
+        if self.expected.lost:
+            return f"{self.expected.lost}. Check the inputs and weights"
+        truths = self._expectation.truth.outputs.values()
+        if not values.numel() and (
+            self.lineage.sized_by_data or not any(truth.value.numel() for truth in truths)
+        ):
+            return EMPTY_TRUTH
         return _UNCHECKED if self.lineage.unchecked else None
 
     def resolution(self, noise: Noise | None) -> float | None:
@@ -157,7 +205,13 @@ class OutputChecks:
                 f"not adequate: {wrong:,} of {found.elements:,} elements differ, "
                 f"and {limit.origin} allows a share of {limit.value:g}"
             )
-            return Check(share(wrong, limit.value * found.elements), text)
+            used = share(wrong, limit.value * found.elements)
+            if (
+                self.lineage.is_level
+            ):  # Such as a pixel, which is as good as the float that it was rounded from.
+                is_fine = found.max_abs_error <= 1 and rms(self.expected.value.double()) >= _LEVELS
+                used = min(used, share(found.relative_l2, limit.value), 1.0 if is_fine else math.inf)
+            return Check(used, text)
         checks = [
             Check(
                 share(found.relative_l2, limit.value),
@@ -225,6 +279,10 @@ class OutputChecks:
             # An output that fails anyway is spared the last round, unless flips may be why.
             if draws and noise and many and not adequate and not self._expectation.reach(self.name, draws):
                 break
+        if check.holds and self.lineage.is_nonnegative and (count := int((actual < 0).sum())):
+            check = Check(
+                math.inf, f"not conformant: {count:,} values are negative, which its last op never gives"
+            )
         if check.holds and not self.lineage.may_truncate and (cut := truncation(actual, truth)):
             check = Check(TRUNCATED, f"not conformant: {cut}")
         return check, noise
@@ -245,6 +303,8 @@ class OutputChecks:
         checks = [noise.overall(error, self.factor), noise.peak(error, self.factor)]
         # Small elements have their own noise. Functions such as sigmoid are only good to an absolute error.
         least = 2 * roundoff(self.lineage.gate) * min(float(noise.size.max()), 1.0)
+        if self.lineage.is_exponential:  # It is good to a relative error, but may be flushed to zero.
+            least = min(least, FORMATS[self.lineage.gate].smallest_normal)
         for sizes, (own, floors, *others) in by_scale(noise.size, [error, noise.floor, *noise.errors], least):
             among = f"among values up to {float(sizes.max()):.3g}, "
             band = Noise(sizes, floors.clamp(min=least), others)

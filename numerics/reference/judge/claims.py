@@ -4,10 +4,13 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from numerics._support.formats.floats import HALVES, is_wider
+from numerics._support.formats.quantised import QUANTISED
 from numerics.model.program.outputs import dotted, is_gradient, is_returned, label_of
-from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Result, Unchecked
+from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, PRECISION, Result, Unchecked
 
 PRECISION_CLAIM, OPS_CLAIM, PATH_CLAIM, GRADIENTS_CLAIM = "precision", "ops", "path", "gradients"
+LATER_CALLS_CLAIM, AUTOCAST_CLAIM = "later-calls", "autocast"
 
 
 def output_claim(name: str) -> str:
@@ -31,6 +34,21 @@ def is_waived(item: str, waivers: Iterable[str]) -> bool:
 def failing(result: Result, reason: str, blame: str | None) -> Result:
     """The result with one more failure. An earlier one keeps its reason and its blame."""
     return result if result.verdict == FAIL else replace(result, verdict=FAIL, reason=reason, blame=blame)
+
+
+def with_declared(result: Result, declared: str, held: str, is_quantised: bool) -> Result:
+    """Hold the precision that the user declared against the one that a candidate's own graph is in."""
+    if declared in QUANTISED:
+        reason = f"it holds no quantiser, so nothing shows how it does in {declared}"
+        return result if is_quantised else concluded(result, [Unchecked(PRECISION_CLAIM, reason)])
+    if is_wider(held, declared) and not is_quantised:
+        reason = (
+            f"it is in {held}, so nothing shows how it does in {declared}. For that, give it as the target"
+        )
+        return concluded(result, [Unchecked(PRECISION_CLAIM, reason)])
+    if held == declared and not (is_quantised and declared not in HALVES):
+        return result
+    return failing(result, f"it is in {result.dtype}, and {declared} was asked for", PRECISION)
 
 
 def concluded(result: Result, unchecked: Iterable[Unchecked] = (), waivers: Sequence[str] = ()) -> Result:

@@ -33,6 +33,17 @@ def other_form(checks: OutputChecks, own: OutputChecks) -> str | None:
     return f"the file gives {_form(exact)}, and the model {_form(truth)}"
 
 
+def flips_a_decision(checks: OutputChecks, graph: CandidateGraph, expectation: Expectation) -> bool:
+    """Whether the graph's output has another size only since its weights and inputs are rounded."""
+    if not checks.lineage.sized_by_data:
+        return False
+    if expectation.quantised:
+        value = (found := graph.unquantised()) and found.outputs[checks.name]
+        return isinstance(value, Tensor) and value.shape == checks.expected.value.shape
+    shapes = (graph.unrounded(draw).outputs[checks.name].value.shape for draw in range(_GUESSES))
+    return checks.expected.value.shape in shapes
+
+
 def _form(value: Tensor) -> str:
     return f"{'floats' if is_inexact(value) else 'integers'} of shape {list(value.shape)}"
 

@@ -21,6 +21,10 @@ from numerics.reference.judge.records import Measurement
 from numerics.reference.spreads.spread import rms
 from numerics.reference.truth import Truth
 
+_WIDE = (
+    "it is off by {:.3g} in relative L2, beyond the gate. Close decisions move sound runs as far, so a fault "
+    "of that size would not show. Check the gradients in float32"
+)
 _LUCK = 1e-3
 """The chance that n sums are all below a share s of their usual size is about s to the n."""
 _ROUNDS = 0, 1, 4
@@ -78,7 +82,9 @@ class GradientChecks(OutputChecks):
         for draws in _ROUNDS if self._error(steady[0]) <= self._gate else ():
             rest = math.sqrt(max(error**2 - self._flips(draws).overall ** 2, 0))
             if rest <= self._gate:
-                return Check(share(max(rest, self._error(steady[0])), self._gate), "")
+                return Check(
+                    share(max(rest, self._error(steady[0])), self._gate), "", _WIDE.format(found.relative_l2)
+                )
         return plain
 
     def _truth_is_zero(self) -> bool:

@@ -56,7 +56,7 @@ def judge(
         return failing(result, f"it gave {len(run.outputs)} outputs, and the graph has {len(names)}", RUNTIME)
     expectation = replace(expectation, quantised=audit.format) if audit else expectation
     shown = {name: actual for name, actual in zip(names, run.outputs, strict=True) if actual is not None}
-    outputs = [judge_output(name, expectation, actual, audit) for name, actual in shown.items()]
+    outputs = [judge_output(name, expectation, actual, audit, gated) for name, actual in shown.items()]
     result = _with_outputs(result, outputs if gated else list(map(_ungated, outputs)))
     if run.changed_inputs:
         result = failing(
@@ -67,6 +67,7 @@ def judge(
     if result.verdict == FAIL:
         return result
     unchecked = list(_unchecked_outputs(expectation, result.outputs, run))
+    unchecked += [Unchecked(output_claim(name), f"{name} {reason}") for name, reason in run.unjudged.items()]
     if run.unmodelled:
         reason = f"the policy does not model {', '.join(run.unmodelled)}, which ran in eager PyTorch"
         unchecked += [Unchecked(f"op:{op}", reason) for op in run.unmodelled]

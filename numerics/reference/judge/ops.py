@@ -14,7 +14,8 @@ from numerics._support.torch_internals import OpOverload
 from numerics.model.program.nodes import info, op_of, site_of
 from numerics.model.program.observations import Observation
 from numerics.policy.lookup import Tolerance
-from numerics.policy.ops import EXACT_CLASSES, families, family
+from numerics.policy.ops import EXACT_CLASSES, family
+from numerics.reference.births import UNINITIALISED
 from numerics.reference.exact_op import ExactOp
 from numerics.reference.judge.checks import malformed
 from numerics.reference.judge.elements import Excess, excess
@@ -25,11 +26,10 @@ from numerics.reference.ties import selection_of
 from numerics.reference.wide_nodes import run_as_written
 
 HIDDEN_OPS = "the ops inside a branch or loop cannot be exposed"
-_UNDEFINED = families("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 
 def has_defined_values(node: fx.Node) -> bool:
-    return any(info(node).dtypes) and family(op_of(node)) not in _UNDEFINED
+    return any(info(node).dtypes) and family(op_of(node)) not in UNINITIALISED
 
 
 def judge_op(seen: Observation, tolerance: Tolerance, fused: bool) -> OpResult:

@@ -1,13 +1,16 @@
 """The verdict on one output, from three checks. The first that fails takes the blame."""
 
+from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from numerics._support.formats.floats import name_of
 from numerics.model.program.outputs import is_gradient
 from numerics.model.quantised.records import Audit
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.checks import OutputChecks, malformed
-from numerics.reference.judge.faithfulness import faithfulness, other_form, own_checks
+from numerics.reference.judge.faithfulness import faithfulness, flips_a_decision, other_form, own_checks
 from numerics.reference.judge.gradients import GradientChecks
 from numerics.reference.judge.quantised import QuantisedChecks, quantised_checks
 from numerics.reference.judge.records import (
@@ -20,6 +23,8 @@ from numerics.reference.judge.records import (
     OutputResult,
 )
 
+_FLIPPED = "since rounding flips a close decision"
+
 
 def checks_for(name: str, expectation: Expectation) -> OutputChecks:
     kind = GradientChecks if is_gradient(name) else QuantisedChecks if expectation.quantised else OutputChecks
@@ -27,24 +32,38 @@ def checks_for(name: str, expectation: Expectation) -> OutputChecks:
 
 
 def judge_output(
-    name: str, expectation: Expectation, actual: Any, audit: Audit | None = None
+    name: str, expectation: Expectation, actual: Any, audit: Audit | None = None, gated: bool = True
 ) -> OutputResult:
     """Is it faithful, conformant and adequate? They blame the export, the runtime and the precision."""
     checks, graph = checks_for(name, expectation), expectation.graph
     own = own_checks(name, expectation) if graph else checks
     if graph and (problem := other_form(checks, own)):
-        return OutputResult(name, FAIL, f"the {graph.step} is wrong: {problem}", blame=EXPORT, faithful=False)
+        if not flips_a_decision(checks, graph, expectation):
+            return OutputResult(
+                name, FAIL, f"the {graph.step} is wrong: {problem}", blame=EXPORT, faithful=False
+            )
+        if isinstance(actual, Tensor) and actual.shape == own.expected.value.shape:
+            return OutputResult(name, FAIL, f"{problem}, {_FLIPPED}", blame=PRECISION, faithful=True)
+        own, graph = checks, None
     if problem := malformed(actual, checks.expected.value.shape, checks.lineage.dtype):
-        return OutputResult(name, FAIL, problem, blame=RUNTIME)
+        is_sound = own.has_a_sound_shape(actual)
+        return OutputResult(
+            name,
+            FAIL,
+            f"{problem}, {_FLIPPED}" if is_sound else problem,
+            blame=PRECISION if is_sound else RUNTIME,
+        )
 
     found = checks.measured(actual)
     adequate = checks.adequacy(actual, found)
     faithful, noise = None, None
     if audit:
-        faithful, conformant = quantised_checks(checks, expectation, actual, audit, adequate.holds)
+        faithful, conformant = quantised_checks(
+            checks, expectation if graph else replace(expectation, graph=None), actual, audit, adequate.holds
+        )
     else:
         faithful = faithfulness(checks, own, expectation, adequate.holds) if graph else None
-        conformant, noise = own.conformance(actual, None if graph else found, adequate.holds)
+        conformant, noise = own.conformance(actual, None if graph else found, adequate.holds or not gated)
 
     faults = {}
     if graph and faithful and not faithful.holds:
@@ -56,7 +75,7 @@ def judge_output(
         faults[PRECISION] = adequate.text
         if checks.is_out_of_range():
             faults[PRECISION] += f"; no {name_of(actual.dtype)} result can meet the gate"
-    doubt = checks.lack_of_truth() or own.lack_of_truth() or conformant.doubt
+    doubt = checks.lack_of_truth() or own.lack_of_truth() or conformant.doubt or adequate.doubt
     baseline = None if audit else checks.baseline()
     return OutputResult(
         name=name,

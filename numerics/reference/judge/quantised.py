@@ -51,11 +51,7 @@ class QuantisedChecks(OutputChecks):
                 f"not adequate: relative L2 {what} is {seen:.3g}, and {limit.origin} allows {allowed:g}",
             )
 
-        if self._is_logits(truth):
-            count = live.sum(-1, keepdim=True).clamp(min=1)
-            error, truth = ((part - part.sum(-1, keepdim=True) / count) * live for part in (error, truth))
-            checks.append(gated("against the spread of its logits", error, truth))
-        else:
+        if "logits" not in self.name.lower():
             for dim, channels in _own_scales(truth):
                 where = (
                     f"in the {counted(len(channels), 'channel')} of dimension {dim} with a scale of their own"
@@ -63,6 +59,10 @@ class QuantisedChecks(OutputChecks):
                 checks.append(
                     gated(where, error.index_select(dim, channels), truth.index_select(dim, channels))
                 )
+        if self._is_logits(truth):
+            count = live.sum(-1, keepdim=True).clamp(min=1)
+            error, truth = ((part - part.sum(-1, keepdim=True) / count) * live for part in (error, truth))
+            checks.append(gated("against the spread of its logits", error, truth))
         for dims in slicings(truth.shape):
             errors, sizes = (part.square().mean(dims).sqrt().flatten() for part in (error, truth))
             relative = (errors / sizes.clamp(min=rms(truth))).nan_to_num(0)

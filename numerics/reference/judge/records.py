@@ -77,6 +77,10 @@ class OutputResult:
     faithful: bool | None = None
     """Whether the candidate's own graph is the model's function. None if it shows no graph."""
 
+    @property
+    def is_empty(self) -> bool:
+        return self.measurement is not None and not self.measurement.elements
+
 
 @dataclass(frozen=True)
 class OpResult:

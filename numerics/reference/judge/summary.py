@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from numerics.model.program.sample import Sample
-from numerics.reference.judge.claims import concluded, failing
+from numerics.reference.judge.claims import concluded, failing, output_claim
 from numerics.reference.judge.metrics import Metric, Scores
-from numerics.reference.judge.records import FAIL, PASS, PRECISION, Result, SampleResult, Unchecked
+from numerics.reference.judge.records import PASS, PRECISION, Result, SampleResult, Unchecked
 
 
 class Summary:
@@ -17,6 +17,9 @@ class Summary:
         self.given: list[SampleResult] = []
         self.made_up: list[SampleResult] = []
         self.unchecked: list[Unchecked] = []
+        self._empty: list[Unchecked] = []
+        """Outputs that were empty on some call. They are checked if any other call fills them."""
+        self._filled: set[str] = set()
         self.notes: list[str] = []
         self._worst: tuple[Result, str, bool] | None = None
 
@@ -25,17 +28,16 @@ class Summary:
         times = {kind: result.seconds[kind] for kind in ("first_call", "steady") if kind in result.seconds}
         row = SampleResult(result.verdict, result.relative_l2, name, sample.shapes, times)
         (self.made_up if is_made_up else self.given).append(row)
-        self.unchecked += result.unchecked
+        empty = {output_claim(output.name) for output in result.outputs if output.is_empty}
+        self._filled |= {output_claim(output.name) for output in result.outputs} - empty
+        for claim in result.unchecked:
+            (self._empty if claim.item in empty else self.unchecked).append(claim)
         if self._worst:
             worst, *_ = self._worst
             if result.severity <= worst.severity or (is_made_up and result.verdict == worst.verdict):
                 return False
         self._worst = result, name, is_made_up
         return True
-
-    @property
-    def has_failed(self) -> bool:
-        return any(row.verdict == FAIL for row in (*self.given, *self.made_up))
 
     def result(self) -> Result:
         """The worst call's, with the metrics' bounds and every call's unchecked claims."""
@@ -45,7 +47,8 @@ class Summary:
             result = replace(result, reason=f"on {name}, {result.reason}")
         if result.stage == "compare" and (missed := self.scores.failures()):
             result = failing(result, "; ".join(missed), PRECISION)
-        final = concluded(result, self.unchecked, self._waivers)
+        empty = [claim for claim in self._empty if claim.item not in self._filled]
+        final = concluded(replace(result, unchecked=()), [*self.unchecked, *empty], self._waivers)
         return replace(
             final,
             reason=result.reason if final.verdict == result.verdict != PASS else final.reason,

@@ -183,6 +183,8 @@ class CallableBackend(Backend):
     """Whether it is made from the model, and so gets a copy of its own as `shipment.call.model`."""
     casts = False
     """Whether that copy and the samples are cast first. It must then give just what that model does."""
+    takes_arguments = False
+    """Whether it is handed the sample's own tensors and Python values, so that its writes to them show."""
     keeps_compiles = False
     """Whether the parts that the user has compiled stay so in that copy."""
 

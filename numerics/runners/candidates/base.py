@@ -13,18 +13,22 @@ class Candidate(CallableBackend):
 
     takes_flags = False
 
+    @property
+    def repeats(self) -> bool:
+        return True
+
     def for_cuda(self) -> Backend:
         """A file or a command says for itself where it runs."""
         return super().for_cuda() if self.can_move else self
 
 
 class OfflineCandidate(Candidate):
-    """Outputs that were computed out of our reach, for the given samples and no others."""
+    """Outputs that were computed out of our reach, for all the samples at once."""
 
     @property
     def repeats(self) -> bool:
-        return False
+        return self.facts.basis == "measured"
 
     def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
-        """Its calls are `samples`, in order, which can be iterated many times. Each `Run` has `names`."""
+        """Its calls are `samples`, in order. Each `Run` has `names`."""
         raise NotImplementedError

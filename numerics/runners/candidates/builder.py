@@ -16,7 +16,7 @@ from numerics.runners.candidates.base import Candidate
 class Builder(Candidate):
     """`file.py:fn`, which runs in a worker, or the function itself, which runs in this process."""
 
-    wraps = can_move = True
+    wraps = can_move = takes_arguments = True
 
     def __init__(self, build: str | Callable[..., Any]) -> None:
         self._build, self.facts = build, Facts(isolated=isinstance(build, str))
@@ -54,7 +54,7 @@ class GivenCallable(Candidate):
     """A callable that the caller holds. It runs in this process, and keeps whatever its calls do to it."""
 
     facts = Facts(isolated=False)
-    can_move = True
+    can_move = takes_arguments = True
 
     def __init__(self, built: Callable[..., Any]) -> None:
         self._built, self.name = built, case_name(built)

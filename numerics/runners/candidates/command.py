@@ -88,7 +88,9 @@ class Command(OfflineCandidate):
                     yield Stopped("run", _one_line(decode(refusal.read_bytes()))[:400] or "it was refused")
                 else:
                     hint = "" if "{outputs}" in self.name else f". {_FORM}"
-                    yield stopped or Stopped("run", f"the command wrote no {file.name}{after}{hint}")
+                    yield stopped or Stopped(
+                        "run", f"the command wrote no {file.name}{after}{hint}", is_absent=True
+                    )
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:

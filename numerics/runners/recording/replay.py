@@ -78,7 +78,7 @@ class Replay(ReplayBackend):
         alike = (run for run in self._runs if run.identity.inputs == now.inputs and run.way == self._way)
         found = [run for run in alike if run.call == call and not changes(run, now, flags)]
         if not found:
-            return Stopped("load", self._why_not(job.program.dtype, len(samples), now, flags))
+            return Stopped("load", self._why_not(job.program.dtype, len(samples), now, flags), is_absent=True)
         run = max(found, key=lambda other: (other.identity == now, self._is_this_case(other)))
         self._served = run if run.whole else self._served
         if run.failure:
@@ -90,7 +90,16 @@ class Replay(ReplayBackend):
         )
         details = {**run.details, "recorded": _origin(run)}
         changed, unmodelled = (tuple(run.details.get(key, ())) for key in ("changed_inputs", "unmodelled"))
-        ran = Run((), run.ran_dtype, details, {}, changed, unmodelled, is_deployed=run.deployed)
+        ran = Run(
+            (),
+            run.ran_dtype,
+            details,
+            {},
+            changed,
+            unmodelled,
+            is_deployed=run.deployed,
+            unjudged=run.details.get("unjudged", {}),
+        )
         side_effects = tuple(run.details.get("side_effects", ()))
         return [replace(ran, outputs=row, side_effects=side_effects) for row in rows]
 
