@@ -37,7 +37,7 @@ FAULTS = {name: fault for kinds in KINDS.values() for name, fault in kinds.items
 ROUTES = "backend", "callable", "builder", "file", "saved", "command", "shapes"
 FLOATS, QUANTISED = ("float32", "float16", "bfloat16"), ("int8", "float8_e4m3fn")
 TIMES_SOUND = 4
-"""A discrete output has no resolution. Its fault is large if it moves this many times what a sound run does."""
+"""A discrete output has no resolution. Its fault is large from this many times a sound run's error."""
 
 
 @dataclass(frozen=True)

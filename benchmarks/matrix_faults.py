@@ -145,7 +145,7 @@ class Net(nn.Module):
     def _scores(self, places: _Places, *given: Tensor) -> Tensor:
         (x, mask, step), fault, form = places.inputs(*given), places.fault, self.quantised
         hidden = nn.functional.linear(
-            _quantised(x * mask, form), _quantised(self.first.weight, form), self.first.bias
+            _quantised(x * mask.to(x.dtype), form), _quantised(self.first.weight, form), self.first.bias
         )
         hidden = _quantised(fault.hidden(fault.activation(hidden + 0.5 * self.steps(step))), form)
         weight = _quantised(fault.weight(self.last.weight), form)

@@ -1,6 +1,5 @@
 """Everything that a backend's outputs are held against, computed once and only when asked for."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -133,18 +132,18 @@ class Expectation:
 
     def clipped(self) -> Outputs:
         """The outputs where each quantiser has too short a range, and does not round."""
-        run = self._quantising(_CLIPPED, clips=True)
+        run = self._quantising(gain=_CLIPPED)
         assert run is not None
         return self.memo.kept("clipped", lambda: run.beside(self.program, self.sample, {}, False).outputs)
 
-    def _quantising(self, stretch: float, clips: bool = False) -> Baseline | None:
+    def _quantising(self, seed: int | None = None, gain: float = 1) -> Baseline | None:
         if self.quantised is None:
             return None
-        return QuantisedRun(self.program, self.policy, self.backend, self.quantised, stretch, clips)
+        return QuantisedRun(self.program, self.policy, self.backend, self.quantised, seed, gain)
 
     def _baseline(self, hold: bool, keeps_range: bool = False) -> SoundRun:
         def run() -> SoundRun:
-            baseline = self._quantising(1) or Baseline(self.program, self.policy, self.backend)
+            baseline = self._quantising() or Baseline(self.program, self.policy, self.backend)
             baseline.keeps_range, baseline.uncast = keeps_range, self.uncast
             return baseline.beside(self.program, self.sample, self.truth.outcomes, hold)
 
@@ -159,8 +158,7 @@ class Expectation:
         def run() -> SoundRun | None:
             # Far from the user's seed, so that the noise is not a copy of inputs made from it.
             seed = (self.seed + 0x9E3779B9 * (index + 1)) % 2**63
-            stretch = gain * (1 + random.Random(seed).random() / 4)
-            draw = self._quantising(stretch) or Draw(self.program, self.policy, self.backend, seed, gain)
+            draw = self._quantising(seed, gain) or Draw(self.program, self.policy, self.backend, seed, gain)
             draw.keeps_range, draw.uncast = True, self.uncast
             try:
                 return draw.beside(self.program, self.sample, outcomes, hold)

@@ -43,8 +43,8 @@ class Lineage:
     """Whether the policy gives the op that rounded it a tolerance of its own."""
     sized_by_data: bool = False
     """Whether its shape may depend on the values of the inputs."""
-    is_level: bool = False
-    """Whether it is an integer that was rounded from a float, as a pixel or a sample of sound is."""
+    is_amount: bool = False
+    """Whether it is an integer that measures something, as a pixel or a count does."""
     is_nonnegative: bool = False
     is_exponential: bool = False
     """Whether its last op is a softmax or an exponential, whose small results are exact too."""
@@ -85,11 +85,15 @@ def lineages(
             program, lambda node: family(op_of(node)) in names and node in inexact, _only_reorders
         )
 
-    def rounds_to_integers(node: fx.Node) -> bool:
+    def gives_amounts(node: fx.Node) -> bool:
         is_integer = not float_dtypes(node) and info(node).dtypes != (torch.bool,)
-        return kind(node) == "cast" and is_integer and any(map(float_dtypes, node.all_input_nodes[:1]))
+        sources = node.all_input_nodes[:1]
+        counts = (
+            kind(node) in ("reduction", "scan") and not any(map(float_dtypes, sources)) and node in inexact
+        )
+        return is_integer and (counts or (kind(node) == "cast" and any(map(float_dtypes, sources))))
 
-    levels = _downstream(program, rounds_to_integers, lambda node: kind(node) in _KEEPS_INDICES) - indices
+    levels = _downstream(program, gives_amounts, lambda node: kind(node) in _KEEPS_INDICES) - indices
     nonnegative, exponential = ending_in((*_EXPONENTIAL, *_NONNEGATIVE)), ending_in(_EXPONENTIAL)
     return {
         name: Lineage(
@@ -101,7 +105,7 @@ def lineages(
             unchecked=node in unchecked,
             may_truncate=node in lenient,
             sized_by_data=node in sized,
-            is_level=node in levels and not float_dtypes(node) and info(node).dtypes != (torch.bool,),
+            is_amount=node in levels and not float_dtypes(node) and info(node).dtypes != (torch.bool,),
             is_nonnegative=node in nonnegative
             and bool(float_dtypes(node))
             and not any(d and d.is_complex for d in info(node).dtypes),

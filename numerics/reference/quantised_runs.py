@@ -1,5 +1,6 @@
 """What a sound quantiser would make of a float program, where the real one's steps cannot be seen."""
 
+import random
 from typing import Any
 
 from torch import Tensor, fx
@@ -37,13 +38,16 @@ class QuantisedRun(Baseline):
         policy: Policy,
         backend: str | None,
         format: str,
-        stretch: float,
-        clips: bool = False,
+        seed: int | None = None,
+        gain: float = 1,
     ) -> None:
-        """Each range is `stretch` times that of the values. With `clips`, they are only clipped."""
+        """With a `seed`, each grid is shifted at random. Steps are `gain` times as wide.
+
+        A `gain` below 1 stands for too short a range: values are then clipped to it, and not rounded.
+        """
         super().__init__(program, policy, backend)
         self._weights, self._values = format, "int8" if format in _FOR_WEIGHTS_ONLY else format
-        self._stretch, self._clips = stretch, clips
+        self._random, self._gain = None if seed is None else random.Random(seed), gain
         self._edges = {*program.placeholders, *program.outputs}
         self._fed = program.derived(fed_by_inputs)
 
@@ -71,11 +75,11 @@ class QuantisedRun(Baseline):
             return value
         live = value.isfinite() & (True if (unfilled := without_fill(value)) is None else unfilled)
         data = value.float().where(live, 0)
-        low, high = (self._stretch * float(end) for end in data.aminmax())
+        low, high = map(float, data.aminmax())
         if not (top := max(-low, high)):
             return value
-        if self._clips:
-            return data.clamp(-top, top).to(value.dtype).where(live, value)
+        if self._gain < 1:
+            return data.clamp(-self._gain * top, self._gain * top).to(value.dtype).where(live, value)
         name = self._values if is_activation else self._weights
         if name in _LEVELS:
             width = max(high, 0) - min(low, 0) if is_activation else 2 * top
@@ -83,4 +87,6 @@ class QuantisedRun(Baseline):
         else:
             bits, span = _FLOAT_BITS[name]
             step = top * 2 ** ((data.abs() / top).log2().floor().clamp(min=-span) - bits)
-        return ((data / step).round() * step).to(value.dtype).where(live, value)
+        step, shift = self._gain * step, self._random.random() if self._random else 0.0
+        rounded = ((data / step + shift).round() - shift) * step
+        return rounded.to(value.dtype).where(live & (data != 0), value)

@@ -206,9 +206,7 @@ class OutputChecks:
                 f"and {limit.origin} allows a share of {limit.value:g}"
             )
             used = share(wrong, limit.value * found.elements)
-            if (
-                self.lineage.is_level
-            ):  # Such as a pixel, which is as good as the float that it was rounded from.
+            if self.lineage.is_amount:
                 is_fine = found.max_abs_error <= 1 and rms(self.expected.value.double()) >= _LEVELS
                 used = min(used, share(found.relative_l2, limit.value), 1.0 if is_fine else math.inf)
             return Check(used, text)

@@ -52,6 +52,8 @@ def integer_conformance(actual: Tensor, name: str, expectation: Expectation, dra
         runs = (expectation.baseline(), *expectation.draws(2 * draws, factor))
         seen = torch.stack([truth, *(run[name] for run in runs if run[name].shape == truth.shape)]).long()
         low, high = seen.amin(0), seen.amax(0)
+        if lineage.is_amount:  # A few runs may all err to one side.
+            low, high = low.minimum(2 * truth.long() - high), high.maximum(2 * truth.long() - low)
         wrong &= (
             (seen != actual).all(0) if lineage.indices else (actual.long() < low) | (actual.long() > high)
         )
