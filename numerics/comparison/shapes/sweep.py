@@ -23,12 +23,12 @@ from numerics.runners.runner import Runner
 def sweep(variants: Sequence[Variant], request: Request, case: str, dynamic: bool) -> Sweep:
     runner = request.single("shapes")
     facts, warnings = runner.backend.facts, list(_about_the_runner(runner, dynamic))
-    if len(variants) > 1 and len({variant.target.sample.shapes for variant in variants}) == 1:
-        warnings.append("every value gave inputs of the same shapes.")
     request = request.with_runners(captured=not runner.is_black_box)
     sweeper = _Sweeper(request, case, dynamic and facts.compiles and facts.dynamic, warnings)
     with request.working():
         sweeper.check(variants)
+    if len(variants) > 1 and len({variant.target.sample.shapes for variant in variants}) == 1:
+        warnings.append("every value gave inputs of the same shapes.")
     results, compiles = [sweeper.results[variant] for variant in variants], sweeper.compiles
     recompiles, cap = max(compiles - 1, 0), request.policy.tables.get("shapes.max_recompiles")
     violations = []

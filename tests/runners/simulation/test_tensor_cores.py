@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from numerics import NumericsError, simulate
-from numerics.runners.simulation import tensor_core_dot
+from numerics.runners.simulation.tensor_cores import tensor_core_dot
 from tests.doubles import ROOT
 
 MEASURED = Path(ROOT.parent / "shared" / "tensor-core" / "measured.npz")

@@ -39,6 +39,7 @@ print(json.dumps({name: describe(value, 1) for name, value in vars(tensorrt).ite
 ADAPT = """
 import sys, torch
 from numerics.runners.backends.base import BackendError
+from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.tensorrt import builder
 from numerics.runners.backends.tensorrt import log
 from numerics.runners.backends.tensorrt import memory
@@ -59,7 +60,7 @@ assert isinstance(allocator, trt.IOutputAllocator)
 allocator.notify_shape("y", trt.Dims((2, 0, -1)))
 allocator.notify_shape("z", trt.Dims(()))
 assert allocator.shapes == {"y": (2, 0, -1), "z": ()}
-assert builder.wanted_flags(trt, Options()) == {"TF32": False, "STRICT_NANS": True}
+assert builder.wanted_flags(trt, RuntimeFlags()) == {"TF32": False, "STRICT_NANS": True}
 """
 # What each Python type of the stand-in may be called in a real signature.
 SPELLINGS = {"int": "int|SupportsInt", "tuple": "tuple|Dims", "list": "list|Sequence", "bytes": "Buffer"}

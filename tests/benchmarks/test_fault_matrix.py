@@ -1,0 +1,14 @@
+"""A seeded sample of the fault matrix."""
+
+import pytest
+
+pytest.importorskip("onnxruntime")
+from benchmarks.fault_matrix import sampled, standings
+
+
+@pytest.mark.parametrize(("kinds", "count"), [("development", 60), ("held-out", 30), ("sound", 40)])
+def test_no_large_fault_passes_and_no_sound_run_is_refused(kinds, count):
+    found = standings(sampled(kinds, count, seed=0))
+    assert [
+        (case, result.reason) for case, standing, result in found if standing in ("MISSED", "ALARM")
+    ] == []
