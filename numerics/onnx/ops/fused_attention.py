@@ -130,13 +130,28 @@ def _group_query_attention(
     *others: Tensor | None,
     num_heads: int,
     kv_num_heads: int,
+    causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
+    q_norm_epsilon: float = 0.0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> Any:
+    """The epsilons, the bit width and `qk_output` only bear on inputs and outputs that are refused."""
+    refuse(
+        k_quant_type=k_quant_type != "NONE",
+        v_quant_type=v_quant_type != "NONE",
+        sliding_window_cache=sliding_window_cache,
+    )
     refuse(**{f"input {index}": other for index, other in enumerate(others, 12)})
     if key is None or value is None:
         q, k, v = split_heads(query, num_heads + 2 * kv_num_heads).split(
@@ -151,14 +166,16 @@ def _group_query_attention(
     count, length, last = q.shape[2], single(total), last.long().reshape(-1)
     start = torch.zeros_like(last) if count == length else last + 1 - count
     if do_rotary and cos is not None and sin is not None:
-        places = start[:, None] + torch.arange(count) if positions is None else positions
+        places = start[:, None] + torch.arange(count)
+        if positions is not None:  # Every row of a first prompt counts on from the first entry.
+            places = places + positions.flatten()[0] if count == length else positions
         tables = functional.embedding(places, cos), functional.embedding(places, sin)
         q, k = rotated(q, *tables, rotary_interleaved), rotated(k, *tables, rotary_interleaved)
     size = max(length, 0 if past_key is None else past_key.shape[2])
     k, v = _cached(past_key, k, start, size), _cached(past_value, v, start, size)
     behind = distances(count, length, start)
     masks = [
-        behind >= 0,
+        behind >= 0 if causal else None,
         torch.arange(length) <= last.reshape(-1, 1, 1, 1),
         behind < local_window_size if local_window_size >= 0 else None,
         None if bias is None else bias[..., :length],

@@ -108,6 +108,7 @@ def _unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Ten
 ops(
     {
         "GatherElements": lambda x, indices, axis=0: x.gather(axis, _from_start(indices, x.shape[axis])),
-        "NonZero": lambda x: x.nonzero().t(),
+        # The schema gives a scalar no rows. ONNX Runtime and OpenVINO both give it one.
+        "NonZero": lambda x: (x if x.ndim else x[None]).nonzero().t(),
     }
 )

@@ -46,6 +46,8 @@ def _slice(
     for start, end, axis, step in zip(*cuts, strict=True):
         size = x.shape[axis]
         if step < 0:
+            # The schema would leave nothing, but ONNX Runtime reads these as "to the end" either way.
+            end = -size - 1 if end in (2**31 - 1, 2**63 - 1) else end
             start, end, _ = slice(max(start, -size), end, step).indices(size)
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
         x = torch.ops.aten.slice(x, axis, *slice(start, end, min(step, size + 1)).indices(size))

@@ -61,6 +61,8 @@ ops(
 
 @op("Pow")
 def _pow(x: Tensor, y: Tensor, *, at: NodeCall) -> Tensor:
+    if y.is_floating_point() and not x.is_floating_point():  # float32 does not hold every integer.
+        return torch.pow(x.double(), y.double()).to(x.dtype)
     exponent = at.number(1, y) if x.is_floating_point() and y.ndim <= x.ndim else y
     result = torch.pow(x, exponent)
     return result if result.dtype == x.dtype else result.to(x.dtype)

@@ -88,7 +88,8 @@ def dequantize_linear(
 
 @op("DynamicQuantizeLinear")
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
+    numbers = x.masked_fill(x.isnan(), 0)  # ONNX Runtime leaves a NaN out of the range.
+    low, high = numbers.amin().clamp(max=0), numbers.amax().clamp(min=0)
     scale = (high - low) / 255
     scale = scale.masked_fill(scale == 0, 1)
     zero = quantized(-low, scale, None, torch.uint8)

@@ -112,7 +112,7 @@ ops(
         "ArgMin": _pick(torch.argmin),
         "CumSum": _running(torch.cumsum, 0),
         "CumProd": _running(torch.cumprod, 1),
-        "LogCumSumExp": lambda x, axis=-1: x.logcumsumexp(axis),
+        "LogCumSumExp": lambda x, axis=0: x.logcumsumexp(axis),
         "Softmax": _along_axis(torch.softmax),
         "LogSoftmax": _along_axis(torch.log_softmax),
         "Hardmax": _along_axis(lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)),

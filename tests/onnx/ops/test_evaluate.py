@@ -74,6 +74,7 @@ def step(size):
 
 MASK, ZERO, NONE = ints([[1, 1, 1, 0, 0], [1] * 5]), np.array(120, "u1"), np.array(0, "i1")
 X, V = f(2, 5, 16), f(16)
+PROMPT = [f(2, 4, 32), *f(2, 2, 4, 16), None, None, ints([3, 3]), ints(4)]
 CONTRIB = {
     "Attention": one_node("Attention", [X, f(16, 48) / 4, f(48), MASK], num_heads=2),
     "Attention causal": one_node("Attention", [X, f(16, 48) / 4, f(48)], num_heads=2, unidirectional=1),
@@ -83,6 +84,24 @@ CONTRIB = {
         "GroupQueryAttention",
         [f(1, 1, 32), *f(2, 1, 1, 16), *f(2, 1, 1, 3, 16), ints([3]), ints(4), *f(2, 8, 8)],
         outputs=3, num_heads=2, kv_num_heads=1, do_rotary=1,
+    ),
+    "GroupQueryAttention of a padded prompt": one_node(
+        "GroupQueryAttention", [*PROMPT, *f(2, 8, 8), np.array([[2, 1, 0, 1], [0, 1, 2, 3]])],
+        outputs=3, num_heads=2, kv_num_heads=1, do_rotary=1,
+    ),
+    "GroupQueryAttention of a later token": one_node(
+        "GroupQueryAttention",
+        [f(2, 1, 32), *f(2, 2, 1, 16), *f(2, 2, 1, 3, 16), ints([3, 3]), ints(4), *f(2, 8, 8),
+         np.array([[1], [5]])],
+        outputs=3, num_heads=2, kv_num_heads=1, do_rotary=1,
+    ),
+    "GroupQueryAttention with its defaults": one_node(
+        "GroupQueryAttention", PROMPT, outputs=3, num_heads=2, kv_num_heads=1, causal=1, qk_output=0,
+        k_quant_type="NONE", v_quant_type="NONE", sliding_window_cache=0, kv_cache_bit_width=0,
+        qk_norm_epsilon=1e-6, q_norm_epsilon=1e-5, k_norm_epsilon=1e-5,
+    ),
+    "GroupQueryAttention both ways": one_node(
+        "GroupQueryAttention", PROMPT, outputs=3, num_heads=2, kv_num_heads=1, causal=0
     ),
     "RotaryEmbedding": one_node("RotaryEmbedding", [X, np.array([2]), f(8, 4), f(8, 4)]),
     "SkipLayerNormalization": one_node("SkipLayerNormalization", [X, X * X, V, f(16), f(16)]),
@@ -129,6 +148,51 @@ def test_onnx_runtimes_own_ops_agree_with_it(name):
     theirs = ort.InferenceSession(model.SerializeToString()).run(None, feeds)
     ours = directly(model, {key: torch.from_numpy(each) for key, each in feeds.items()})
     torch.testing.assert_close(ours, list(map(torch.from_numpy, theirs)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"k_quant_type": "PER_TENSOR"}, "k_quant_type"),
+        ({"sliding_window_cache": 1}, "sliding_window_cache"),
+        ({"qk_output": 1, "outputs": 4}, "output 3"),
+    ],
+)
+def test_what_group_query_attention_cannot_compute_is_refused(options, named):
+    model, feeds = one_node("GroupQueryAttention", PROMPT, num_heads=2, kv_num_heads=1, **options)
+    with pytest.raises(UnknownOp, match=named):
+        directly(model, {key: torch.from_numpy(value) for key, value in feeds.items()})
+
+
+BACKWARDS = """(float[4] x) => (float[N] y) <int64[1] s = {2}, int64[1] e = {%d}, int64[1] a = {0},
+    int64[1] t = {-1}> { y = Slice(x, s, e, a, t) }"""
+NON_ZERO = "(float x) => (int64[M, N] y) { y = NonZero(x) }"
+
+
+@pytest.mark.parametrize(
+    ("graph", "x"),
+    [
+        *[(BACKWARDS % end, f(4)) for end in (2**63 - 1, 2**31 - 1, 2**31, -(2**63))],
+        ("(int64[2] x) => (int64[2] y) <float[2] p = {1, 20}> { y = Pow(x, p) }", np.array([2**30 + 1, 3])),
+        (
+            "(float[4] x) => (uint8[4] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }",
+            np.float32([np.nan, -7, 1, 3]),
+        ),
+        (NON_ZERO, step(0)),
+        (NON_ZERO, step(3)),
+    ],
+    ids=["int64-end", "int32-end", "other-end", "least-end", "pow", "nan-range", "zero", "non-zero"],
+)
+def test_corners_agree_with_onnx_runtime(graph, x):
+    model = parsed(f"g {graph}")
+    theirs = ort.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    ours = directly(model, {"x": torch.from_numpy(x)})
+    torch.testing.assert_close(ours, list(map(torch.from_numpy, theirs)))
+
+
+def test_log_cum_sum_exp_runs_along_the_first_axis_by_default():
+    x, text = torch.randn(2, 3), "g (float[2,3] x) => (float[2,3] y) { y = LogCumSumExp (x) }"
+    torch.testing.assert_close(directly(parsed(text, 29), {"x": x}), [x.exp().cumsum(0).log()])
 
 
 def test_softmax_flattens_before_opset_13():
