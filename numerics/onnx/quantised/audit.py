@@ -173,11 +173,10 @@ def _share(theirs: Tensor, ours: Seen, noisy: Sequence[Tensor]) -> float:
     # How far the value would have to move for their rounding to be the nearest.
     short = (((x - theirs.double()).abs() - (x - after.double()).abs()) / 2).nan_to_num(0, 0, 0)
     noise = max((float((tensor - x).abs().nan_to_num(0, 0, 0).max()) for tensor in noisy), default=0.0)
-    return float(
-        (short / (TIE * step.double().abs() + _FLOOR * after.double().abs() / 10 + _FACTOR * noise))
-        .nan_to_num(0)
-        .max()
-    )
+    # A 16-bit scale may divide in its own dtype or in float32, and what is shown is rounded to that dtype.
+    relative = max(_FLOOR / 10, torch.finfo(theirs.dtype).eps)
+    allowed = TIE * step.double().abs() + relative * after.double().abs() + _FACTOR * noise
+    return float((short / allowed).nan_to_num(0).max())
 
 
 def _apart(actual: Tensor, expected: Tensor) -> float:

@@ -58,11 +58,8 @@ class QuantisedWalk(Evaluator):
         return {**self._seen, **outputs}
 
     def node(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
-        if node in self._weights or (
-            node.op_type in (*QUANTISERS, *DEQUANTISERS) and node.outputs[0] in self._of.constants
-        ):
-            self._weights[node] = self._weights.get(node) or super().node(node, inputs)
-            return self._weights[node]
+        if node.op_type in (*QUANTISERS, *DEQUANTISERS) and node.outputs[0] in self._of.constants:
+            return self._weight(node, inputs)
         if self._is_wide:
             inputs = [value.double() if _is_float(value) else value for value in inputs]
         if node.op_type in QUANTISERS:
@@ -80,6 +77,13 @@ class QuantisedWalk(Evaluator):
         if self._nudge and self._tf32 and node.op_type in PRODUCTS:
             inputs[:2] = (round_to(value, "tf32") for value in inputs[:2])
         return super().node(node, inputs)
+
+    def _weight(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
+        """A 16-bit scale divides in its own dtype by the schema, and in float32 in ONNX Runtime."""
+        if self._is_wide and any(_is_float(value) and value.itemsize == 2 for value in inputs[1:2]):
+            return super().node(node, [value.float() if _is_float(value) else value for value in inputs])
+        self._weights[node] = self._weights.get(node) or super().node(node, inputs)
+        return self._weights[node]
 
     def _quantised(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
         (x, *grid), name = inputs, f"{node.outputs[0].name}{SHOWN}"

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from numerics import compare
 from numerics.model.quantised.records import SATURATION, WRONG_KERNEL
 from numerics.model.quantised.saturation import ORT_REMEDY
 from tests.model.quantised.models import exported, mlp, quantised_file, rows
@@ -14,6 +15,7 @@ from numerics.onnx.model import OnnxModel
 from numerics.onnx.ops.evaluate import Evaluator
 from numerics.onnx.quantised import audit
 from numerics.onnx.quantised.graph import QuantisedGraph
+from tests.onnx_files import parsed
 
 
 class Truncating(Evaluator):
@@ -76,3 +78,40 @@ def test_saturation_is_named_with_the_remedy_that_was_seen_to_work(audited, monk
         (SATURATION, "onnx.MatMulInteger", ORT_REMEDY)
     }
     assert audited("reduced", Saturating)[0].kernel_faults == ()
+
+
+def half_file(path):
+    """A float16 product whose input, weight and result each meet a quantiser with a float16 scale."""
+    import onnx
+
+    text = """(float16[32,64] x) => (float16[32,64] y) <int8 z = {0}> {
+        [Tanh] xq = QuantizeLinear(x, sx, z)  xd = DequantizeLinear(xq, sx, z)
+        wq = QuantizeLinear(w, sw, z)  wd = DequantizeLinear(wq, sw, z)
+        p = MatMul(xd, wd)
+        pq = QuantizeLinear(p, sp, z)  y = DequantizeLinear(pq, sp, z)
+    }"""
+    model, draws = onnx.load(parsed(path, text, 21)), torch.Generator().manual_seed(0)
+    x, weight = (torch.rand(size, 64, generator=draws).half() * 2 - 1 for size in (32, 64))
+    scales = {"sx": 0.00791, "sw": 0.00797, "sp": 0.0931}
+    for name, value in {
+        "w": weight,
+        **{key: torch.tensor(size).half() for key, size in scales.items()},
+    }.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value.numpy(), name))
+    onnx.save(model, path)
+    return path, x, weight
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "cpu"])
+def test_a_float16_scale_may_divide_in_float32_or_in_float16(tmp_path, backend):
+    path, x, weight = half_file(tmp_path / "half.onnx")
+    (result,) = compare(lambda x: x @ weight, (x,), candidate=str(path), backends=backend).results
+    assert (result.verdict, result.reason) == ("pass", None)
+
+
+def test_a_float16_quantiser_that_truncates_is_still_wrong(tmp_path):
+    path, x, _ = half_file(tmp_path / "half.onnx")
+    model = OnnxModel.read(path)
+    auditor = audit.Auditor(QuantisedGraph(model), lambda other, entry: Truncating(other.ir).run)
+    (fault,) = auditor({"x": x}, Truncating(model.ir).run({"x": x})).kernel_faults
+    assert fault.cause == WRONG_KERNEL
