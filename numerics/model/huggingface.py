@@ -6,18 +6,19 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from numerics._support.errors import TargetError, summarize
+from numerics._support.errors import TargetError, counted, summarize
 from numerics._support.formats.floats import name_of
 from numerics._support.logs import is_verbose
 from numerics._support.memory import available_bytes
-from numerics._support.tensors import map_tensors
+from numerics._support.tensors import identical, map_tensors
+from numerics.model.capture.eager import run_eagerly
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import RandomState
 from numerics.model.target import Target
@@ -43,34 +44,38 @@ _OTHER_STRENGTHS = 2.0, 0.25
 """Of a picture's contrast, and of a voice's loudness."""
 _ROOM, _BASE = 1.2, 2**30
 """A comparison needs this many times the model's bytes, and this many more."""
+Loaded = tuple[Any, list[str]]
+"""A model, and the names of the weights that its checkpoint lacks."""
 
 
 def load_pretrained(name: str) -> Target:
     with _loading(name) as transformers:
-        model, caveats = _widest_that_fits(name)
+        (model, missing), caveats = _widest_that_fits(name)
         inputs = _inputs(transformers, name, model)
         samples = Sample((), inputs), *_others(transformers, name, model, inputs)
         first, *others = (Sample((), _as_taken_by(model, sample.kwargs)) for sample in samples)
+        refuse_missing_weights(name, model, missing, first)
         return Target(model, first, others=tuple(others), caveats=caveats)
 
 
-def _widest_that_fits(name: str) -> tuple[Any, tuple[str, ...]]:
+def _widest_that_fits(name: str) -> tuple[Loaded, tuple[str, ...]]:
     """The model in float32, or else as it is stored, with a warning. That is mapped, and so costs little."""
-    before, stored = RandomState.now(), pretrained_model(name, "auto")
+    before, (stored, missing) = RandomState.now(), pretrained_model(name, "auto")
     if all(parameter.dtype == torch.float32 for parameter in stored.parameters()):
-        return stored.float(), ()
+        return (stored.float(), missing), ()
     needed, free = (
         _ROOM * 4 * sum(parameter.numel() for parameter in stored.parameters()) + _BASE,
         available_bytes(),
     )
     if free is not None and needed > free and stored.dtype.itemsize < 4:
-        return stored, (
+        return (stored, missing), (
             f"float32 would not fit ({needed / 2**30:,.1f} GiB, with {free / 2**30:,.1f} free), so the model "
             f"was loaded in the checkpoint's {name_of(stored.dtype)}, and its truth comes from that.",
         )
     del stored
     before.restore()
-    return pretrained_model(name, torch.float32).float(), ()
+    model, missing = pretrained_model(name, torch.float32)
+    return (model.float(), missing), ()
 
 
 def _as_taken_by(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,13 +84,47 @@ def _as_taken_by(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def pretrained_model(name: str, dtype: torch.dtype | str) -> Any:
+def pretrained_model(name: str, dtype: torch.dtype | str) -> Loaded:
     """What `from_pretrained` gives, which may keep some modules wider than `dtype`."""
     with _loading(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kinds = [getattr(transformers, value, None) for value in config.architectures or ()]
         kind = next(filter(None, kinds), transformers.AutoModel)
-        return kind.from_pretrained(name, dtype=dtype).eval()
+        model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        return model.eval(), sorted(report["missing_keys"])
+
+
+def refuse_missing_weights(name: str, model: Any, missing: Sequence[str], sample: Sample) -> None:
+    """Raise if an output depends on a weight that `from_pretrained` made up.
+
+    Many sound checkpoints lack one that no output reads. It is left as NaN, so that no call passes on it.
+    """
+    weights = model.state_dict() if missing else {}
+    loaded = {
+        weight.data_ptr()
+        for key, weight in weights.items()
+        if key not in missing and isinstance(weight, Tensor)
+    }
+    made_up = [
+        key for key in missing if weights[key].is_floating_point() and weights[key].data_ptr() not in loaded
+    ]
+    if not made_up:
+        return
+
+    def outputs() -> list[Any]:
+        return list(run_eagerly(Target(model, sample), 0).outputs.values())
+
+    before = outputs()
+    for key in made_up:
+        weights[key].fill_(math.nan)
+    with contextlib.suppress(TargetError):  # The NaN may stop it.
+        if all(map(identical, before, outputs())):
+            return
+    raise TargetError(
+        f"hf:{name} lacks {counted(len(made_up), 'weight')} of {type(model).__name__}, such as "
+        f"{', '.join(made_up[:3])}, so its outputs would come from made-up values. Correct `architectures` "
+        "in its config.json, or write a factory that loads the model with its own code."
+    )
 
 
 def text_sample(name: str, target: Target, text: str) -> Sample:

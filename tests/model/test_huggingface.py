@@ -1,9 +1,11 @@
 import importlib.util
 
 import pytest
+import safetensors.torch
 import torch
 
 from numerics import compare
+from numerics.model.huggingface import load_pretrained
 from tests.doubles import require_download
 
 transformers = pytest.importorskip("transformers")
@@ -62,3 +64,35 @@ def test_a_checkpoint_keeps_its_dtype_only_where_float32_would_not_fit(
         run.out + run.err
     )
     assert ("float32 would not fit" in run.out) == (dtype == "bfloat16")
+
+
+def checkpoint(folder, without=None):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    if without == "mask_token":
+        model = transformers.Dinov2Model(transformers.Dinov2Config(**sizes, image_size=8, patch_size=4))
+    else:
+        model = transformers.ViTModel(transformers.ViTConfig(**sizes, image_size=8, patch_size=4))
+    model.save_pretrained(folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    kept = {name: weight for name, weight in weights.items() if not (without and without in name)}
+    assert len(kept) < len(weights) or not without
+    safetensors.torch.save_file(kept, folder / "model.safetensors")
+    return f"hf:{folder}"
+
+
+@pytest.mark.parametrize("without", ["layernorm_before.bias", "pooler"])
+def test_weights_that_a_checkpoint_lacks_are_never_made_up(cli, tmp_path, without):
+    whole, partial = checkpoint(tmp_path / "whole"), checkpoint(tmp_path / "partial", without)
+    for words in ([partial, "--backend", "cpu"], [whole, "--candidate", partial]):
+        run = cli("compare", *words)
+        assert (run.status, "made-up values" in " ".join(run.err.split())) == (2, True), run.out + run.err
+
+
+def test_a_missing_weight_that_no_output_reads_is_harmless_until_one_does(cli, tmp_path):
+    spec = checkpoint(tmp_path, "mask_token")
+    run = cli("compare", spec, "--backend", "cpu", "--candidate", spec, "--dtype", "float16")
+    assert run.status == 0, run.out + run.err
+    target = load_pretrained(str(tmp_path))
+    masked = target.model(**target.sample.kwargs, bool_masked_pos=torch.ones(1, 4, dtype=torch.bool))
+    assert masked.last_hidden_state.isnan().all()

@@ -9,7 +9,8 @@ from torch import Tensor
 from numerics._support.errors import NumericsError
 from numerics._support.formats.floats import FLOATS
 from numerics._support.tensors import map_tensors
-from numerics.model.huggingface import pretrained_model
+from numerics.model.huggingface import pretrained_model, refuse_missing_weights
+from numerics.model.program.sample import Sample
 from numerics.policy.catalog.backends import Facts
 from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates.base import Candidate
@@ -32,11 +33,15 @@ class Pretrained(Candidate):
         """A quantised checkpoint keeps the floating dtype that it was saved with."""
         dtype = request.target.dtype() if request.target.autocast else request.dtype
         asked = getattr(torch, dtype) if dtype in FLOATS else None
-        model = pretrained_model(self._model, asked or "auto")
-        model = model.to(self.place) if self.is_on_cuda else model
+        model, missing = pretrained_model(self._model, asked or "auto")
 
         def cast(tensor: Tensor) -> Tensor:
             return tensor.to(asked or model.dtype) if tensor.is_floating_point() else tensor
+
+        first = request.target.sample
+        own = Sample(map_tensors(cast, first.args), map_tensors(cast, dict(first.kwargs)))
+        refuse_missing_weights(self._model, model, missing, own)
+        model = model.to(self.place) if self.is_on_cuda else model
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return model(*map_tensors(cast, args), **map_tensors(cast, kwargs))
