@@ -113,14 +113,17 @@ def _runnable(job: Job, compiled: Any) -> Compiled:
     return replace(whole, run=run)
 
 
-def runnable(compiled: Any, places: Sequence[int]) -> Compiled:
-    """A compiled model whose ports take the inputs at `places`."""
+def runnable(compiled: Any, places: Sequence[int], keeps_state: bool = False) -> Compiled:
+    """A compiled model whose ports take the inputs at `places`. Its variables start anew in each call, unless
+    it `keeps_state`."""
     import openvino
 
     request = compiled.create_infer_request()
     precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
 
     def run(*inputs: Tensor) -> list[Tensor]:
+        if not keeps_state:
+            request.reset_state()
         request.infer([_to_tensor(inputs[index]) for index in places])
         return [
             from_bits(tensor.data, tensor.element_type == openvino.Type.bf16)

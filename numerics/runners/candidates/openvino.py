@@ -1,6 +1,7 @@
 """`F.xml`: an OpenVINO model, run on the CPU at the declared precision."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from numerics._support.errors import NumericsError
+from numerics._support.tensors import identical
+from numerics.model.capture.eager import run_eagerly
+from numerics.model.program.outputs import is_state
 from numerics.policy.catalog.backends import Facts
 from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.backends.openvino import OpenVino, runnable, settings
@@ -54,8 +58,9 @@ class OpenVinoFile(Candidate):
             for index, port in enumerate(model.inputs)
         }
         feed = Feed(request, ports, self.name)
+        keeps_state = bool(model.get_variables()) and _has_state(request)
         compiled = runnable(
-            core.compile_model(model, "CPU", settings(request.dtype, core)), range(len(ports))
+            core.compile_model(model, "CPU", settings(request.dtype, core)), range(len(ports)), keeps_state
         )
         names = [_name(port, f"output[{index}]") for index, port in enumerate(model.outputs)]
         names = [f"output[{at}]" if name in names[:at] else name for at, name in enumerate(names)]
@@ -65,6 +70,15 @@ class OpenVinoFile(Candidate):
 
         run.ran_dtype = compiled.ran_dtype  # type: ignore[attr-defined]
         return run
+
+
+def _has_state(request: BuildRequest) -> bool:
+    """Whether the target goes on from its last call: it writes to its weights, or a second call differs."""
+    first = run_eagerly(request.target, request.seed)
+    if any(map(is_state, first.effects.written)):
+        return True
+    second = run_eagerly(replace(request.target, model=first.model), request.seed)
+    return not all(identical(output, second.outputs.get(name)) for name, output in first.outputs.items())
 
 
 def _name(port: Any, otherwise: str) -> str:

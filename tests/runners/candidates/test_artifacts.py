@@ -61,6 +61,29 @@ def test_an_openvino_model(tmp_path):
     assert run.ran_dtype == "float32"
 
 
+class RunningSum(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        return self.total.add_(x).clone()
+
+
+@pytest.mark.parametrize(("model", "second"), [(lambda x: x + 0, 1), (RunningSum(), 2)])
+def test_a_stateful_openvino_model_keeps_its_state_only_if_the_target_does(tmp_path, model, second):
+    openvino = pytest.importorskip("openvino")
+    ops, x = openvino.opset13, openvino.opset13.parameter([4], openvino.Type.f32, name="x")
+    total = ops.add(ops.read_value(ops.constant(torch.zeros(4).numpy()), "total"), x)
+    graph = openvino.Model([ops.result(total)], [ops.assign(total, "total")], [x])
+    openvino.save_model(graph, tmp_path / "m.xml")
+    run = shipped(tmp_path / "m.xml", Target.checked(model, (torch.ones(4),)))
+    assert [output.tolist() for _ in range(2) for output in run(torch.ones(4)).values()] == [
+        [1] * 4,
+        [second] * 4,
+    ]
+
+
 @pytest.mark.parametrize("name", ["m.pt2", "m.xml"])
 def test_a_damaged_file_is_bad_input(tmp_path, name):
     (tmp_path / name).write_text("<net")
