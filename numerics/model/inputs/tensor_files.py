@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import zipfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -15,18 +16,41 @@ from torch import Tensor
 from numerics._support.errors import NumericsError, TargetError, summarize
 from numerics._support.formats.floats import name_of
 
+UNNAMED_BYTES = torch.bits8
+"""What NumPy saves of most of ml_dtypes' 8-bit types: their bits, and not which type they were."""
+UNNAMED_FORMAT = "is in an 8-bit format that NumPy does not record. Save it as .safetensors, or in float32."
+_E5M2 = b"{'descr': '<f1'"
+"""How the header of ml_dtypes' float8_e5m2 starts, which NumPy writes and cannot read."""
+
 
 def from_numpy(array: np.ndarray) -> Tensor:
+    if array.dtype.kind in "Vf" and array.dtype.itemsize == 1 and not array.dtype.names:
+        if array.dtype.type is np.void:
+            return torch.from_numpy(array.view(np.uint8).copy()).view(UNNAMED_BYTES)
+        return torch.from_numpy(array.astype(np.float32))  # Which holds every value of each.
     if array.dtype.kind == "V" and array.dtype.itemsize == 2 and not array.dtype.names:
         return torch.from_numpy(array.view(np.uint16).copy()).view(torch.bfloat16)  # As ml_dtypes saves it.
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
 def load_numpy(file: IO[bytes]) -> Tensor | dict[str, Tensor]:
-    loaded = np.load(file, allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return from_numpy(loaded)
-    return {name: from_numpy(loaded[name]) for name in loaded.files}
+    if not _start_of(file).startswith(b"PK"):
+        return _load_array(file)
+    with zipfile.ZipFile(file) as archive:
+        return {name.removesuffix(".npy"): _load_array(archive.open(name)) for name in archive.namelist()}
+
+
+def _load_array(file: IO[bytes]) -> Tensor:
+    if _E5M2 not in _start_of(file):
+        return from_numpy(np.load(file, allow_pickle=False))
+    as_bytes = io.BytesIO(file.read().replace(_E5M2, b"{'descr': '|u1'", 1))
+    return from_numpy(np.load(as_bytes, allow_pickle=False)).view(torch.float8_e5m2)
+
+
+def _start_of(file: IO[bytes]) -> bytes:
+    start = file.read(32)
+    file.seek(0)
+    return start
 
 
 def load_torch(file: Path | io.BytesIO) -> Any:
@@ -97,6 +121,10 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 def converted(value: Tensor, dtype: torch.dtype, what: str, taker: str = "the model") -> Tensor:
     """`value` in `dtype`. Floats may be rounded to other floats; any other change of a value is refused."""
+    if value.dtype == UNNAMED_BYTES:
+        if dtype.is_floating_point and dtype.itemsize == 1:
+            return value.view(dtype)
+        raise TargetError(f"{what} {UNNAMED_FORMAT}")
     if value.dtype == dtype:
         return value
     problem = f"{what} is {name_of(value.dtype)}, and {taker} takes {name_of(dtype)}"

@@ -11,11 +11,16 @@ Shapes = Mapping[str, Sequence[int] | None]
 """By name. A size that is not known is negative, and a shape that is not known is None."""
 
 
+class UnorderedName(str):
+    """A name from a format that keeps no order, so that its place among the others says nothing."""
+
+
 def matched(
     ours: Shapes, theirs: Shapes, what: str, aliases: Mapping[str, str] | None = None
 ) -> dict[str, str]:
     """Their name for each of ours that they have: by name, or else by order where that is unambiguous.
 
+    Unordered names are paired by shape instead, where only one pairing fits.
     `aliases` has further names that they may use for ours. Where every name on one side is found, the
     other side may have more. `what` is `inputs` or `outputs` of something, for the error.
     """
@@ -34,6 +39,11 @@ def matched(
         return found
     if len(others) > len(left):  # Intermediate tensors, of which only some could be ours.
         others = [name for name in others if any(_fits(ours[own], theirs[name]) for own in left)]
+    if len(others) > 1 and any(isinstance(name, UnorderedName) for name in others):
+        fitting = [(own, name) for own in left for name in others if _fits(ours[own], theirs[name])]
+        if len(fitting) == len(left) == len(dict(fitting)) == len({name for _, name in fitting}):
+            return found | dict(fitting)
+        raise mismatch(ours, theirs, f"{what}, whose format keeps no order,")
     if all(re.fullmatch(r"input_*\d+", name) for name in others):  # TensorRT promises no order of its own.
         others.sort(key=natural_key)
     if len(left) == len(others) and _is_in_order([ours[n] for n in left], [theirs[n] for n in others]):

@@ -11,13 +11,22 @@ from numerics._support.errors import NumericsError, counted
 from numerics._support.files import decode
 from numerics._support.tensors import named_leaves
 from numerics.model.inputs import polygraphy
-from numerics.model.inputs.tensor_files import JSON, SUFFIXES, files_in, read_tensors, reading
+from numerics.model.inputs.tensor_files import (
+    JSON,
+    SUFFIXES,
+    UNNAMED_BYTES,
+    UNNAMED_FORMAT,
+    files_in,
+    read_tensors,
+    reading,
+)
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
 from numerics.policy.catalog.backends import Facts
 from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates import trtexec
 from numerics.runners.candidates.base import OfflineCandidate
+from numerics.runners.candidates.matching import UnorderedName
 from numerics.runners.sessions.session import Session
 
 TIMINGS = "timings.json"
@@ -67,11 +76,11 @@ class PrecomputedSession(Session):
 def outputs_in(path: Path, runner: str | None = None) -> Iterator[Run]:
     """Every tensor that the file has for each of its samples."""
     if path.suffix.lower() != JSON:
-        yield _run(read_tensors(path), path)
+        yield _run(read_tensors(path), path, is_ordered=path.suffix.lower() != ".safetensors")
     elif trtexec.is_export(content := _parsed(path)):
         with reading(path):
             tensors, digits = trtexec.exported_outputs(content)
-        yield _run(tensors, path, digits)
+        yield _run(tensors, path, digits, is_ordered=False)
     else:
         for iteration in _iterations(content, path, runner):
             yield _run(polygraphy.decoded(iteration, path), path)
@@ -106,10 +115,13 @@ def _iterations(content: Any, path: Path, runner: str | None) -> list[polygraphy
     return chosen[0]
 
 
-def _run(content: Any, path: Path, digits: int | None = None) -> Run:
+def _run(content: Any, path: Path, digits: int | None = None, is_ordered: bool = True) -> Run:
     parts = content.items() if isinstance(content, Mapping) else [("output", content)]
     leaves = (pair for key, value in parts for pair in named_leaves(value, str(key)))
     tensors = {name: leaf.detach() for name, leaf in leaves if isinstance(leaf, Tensor)}
     if not tensors:
         raise NumericsError(f"{path} holds no tensors. Save the outputs again.")
-    return Run(tuple(tensors.values()), names=tuple(tensors), digits=digits)
+    if unnamed := [name for name, tensor in tensors.items() if tensor.dtype == UNNAMED_BYTES]:
+        raise NumericsError(f'{path}: "{unnamed[0]}" {UNNAMED_FORMAT}')
+    names = tuple(tensors if is_ordered else map(UnorderedName, tensors))
+    return Run(tuple(tensors.values()), names=names, digits=digits)

@@ -74,3 +74,17 @@ def test_tensors_inside_an_argument(read, tmp_path):
     assert read(target, **{"pair[1]": [5.0]}).args[0][1].tolist() == [5]
     torch.save({"pair": [torch.ones(1).double()] * 2}, tmp_path / "x.PTH")
     torch.testing.assert_close(with_inputs(target, tmp_path / "x.PTH").sample.args, ([torch.ones(1)] * 2,))
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])
+def test_float8_is_read_as_the_format_that_the_model_takes(read, name):
+    dtype, values = getattr(torch, name), [[1.5, -0.25], [3, 0]]
+    target = Target.checked(lambda x: x.float(), (torch.zeros(2, 2).to(dtype),))
+    (x,) = read(target, x=np.array(values, getattr(ml_dtypes, name), order="F")).args
+    assert (x.dtype, x.tolist()) == (dtype, values)
+
+
+def test_float8_for_a_wider_input_needs_a_file_that_names_its_format(read):
+    assert read(x=np.array([1.5, -2], ml_dtypes.float8_e5m2)).args[0].tolist() == [1.5, -2]
+    with pytest.raises(TargetError, match=r"8-bit format.*Save it as \.safetensors"):
+        read(x=np.array([1.5, -2], ml_dtypes.float8_e4m3fn))

@@ -3,11 +3,13 @@ import io
 import json
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
+from numerics import compare
 from numerics._support.errors import NumericsError
 from tests.cli.test_compare import Trap
 
@@ -143,3 +145,36 @@ def test_polygraphys_files_from_the_command_line(cli, tmp_path):
     verdicts = [[each["verdict"] for each in result["samples"]] for result in run.json["results"]]
     assert (run.status, verdicts) == (1, [["pass", "pass"], ["pass", "fail"]])
     assert {result["basis"] for result in run.json["results"]} == {"recorded"}
+
+
+def test_float8_outputs_need_a_file_that_names_their_format(tmp_path):
+    np.save(tmp_path / "named.npy", np.array([1.5], ml_dtypes.float8_e5m2))
+    assert named(outcomes(tmp_path / "named.npy")[0]) == {"output": [1.5]}
+    np.savez(tmp_path / "bits.npz", y=np.array([1.5], ml_dtypes.float8_e4m3fn))
+    with pytest.raises(NumericsError, match='"y" is in an 8-bit format'):
+        outcomes(tmp_path / "bits.npz")
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".json"])
+def test_a_format_without_an_order_is_never_paired_by_alphabet(tmp_path, suffix):
+    x, path = torch.arange(1.0, 5), tmp_path / f"out{suffix}"
+
+    def verdict(model, **outputs):
+        if suffix == ".json":
+            entries = [
+                {"name": k, "dimensions": str(len(v)), "values": v.tolist()} for k, v in outputs.items()
+            ]
+            path.write_text(json.dumps(entries))
+        else:
+            safetensors.torch.save_file(outputs, path)
+        return compare(model, (x,), candidate=str(path)).verdict
+
+    def alike(x):
+        return x * 2, -x
+
+    for outputs in ({"start": x * 2, "end": -x}, {"start": -x, "end": x * 2}):
+        with pytest.raises(NumericsError, match=r"keeps no order.*Give them the same names"):
+            verdict(alike, **outputs)
+    assert verdict(alike, output_1=-x, output_0=x * 2) == verdict(alike, end=-x, output_0=x * 2) == "pass"
+    assert verdict(alike, output_0=-x, output_1=x * 2) == "fail"
+    assert verdict(lambda x: (x * 2, -x[:3]), start=x * 2, end=-x[:3]) == "pass"
