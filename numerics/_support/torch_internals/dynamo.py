@@ -190,3 +190,17 @@ def _resuming_after_operators(lines: Collection[tuple[str, int]]) -> contextlib.
     for name in ("BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE", "UNARY_INVERT"):
         table[dis.opmap[name]] = resuming(table[dis.opmap[name]])
     return mock.patch.object(InstructionTranslator, "dispatch_table", table)
+
+
+def with_recurrent_layers() -> contextlib.AbstractContextManager[Any]:
+    """Have Dynamo put `nn.RNN`, `nn.GRU` and `nn.LSTM` in its graphs, and not leave them to eager PyTorch."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(allow_rnn=True)
+
+
+def outside_the_compile() -> contextlib.AbstractContextManager[Any]:
+    """Hide the running compile from a trace, which would add symbols and guards to it that have no source."""
+    from torch._guards import tracing
+
+    return tracing(None)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from numerics._support.torch_internals.dynamo import outside_the_compile, with_recurrent_layers
 from numerics.runners.backends.base import Backend, CallableBackend
 from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.backends.cpu import Cpu
@@ -37,12 +38,19 @@ class _CompiledTraining(_TrainingBackend):
     """A function is the backend of `torch.compile`, and gets ATen graphs as it does without gradients."""
 
     def ship(self, request: BuildRequest) -> Callable[..., Any]:
-        return torch.compile(request.target.model, backend=self._compile, dynamic=False)
+        compiled = torch.compile(request.target.model, backend=self._compile, dynamic=False)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with with_recurrent_layers():
+                return compiled(*args, **kwargs)
+
+        return run
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> Any:
         assert isinstance(self.backend, Function)
         if not list(module.children()):  # A trace would lose a custom backward, which is held in a child.
-            module = make_fx(module, tracing_mode="fake", pre_dispatch=True)(*inputs)
+            with outside_the_compile():
+                module = make_fx(module, tracing_mode="fake", pre_dispatch=True)(*inputs)
         return self.backend.function()(module, inputs)
 
 

@@ -1,5 +1,6 @@
 from importlib.metadata import EntryPoint
 
+import pytest
 import torch
 from torch import nn
 
@@ -23,3 +24,23 @@ def test_entry_points(monkeypatch):
     monkeypatch.setattr(registry, "_registered", lambda: entries)
     honest, gone = compare(torch.exp, torch.ones(3), backends=["honest", "gone"]).results
     assert (honest.verdict, gone.verdict, gone.stage) == ("pass", "inconclusive", "load")
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "op"),
+    [
+        (nn.Conv2d(2, 3, 3), (2, 2, 5, 7), "conv2d"),
+        (nn.GRU(3, 4), (5, 2, 3), "gru"),
+        (nn.LSTM(3, 4), (5, 2, 3), "lstm"),
+    ],
+)
+def test_with_gradients_a_function_gets_the_aten_op(layer, shape, op):
+    seen = []
+
+    def same(graph, inputs):
+        seen.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    (found,) = compare(layer, torch.randn(shape), backends=same, gradients=True).results
+    assert (found.verdict, found.reason) == ("pass", None)
+    assert any(name.startswith(f"aten.{op}.") for name in seen), seen
