@@ -11,9 +11,11 @@ demo: .venv/core
 	$(BIN)/numerics diagnose examples/models.py:outlier --backend cpu --dtype float16; test $$? -eq 1
 
 # Where Python is told to write no bytecode, each of the tests' many processes would compile the package again.
+# `honest` is a backend that returns its graph unchanged.
 test: .venv/all
 	$(BIN)/python -m compileall -q numerics suites benchmarks
-	$(PYTEST) -m "not pretrained" --durations 20
+	$(PYTEST) tests -m "not pretrained" --durations 20
+	$(PYTEST) suites -m "not pretrained" --numerics-backends cpu,tests/doubles.py:honest
 	$(PYTEST) suites -m numerics_sample --numerics-backends inductor,onnxruntime,openvino,mlir
 
 # No compiler and no subprocess.
