@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from numerics._support.errors import NumericsError
+from numerics._support.ledger import note_read
 from numerics._support.toml_text import tidied
 
 MAX_TOML_BYTES = 4 * 2**20
@@ -33,6 +34,7 @@ def decode(data: bytes) -> str:
 
 def read_toml(path: Path) -> tuple[dict[str, Any], str]:
     """The parsed file and its text."""
+    note_read(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TOML_BYTES + 1)
@@ -56,7 +58,7 @@ def check_writable(path: Path) -> None:
             raise RuntimeError(f"the folder {path.parent} does not exist")
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             raise RuntimeError("permission denied")
-        if not _is_stream(path):
+        if not is_stream(path):
             with _scratch(path) as scratch:
                 _write(scratch, b"\n", path)
     except (OSError, RuntimeError) as error:  # Also for a name that is too long, or a loop of links.
@@ -67,7 +69,7 @@ def check_writable(path: Path) -> None:
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace `path` with `content`, or leave it as it was."""
     data = content.encode() if isinstance(content, str) else content
-    if _is_stream(path):
+    if is_stream(path):
         _write(path, data, path)
         return
     with replacing(path) as scratch:
@@ -82,7 +84,7 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path.resolve())
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/stdout, which must be written and not replaced."""
     return path.exists() and (not path.is_file() or path.parts[1:2] == ("dev",))
 

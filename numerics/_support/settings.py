@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from numerics._support.errors import NumericsError, unknown
 from numerics._support.files import read_toml
+from numerics._support.ledger import note_read
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -46,6 +47,7 @@ def load_settings(start: Path | None = None) -> Settings:
     for folder in (start, *start.parents):
         file = folder / "pyproject.toml"
         if file.is_file():
+            note_read(file)
             return _read(file, file.stat().st_mtime_ns)
     return Settings()
 

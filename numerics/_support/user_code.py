@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from numerics._support.errors import TargetError, summarize, unknown
+from numerics._support.ledger import note_read
 
 
 def is_attribute_spec(spec: str) -> bool:
@@ -26,6 +27,7 @@ def load_attribute(spec: str) -> Any:
     if not location or not name:
         raise TargetError(f'"{spec}" names no function. Write it as file.py:name or package.module:name.')
     module = load_module(location)
+    note_read(getattr(module, "__file__", None) or "")
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

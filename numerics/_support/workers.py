@@ -21,10 +21,9 @@ from typing import Any
 from numerics._support import worker_process
 from numerics._support.errors import MEMORY_REMEDY
 from numerics._support.logs import LOG, Progress, is_verbose, quietly
+from numerics._support.time_limits import IMPORT_SECONDS
 
 _IDLE_WORKERS = 6
-_START_SECONDS = 120.0
-"""For importing what a call needs, which is not the call's own time."""
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 _WARNING = re.compile(r"^\S.*:\d+: \w*Warning: .*\n(  .*\n)?", re.MULTILINE)
 _CHANGING = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR")
@@ -98,7 +97,7 @@ class Worker:
             with contextlib.suppress(OSError):
                 self._connection.send_bytes(request.getbuffer())
             del request
-            kind, value = self._next_reply(max(timeout, _START_SECONDS))
+            kind, value = self._next_reply(max(timeout, IMPORT_SECONDS))
             while kind == worker_process.REPORTED:
                 if value:
                     progress(value)

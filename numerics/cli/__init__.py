@@ -11,8 +11,10 @@ from typing import Annotated
 import typer
 
 from numerics._support.errors import NumericsError, summarize
+from numerics._support.ledger import guarding_files, take_written
 from numerics._support.logs import is_verbose
 from numerics._support.memory import explaining_memory
+from numerics._support.time_limits import OutOfTimeError
 from numerics._version import __version__
 from numerics.cli import backends, compare, coverage, diagnose, lint, policy, probe, shapes
 from numerics.cli.common import BAD_INPUT, EXIT_STATUS
@@ -63,12 +65,22 @@ def _ending_in_order() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+@contextlib.contextmanager
+def _naming_outputs() -> Iterator[None]:
+    """However the command ends, name the files that it wrote and has not named itself."""
+    try:
+        yield
+    finally:
+        if written := take_written():
+            console().print(safe(f"wrote {', '.join(written)}"))
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _ending_in_order(), explaining_memory():
-            app(arguments, prog_name="numerics", obj=sys.argv[1:] if arguments is None else arguments)
+        with _ending_in_order(), explaining_memory(), guarding_files(), _naming_outputs():
+            app(arguments, prog_name="numerics")
     except Exception as error:
         if is_verbose():
             traceback.print_exc()
@@ -77,4 +89,5 @@ def main(arguments: list[str] | None = None) -> None:
         message = str(error) if expected else unexpected
         console(stderr=True).print(safe("error: ", "bold red") + safe(message))
         # Python's own status for an uncaught exception is 1, which would read as a numerical failure.
-        sys.exit(BAD_INPUT if expected else EXIT_STATUS["inconclusive"])
+        is_bad_input = expected and not isinstance(error, OutOfTimeError)
+        sys.exit(BAD_INPUT if is_bad_input else EXIT_STATUS["inconclusive"])

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import inspect
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,54 +11,26 @@ from typing import Annotated, Any, TypeVar
 import typer
 from rich.text import Text
 
-from numerics._support.errors import NumericsError
-from numerics._support.files import check_writable
 from numerics._support.logs import LOG
+from numerics._support.output_kinds import REPORT, Kind
+from numerics._support.outputs import claim
 from numerics.reporting.text import console
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 BAD_INPUT = 2
 _YOUNG_OBJECTS = 20_000
 """Python's 700 has each graph that a trial builds scanned dozens of times."""
-_DATA = (".json", ".npz", ".npy", ".safetensors", ".pt", ".pth")
 
 
-def writable(path: Path | None) -> Path | None:
-    if path is not None:
-        check_writable(path)
-    return path
+def output(kind: Kind) -> Callable[[Path | None], Path | None]:
+    """The callback of an option that names a file of this kind to write."""
 
+    def claimed(path: Path | None) -> Path | None:
+        if path is not None:
+            claim(path, kind)
+        return path
 
-def report_file(context: typer.Context, path: Path | None) -> Path | None:
-    """A writable path that no other argument names, since a report would replace that file."""
-    if writable(path) and path:
-        refuse_replacing(path, context.obj or (), own=1)
-    return path
-
-
-def refuse_replacing(output: Path, words: Iterable[str | os.PathLike[str]], own: int = 0) -> None:
-    """Refuse an output that is a file which more than `own` of the command's words stand for."""
-    if output.exists() and not output.is_file():
-        return
-    real = os.path.realpath(output)
-    if sum(real in map(os.path.realpath, _paths_in(os.fspath(word))) for word in words) > own:
-        raise NumericsError(
-            f"{output} is named twice: it is one of this command's own inputs or outputs, "
-            "and writing would replace it. Write to another file."
-        )
-
-
-def _paths_in(word: str) -> set[str]:
-    word = word.partition("=")[2] if word.startswith("--") else word
-    paths = {word, word.rpartition(":")[0], word.partition(":")[2]}
-    paths |= set(word.removeprefix("cmd:").split()) if word.startswith("cmd:") else set()
-    return (paths | {(f"{word[:-4]}.bin" if word.endswith(".xml") else "")}) - {""}
-
-
-def files_inside(specs: Iterable[str | None]) -> list[Path]:
-    """The data files of each of these samples and candidates that is a folder."""
-    folders = (Path(name) for spec in filter(None, specs) for name in _paths_in(spec) if os.path.isdir(name))
-    return [file for folder in folders for file in folder.glob("*") if file.suffix.lower() in _DATA]
+    return claimed
 
 
 def _set_verbose(verbose: bool) -> bool:
@@ -113,11 +84,9 @@ Metrics = Annotated[
     typer.Option("--metric", metavar="'NAME>=VALUE'", help="top1, kl, tokens or file.py:fn. Repeat it."),
 ]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Seeds the factory. 0 by default.")]
-Timeout = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="For each stage of a backend. 600 by default.")
-]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="For each stage. 600 by default.")]
 Json = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", callback=report_file, help="Also write JSON.")
+    Path | None, typer.Option("--json", metavar="FILE", callback=output(REPORT), help="Also write JSON.")
 ]
 Verbose = Annotated[
     bool,

@@ -38,15 +38,11 @@ def compare(
         from numerics.runners.recording.recorder import replayed
 
         request = Request.of(backend, progress, candidate=candidate, **options)
-        if json:
-            inside = common.files_inside([request.samples, *(candidate or ())])
-            common.refuse_replacing(json, [*request.policy.files, *inside])
         backends = [runner.backend for runner in request.runners]
         folder = Folder.checked(record, [other.label for other in backends]) if record else None
         request = request.for_case(target, folder.save if folder else None)
-        request.start(target)
         draws = RandomInputs(target, replayed(backends), keep=folder is not None)
-        with draws if draws.has_work else contextlib.nullcontext():
+        with request.loading(target), draws if draws.has_work else contextlib.nullcontext():
             call = load_target(target, request.seed, inputs)
         comparison = run_comparison(call, request, target)
         if folder and folder.runs:

@@ -27,8 +27,9 @@ def coverage(
 
         request = Request.of(backend, progress, **options)
         request.single("coverage")
-        request.start(target)
-        found = run_coverage(load_target(target, request.seed, inputs), request, target)
+        with request.loading(target):
+            call = load_target(target, request.seed, inputs)
+        found = run_coverage(call, request, target)
     common.show(coverage_lines(found))
     write_document(json, "coverage", found)
     raise typer.Exit(common.EXIT_STATUS[found.verdict])

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from numerics._support.files import write_atomically
+from numerics._support.ledger import take_written
+from numerics._support.output_kinds import PAGE, POLICY_FIX
+from numerics._support.outputs import write_output
 from numerics.cli import common
 from numerics.cli.next_steps import after_diagnose
 from numerics.cli.progress import StepLines, working
@@ -41,20 +43,15 @@ def diagnose(
     candidate: common.Candidate = None,
     fix: Annotated[
         Path | None,
-        typer.Option(
-            metavar="F.toml|F.onnx", callback=common.report_file, help="Write a policy, or the mended model."
-        ),
+        typer.Option(metavar="F.toml|F.onnx", help="Write a policy, or the mended model."),
     ] = None,
     repro: Annotated[
         Path | None,
-        typer.Option(
-            metavar="F.py|F.onnx",
-            callback=common.report_file,
-            help="Write a small case of the fault.",
-        ),
+        typer.Option(metavar="F.py|F.onnx", help="Write a small case of the fault."),
     ] = None,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", callback=common.report_file, help="Write one offline page.")
+        Path | None,
+        typer.Option(metavar="FILE", callback=common.output(PAGE), help="Write one offline page."),
     ] = None,
     memory_budget: Annotated[
         float | None,
@@ -76,8 +73,7 @@ def diagnose(
         with common.importing():
             from numerics.comparison.request import Request
             from numerics.comparison.targets import is_onnx, load_target
-            from numerics.diagnosis.deploy.repro import data_path, inputs_path
-            from numerics.diagnosis.diagnose import run_diagnosis
+            from numerics.diagnosis.diagnose import claim_files, run_diagnosis
             from numerics.diagnosis.search.limits import Limits
 
             if not is_onnx(target):  # It brings in Dynamo, which an export would import at a higher cost.
@@ -85,17 +81,11 @@ def diagnose(
 
         request = Request.of(backend, progress, candidate=candidate, **options)
         limits = Limits.of(memory_budget, search_time, trials)
-        read: list[str | Path] = [*request.policy.files, *common.files_inside([request.samples, candidate])]
-        for output in filter(None, (fix, repro, html, json)):
-            common.refuse_replacing(output, read)
-        if repro:
-            is_graph = any(map(is_onnx, (repro, target, candidate, fix)))
-            if is_graph and not is_onnx(repro):
-                common.refuse_replacing(repro := repro.with_suffix(".onnx"), [*read, *(context.obj or ())])
-            beside = inputs_path(repro) if is_graph else data_path(repro)
-            common.refuse_replacing(beside, [*read, *(context.obj or ())])
-        request.start(target)
-        call = load_target(target, request.seed, inputs)
+        if repro and not is_onnx(repro) and any(map(is_onnx, (target, candidate, fix))):
+            repro = repro.with_suffix(".onnx")
+        claim_files(fix, repro)
+        with request.loading(target):
+            call = load_target(target, request.seed, inputs)
         report = _Report(progress)
         try:
             diagnosis = run_diagnosis(call, request, target, limits, fix, repro, report.tell)
@@ -104,17 +94,13 @@ def diagnose(
                 raise
             diagnosis = replace(report.latest, interrupted=True)
             if fix and not is_onnx(fix) and diagnosis.fix and diagnosis.fix.verified:
-                write_atomically(fix, diagnosis.fix.policy)
+                write_output(fix, POLICY_FIX, diagnosis.fix.policy)
                 diagnosis = replace(diagnosis, written=(str(fix),))
-    written = [diagnosis.repro] if diagnosis.repro else []
-    written += [str(inputs_path(repro))] if repro and diagnosis.repro and is_onnx(repro) else []
-    written += diagnosis.written
     if html:
         from numerics.reporting.page import diagnosis_page
 
-        write_atomically(html, diagnosis_page(diagnosis))
-        written.append(str(html))
-    common.show([] if report.latest else verdict_lines(diagnosis))
-    common.show([*finding_lines(diagnosis, written), *after_diagnose(diagnosis, context.params)])
+        write_output(html, PAGE, diagnosis_page(diagnosis))
     write_document(json, "diagnose", diagnosis)
+    common.show([] if report.latest else verdict_lines(diagnosis))
+    common.show([*finding_lines(diagnosis, take_written()), *after_diagnose(diagnosis, context.params)])
     raise typer.Exit(_INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])

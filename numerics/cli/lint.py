@@ -7,6 +7,9 @@ from typing import Annotated
 import typer
 
 from numerics._support.errors import NumericsError
+from numerics._support.ledger import note_read, take_written
+from numerics._support.output_kinds import BASELINE, FIXED_PROGRAM, SARIF
+from numerics._support.time_limits import time_limit
 from numerics.cli import common
 from numerics.cli.progress import working
 from numerics.reporting.documents import plain, write_document
@@ -20,7 +23,7 @@ Targets = Annotated[
     ),
 ]
 Sarif = Annotated[
-    Path | None, typer.Option(metavar="FILE", callback=common.report_file, help="Also write SARIF 2.1.0.")
+    Path | None, typer.Option(metavar="FILE", callback=common.output(SARIF), help="Also write SARIF 2.1.0.")
 ]
 Github = Annotated[
     bool | None,
@@ -30,13 +33,15 @@ Baseline = Annotated[Path | None, typer.Option(metavar="FILE", help="Fail only o
 WriteBaseline = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", callback=common.report_file, help="Accept today's findings, and write them here."
+        metavar="FILE", callback=common.output(BASELINE), help="Accept today's findings, and write them here."
     ),
 ]
 Fix = Annotated[
     Path | None,
     typer.Option(
-        metavar="OUT.pt2", callback=common.report_file, help="Write the model with verified rewrites."
+        metavar="OUT.pt2",
+        callback=common.output(FIXED_PROGRAM),
+        help="Write the model with verified rewrites.",
     ),
 ]
 
@@ -68,6 +73,7 @@ def lint(
     if fix and (len(targets) > 1 or is_saved_graph(targets[0])):
         raise NumericsError("--fix rewrites one PyTorch model. Give one factory, .pt2 file or hf:NAME.")
     fixed = None
+    note_read(*targets, *filter(None, (baseline, inputs)))
     with working() as progress:
         linter = Linter(backend, dtype, policy, seed, timeout, baseline, progress)
         if fix:
@@ -76,7 +82,8 @@ def lint(
             call = linter.load(targets[0], inputs)
             linter.add_model(call, targets[0])
             names = [destination.backend for destination in linter.destinations]
-            fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, names, progress)
+            with time_limit(linter.timeout):
+                fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, names, progress)
         else:
             linter.add_targets(targets, inputs)
     report = linter.report(accept_all=write_baseline is not None)
@@ -85,12 +92,12 @@ def lint(
         from numerics.reporting.fixes import fix_lines
 
         common.show(fix_lines(fixed))
+        take_written()  # Those lines name it.
     if os.environ.get("GITHUB_ACTIONS") == "true" if github is None else github:
         for line in annotation_lines(report):
             print(line)
     if write_baseline and not report.unchecked:
         baselines.write_baseline(write_baseline, report.baselined)
-        common.show([safe(f"wrote {write_baseline}")])
     elif write_baseline:
         common.show([safe(f"{write_baseline} was not written, since a graph is unchecked.")])
     write_sarif(sarif, report)

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from numerics._support.errors import NumericsError, PolicyError, unknown
-from numerics._support.files import write_atomically
 from numerics._support.formats.floats import FLOATS, float_name
+from numerics._support.ledger import take_written
+from numerics._support.output_kinds import POLICY
+from numerics._support.outputs import write_output
 from numerics.cli import common
 from numerics.policy import views
 from numerics.policy.diff import diff as policy_diff
@@ -52,22 +54,23 @@ extends = "{extends}"
 
 @app.command()
 def init(
-    file: Annotated[Path, typer.Argument(callback=common.writable)] = Path("numerics.toml"),
+    file: Annotated[Path, typer.Argument(callback=common.output(POLICY))] = Path("numerics.toml"),
     extends: Annotated[
         str, typer.Option(metavar="NAME", help="The shipped policy to start from.")
     ] = "default",
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it is a policy.")] = False,
     json: common.Json = None,
 ) -> None:
     """Write a policy file to start from."""
     if extends.lower() not in shipped_policies():
         raise NumericsError(unknown("shipped policy", extends, shipped_policies()))
-    if file.exists() and not force:
+    if file.is_file() and file.stat().st_size and not force:
         raise NumericsError(f"{file} already exists. Name another file, or pass --force to replace it.")
-    write_atomically(file, _STARTER.format(schema=SCHEMA, extends=extends.lower()))
+    write_output(file, POLICY, _STARTER.format(schema=SCHEMA, extends=extends.lower()))
     common.show(
         [safe(f'Wrote {file}. Use it with --policy, or set policy = "{file}" under [tool.numerics].')]
     )
+    take_written()  # That line names it.
     write_document(json, "policy-init", {"file": file, "extends": extends.lower()})
 
 

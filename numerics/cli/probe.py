@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from numerics._support.files import write_atomically
 from numerics._support.formats.floats import float_name
+from numerics._support.output_kinds import PROBED_POLICY
+from numerics._support.outputs import write_output
 from numerics._support.settings import split_names
+from numerics._support.time_limits import time_limit
 from numerics.cli import common
 from numerics.cli.progress import working
 from numerics.reporting.documents import write_document
@@ -33,7 +35,9 @@ def probe(
     write_policy: Annotated[
         Path | None,
         typer.Option(
-            metavar="F.toml", callback=common.writable, help="Write the findings as a policy for sim:."
+            metavar="F.toml",
+            callback=common.output(PROBED_POLICY),
+            help="Write the findings as a policy for sim:.",
         ),
     ] = None,
     record: Annotated[
@@ -58,12 +62,13 @@ def probe(
         if folder:
             runner = case_runner(runner, "probe", folder.save)
         missing = runner.backend.unavailable()
-        found = probing.probe(runner, ops, dtypes, request.policy if policy else None)
+        with time_limit(runner.timeout):
+            found = probing.probe(runner, ops, dtypes, request.policy if policy else None)
     if missing:
         console(stderr=True).print(safe(f"{found.backend} cannot run here: {missing}"))
     else:
         common.show([*probing_lines(found), *([safe(""), safe(folder.summary())] if folder else [])])
     if write_policy and not missing:
-        write_atomically(write_policy, probing.as_policy(found))
+        write_output(write_policy, PROBED_POLICY, probing.as_policy(found))
     write_document(json, "probe", found, request.seed)
     raise typer.Exit(common.EXIT_STATUS[found.verdict])

@@ -48,8 +48,9 @@ def shapes(
         request = Request.of(backend, progress, candidate=candidate, **options)
         request.single("shapes")
         request = request.with_runners(cache=cache and checked_cache(cache))
-        request.start(target)
-        found = sweep(load_variants(target, choices, request.seed), request, target, dynamic)
+        with request.loading(target):
+            variants = load_variants(target, choices, request.seed)
+        found = sweep(variants, request, target, dynamic)
     common.show(sweep_lines(found))
     write_document(json, "shapes", found)
     raise typer.Exit(common.EXIT_STATUS[found.verdict])

@@ -11,6 +11,7 @@ from numerics._support.formats.precision import Precision
 from numerics._support.logs import Progress, quietly
 from numerics._support.memory import explaining_memory
 from numerics._support.settings import load_settings
+from numerics._support.time_limits import stage, time_limit
 from numerics.comparison.targets import is_onnx, read_onnx
 from numerics.model.capture.autocast import active_autocast
 from numerics.model.capture.training import with_gradients
@@ -161,7 +162,8 @@ class Request:
             raise NumericsError(
                 f"autocast is torch's, and {target.model.name} is an ONNX file. Give a dtype."
             )
-        target = replace(target.completed(self.seed), autocast=self.precision.autocast)
+        caveats = tuple(dict.fromkeys((*target.caveats, *target.sample.caveats)))
+        target = replace(target.completed(self.seed), autocast=self.precision.autocast, caveats=caveats)
         return with_gradients(target, self.seed) if self.gradients else target
 
     @property
@@ -196,12 +198,18 @@ class Request:
             raise NumericsError(f"{command} takes one backend, and has {names}. Name one.")
         return self.runners[0]
 
-    def start(self, target: str | None = None) -> None:
-        """Start the workers, so that they import torch while `target` loads."""
+    def start(self) -> None:
+        """Start the workers, so that they import torch meanwhile."""
         for runner in self.runners:
             runner.warm()
-        if target:
-            self.progress(f"loading {target}")
+
+    @contextlib.contextmanager
+    def loading(self, target: str) -> Iterator[None]:
+        """The stage in which `target` is built or read."""
+        self.start()
+        self.progress(f"loading {target}")
+        with time_limit(self.runners[0].timeout), stage(f"loading {target}"):
+            yield
 
     def for_case(self, case: str, sink: Sink | None) -> "Request":
         """The request with runners that know the case if they replay, and else record into `sink`."""
@@ -209,10 +217,15 @@ class Request:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Have the workers ready, and leave nothing behind in them or in this process."""
+        """Have the workers ready, bound each stage, and leave nothing behind in them or in this process."""
         self.start()
         try:
-            with explaining_memory(), contained(self.seed), wide_on_gpu(self.device == "cuda"):
+            with (
+                explaining_memory(),
+                contained(self.seed),
+                wide_on_gpu(self.device == "cuda"),
+                time_limit(self.runners[0].timeout),
+            ):
                 yield
         finally:
             for runner in self.runners:

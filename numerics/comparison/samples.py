@@ -16,6 +16,7 @@ from torch import Tensor
 from numerics._support.errors import NumericsError, TargetError
 from numerics._support.overlaps import overlap, with_sharing
 from numerics._support.tensors import copy_of
+from numerics._support.time_limits import stage
 from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics.model.capture.copier import Copier
 from numerics.model.inputs.sample_files import read_samples
@@ -50,8 +51,14 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
         """That of each sample."""
         self.can_travel = True
         """Whether a worker would get each of them as it is."""
+        self._caveats: dict[str, None] = {}
+        self._take(samples, by_shape)
+
+    @stage("reading the samples")
+    def _take(self, samples: Iterable[Sample], by_shape: bool) -> None:
         known: dict[str, Family] = {}
         for index, sample in enumerate(samples):
+            self._caveats |= dict.fromkeys(sample.caveats)
             leaves, layout = tree_flatten((sample.args, dict(sample.kwargs)))
             others = [
                 Tensor if isinstance(leaf, Tensor) else Copier(device=None).value(leaf) for leaf in leaves
@@ -96,9 +103,9 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
         place, others, layout = self._rows[index]
         self._file.seek(place.start)
         tensors = iter(torch.load(io.BytesIO(self._file.read(len(place))), weights_only=False))
-        return Sample(
-            *tree_unflatten([next(tensors) if other is Tensor else other for other in others], layout)
-        )
+        leaves = [next(tensors) if other is Tensor else other for other in others]
+        args, kwargs = tree_unflatten(leaves, layout)
+        return Sample(args, kwargs, tuple(self._caveats))
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()

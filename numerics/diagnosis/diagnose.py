@@ -10,15 +10,17 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import check_writable, write_atomically
 from numerics._support.formats.floats import HALVES
 from numerics._support.formats.precision import AS_IS
+from numerics._support.ledger import guarding_files
+from numerics._support.output_kinds import ONNX_FIX, ONNX_REPRO, POLICY_FIX, REPRO, REPRO_DATA, inputs_of
+from numerics._support.outputs import claim, write_output
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Options, Request
 from numerics.comparison.targets import given_target, is_onnx, require_onnx
-from numerics.diagnosis.deploy.repro import with_repro_note
+from numerics.diagnosis.deploy.repro import data_path, inputs_path, with_repro_note
 from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.quantised.diagnose import is_quantised
 from numerics.diagnosis.records import Diagnosis
@@ -51,10 +53,29 @@ def diagnose(
     confirm a culprit or shrink the fix, and `search_time` their seconds. `fix` is a file to write a verified
     fix to: a policy, or the mended model if its name ends in `.onnx`. The rest is as for `compare`.
     """
-    request, limits = Request.of(backend, **options), Limits.of(memory_budget, search_time, trials)
-    target = given_target(model, args, kwargs, request.seed)
-    target = replace(target, origin=target.origin or calling_line())
-    return run_diagnosis(target, request, case or case_name(model), limits, Path(fix) if fix else None)
+    path = Path(fix) if fix else None
+    with guarding_files():
+        request, limits = Request.of(backend, **options), Limits.of(memory_budget, search_time, trials)
+        claim_files(path, None)
+        with request.loading(case_name(model)):
+            target = given_target(model, args, kwargs, request.seed)
+        target = replace(target, origin=target.origin or calling_line())
+        return run_diagnosis(target, request, case or case_name(model), limits, path)
+
+
+def claim_files(fix: Path | None, repro: Path | None) -> None:
+    """Refuse now a fix or a repro that would replace a file of the user's, or whose side file would."""
+    if fix:
+        if is_onnx(fix):
+            require_onnx(fix)
+        claim(fix, ONNX_FIX if is_onnx(fix) else POLICY_FIX)
+    if repro and is_onnx(repro):
+        require_onnx(repro)
+        claim(repro, ONNX_REPRO)
+        claim(inputs_path(repro), inputs_of(repro))
+    elif repro:
+        claim(repro, REPRO)
+        claim(data_path(repro), REPRO_DATA)
 
 
 def run_diagnosis(
@@ -87,11 +108,6 @@ def _towards_files(
 ) -> tuple[Request, Callable[[Calls], SavedGraph] | None]:
     """An ONNX fix or repro needs an ONNX graph. A torch model is exported, and that is what is diagnosed."""
     runner, dtype = request.single("diagnose"), request.precision.dtype
-    graphs = [graph for graph in (runner.candidate, target.model) if isinstance(graph, SavedGraph)]
-    for path in filter(None, (fix, repro)):
-        check_writable(path)
-        if any(graph.is_at(path) for graph in graphs):
-            raise NumericsError(f"{path} is a file of the model, and would be replaced. Name another.")
     if request.precision.quantised and not runner.candidate and is_onnx(fix):
         raise NumericsError(f"{fix} is made from a quantised ONNX file. Give that file as the candidate.")
     if runner.candidate or not (wanted := next(filter(is_onnx, (fix, repro)), None)):
@@ -107,7 +123,6 @@ def _towards_files(
         return request, None
     if fix and not is_onnx(fix):
         raise NumericsError(f"{repro} is cut from an export, which {fix} would not fit. Ask for them apart.")
-    require_onnx(wanted)
     from numerics.diagnosis.onnx.exporting import exported
 
     return replace(request, precision=AS_IS), functools.partial(exported, precision=request.precision)
@@ -127,7 +142,7 @@ def _with_written_fix(diagnosis: Diagnosis, judged: RunnerResult, verify: Verifi
 
         diagnosis = with_fixed_file(diagnosis, judged, verify, path)
     elif fix and fix.verified:
-        write_atomically(path, fix.policy)
+        write_output(path, POLICY_FIX, fix.policy)
         return replace(diagnosis, written=(str(path),))
     elif diagnosis.verdict == PASS:
         return diagnosis

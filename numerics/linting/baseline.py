@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import decode, write_atomically
+from numerics._support.files import decode
+from numerics._support.output_kinds import BASELINE
+from numerics._support.outputs import write_output
 from numerics.linting.records import MODEL, Finding
 from numerics.policy.catalog.lint_rules import SEVERITIES
 
@@ -109,4 +111,6 @@ def write_baseline(path: Path, findings: Iterable[Finding]) -> None:
         for finding in findings
     ]
     rows.sort(key=lambda row: (row["target"], row["rule"], row["module"] or "", row["fingerprint"]))
-    write_atomically(path, json.dumps({"kind": _KIND, "schema": _SCHEMA, "findings": rows}, indent=2) + "\n")
+    write_output(
+        path, BASELINE, json.dumps({"kind": _KIND, "schema": _SCHEMA, "findings": rows}, indent=2) + "\n"
+    )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from numerics._support.errors import NumericsError
 from numerics._support.formats.floats import float_name
 from numerics._support.settings import load_settings
+from numerics._support.time_limits import stage, time_limit
 from numerics.linting.baseline import AcceptedFindings, Fingerprints, read_baseline
 from numerics.linting.destinations import Destination, destinations
 from numerics.linting.findings import Found, check_lowering, run_rules, suppressions_of
@@ -80,7 +81,7 @@ class Linter:
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         settings = load_settings().given(seed, timeout)
-        self.seed, self._timeout = settings.seed, settings.timeout
+        self.seed, self.timeout = settings.seed, settings.timeout
         self._asked_dtype = None if dtype is None else float_name(dtype)
         self.dtype = self._asked_dtype or (float_name(settings.dtype) if settings.dtype else None)
         self.policy = load_policy(policy)
@@ -120,12 +121,13 @@ class Linter:
 
             warm_lowering()
         self._progress(f"loading {target}")
-        return load_target(target, self.seed, inputs)
+        with time_limit(self.timeout), stage(f"loading {target}"):
+            return load_target(target, self.seed, inputs)
 
     def _add_saved(self, target: str, inputs: Path | None) -> None:
         self._progress(f"reading {target}")
         # A project's default dtype is for its models. A saved graph is cast only when that is asked for.
-        graph = read_saved(Path(target), self._asked_dtype, inputs, self._timeout)
+        graph = read_saved(Path(target), self._asked_dtype, inputs, self.timeout)
         found: list[Found] = []
         for destination in self.destinations:
             found += self._check(
@@ -145,7 +147,7 @@ class Linter:
 
         model, found = ModelGraphs(call, self.dtype, self.policy, self.seed), list[Found]()
         lowerings: dict[object, Graph | str] = {}
-        with contained(self.seed):
+        with contained(self.seed), time_limit(self.timeout):
             for destination in self.destinations:
                 backend, form = destination.backend, destination.facts.lowering
                 try:
@@ -168,7 +170,7 @@ class Linter:
                 self._progress(f"lowering {target} for {backend}")
                 if (program, form) not in lowerings:
                     sample = program.feed(model.source.target.sample)
-                    lowerings[program, form] = lowered(program, sample, form, self.seed, self._timeout)
+                    lowerings[program, form] = lowered(program, sample, form, self.seed, self.timeout)
                 if isinstance(graph := lowerings[program, form], str):
                     self._unchecked.append(Unchecked(target, backend, None, f"the lowering failed: {graph}"))
                 else:

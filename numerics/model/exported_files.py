@@ -7,6 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from numerics._support.errors import TargetError, summarize
+from numerics._support.ledger import note_read
 from numerics._support.torch_internals.saved_programs import load_on_cpu
 from numerics.model.capture.devices import CPU, moved_copy
 from numerics.model.program.state import contained
@@ -16,6 +17,7 @@ def read_exported(path: Path, as_saved: bool = False) -> ExportedProgram:
     """With no GPU, one that was saved on CUDA is opened on the CPU, unless it must run `as_saved`."""
     if not path.is_file():
         raise TargetError(f"there is no file {path}. Check the path.")
+    note_read(path)
     try:
         with zipfile.ZipFile(path) as archive:  # Torch reads the weights without their checksums.
             if damaged := archive.testzip():

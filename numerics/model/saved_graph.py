@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from numerics._support.formats.precision import AS_IS, Precision
@@ -21,10 +20,6 @@ class SavedGraph:
     @cached_property
     def dtype(self) -> str:
         """The narrowest floating dtype of its inputs, outputs and weights."""
-        raise NotImplementedError
-
-    def is_at(self, path: Path) -> bool:
-        """Whether it, or some of its weights, are in this file."""
         raise NotImplementedError
 
     @cached_property

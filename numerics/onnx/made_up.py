@@ -9,6 +9,7 @@ from torch import Tensor
 
 from numerics._support.errors import TargetError, summarize, unknown
 from numerics._support.tensors import tensors_in
+from numerics._support.time_limits import is_out_of_time
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import seeded
 from numerics.onnx.model import OnnxModel, torch_dtype_of
@@ -49,6 +50,8 @@ def made_up_sample(model: OnnxModel, seed: int, given: Mapping[str, int]) -> Sam
             except UnknownOp:  # The comparison will say so.
                 return samples[-1]
             except (RuntimeError, IndexError, ValueError) as error:
+                if is_out_of_time(error):  # The comparison will say so, too.
+                    return samples[-1]
                 problem = problem or summarize(error, 160)
                 break
             if not any(bool(output.isnan().any()) for output in outputs):

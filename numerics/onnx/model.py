@@ -17,6 +17,9 @@ from torch import Tensor
 from numerics._support.errors import TargetError, counted, unknown
 from numerics._support.files import replacing
 from numerics._support.formats.floats import FLOATS, FORMATS, name_of
+from numerics._support.ledger import note_read, note_written
+from numerics._support.output_kinds import ONNX_MARK, Kind, weights_of
+from numerics._support.outputs import check_replaceable, claim
 from numerics.model.inputs.tensor_files import converted, from_numpy
 from numerics.model.program.nodes import NodeInfo, OnnxOrigin
 from numerics.model.program.sample import Sample
@@ -49,6 +52,7 @@ class OnnxModel:
     @classmethod
     def read(cls, path: Path, name: str | None = None) -> Self:
         graph, data = read_model(path)
+        note_read(path, *data)
         model = cls(graph, name or str(path), path.absolute())
         model.data = data
         return model
@@ -63,12 +67,10 @@ class OnnxModel:
             self.data = set(self.save(self._path)[1:])
         return str(self._path)
 
-    def is_at(self, path: Path) -> bool:
-        return path.exists() and any(map(path.samefile, (Path(self), *self.data)))
-
-    def save(self, path: Path) -> list[Path]:
+    def save(self, path: Path, kind: Kind | None = None) -> list[Path]:
         """Write the model, with no reference to another's data. Gives the files, its own first."""
         model = _on_views(self.ir.clone())
+        model.metadata_props.update({ONNX_MARK: kind.name} if kind else {})
         weights = (
             initializer.const_value for graph in model.graphs() for initializer in graph.initializers.values()
         )
@@ -78,10 +80,10 @@ class OnnxModel:
         ir.save(model, path, format="protobuf")
         return [path]
 
-    def write(self, path: Path) -> list[Path]:
+    def write(self, path: Path, kind: Kind) -> list[Path]:
         """`save`, such that each file is replaced whole or not at all."""
         with tempfile.TemporaryDirectory() as folder:
-            return copied(self.save(Path(folder, path.name)), path)
+            return copied(self.save(Path(folder, path.name), kind), path, kind)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> dict[str, Any]:
         return Evaluator(self.ir).run(dict(zip(self.input_names, args, strict=False)) | kwargs)
@@ -181,11 +183,15 @@ def _on_views(model: ir.Model) -> ir.Model:
     return model
 
 
-def copied(files: Sequence[Path], path: Path) -> list[Path]:
+def copied(files: Sequence[Path], path: Path, kind: Kind) -> list[Path]:
     """Put a saved model's files in their place beside `path`, its own last."""
+    check_replaceable(path, kind)
+    for file in files[1:]:
+        claim(path.with_name(file.name), weights_of(path, kind))
     for file in reversed(files):
         with replacing(path.with_name(file.name)) as scratch:
             shutil.copyfile(file, scratch)
+        note_written(path.with_name(file.name))
     return [path.with_name(file.name) for file in files]
 
 

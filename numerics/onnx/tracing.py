@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from numerics._support.errors import is_out_of_memory, summarize
 from numerics._support.formats.floats import name_of
 from numerics._support.tensors import copy_of, identical, is_inexact, named_leaves, tensors_in
+from numerics._support.time_limits import stage
 from numerics._support.torch_internals import Args, Kwargs, without_dispatch_modes
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.trace import ReadWatcher, Tracer, tidied
@@ -54,6 +55,7 @@ class Input:
     """The file's name for it, if the file takes it."""
 
 
+@stage("running the ONNX graph", CaptureError)
 def trace_model(
     model: OnnxModel, inputs: Sequence[Input], seed: int, choose: Choice | None = None
 ) -> Program:

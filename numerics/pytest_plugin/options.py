@@ -10,8 +10,12 @@ from typing import Any
 import pytest
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import check_writable
+from numerics._support.ledger import guarding_files
+from numerics._support.output_kinds import PAGE, REPORT
+from numerics._support.outputs import claim
 
+REPORTS = {"json": REPORT, "html": PAGE}
+"""The kind of file that each `--numerics-NAME` writes."""
 _UNLESS_NAMED = ("cpu", "cuda")
 
 
@@ -146,12 +150,12 @@ def cache_folder(config: pytest.Config) -> Path | None:
 
 def check_options(config: pytest.Config) -> None:
     """Refuse a wrong option once, before any test runs."""
-    with as_usage_error():
-        paths = [path for kind in ("json", "html") if (path := output_path(config, f"numerics_{kind}"))]
-        for path in paths:
-            check_writable(path)
-        if len({path.resolve() for path in paths}) < len(paths):
-            raise NumericsError(f"the JSON and the HTML would both be written to {paths[0]}. Name two files.")
+    with as_usage_error(), guarding_files():
+        for name, kind in REPORTS.items():
+            if path := output_path(config, f"numerics_{name}"):
+                claim(path, kind)
+                if path.suffix == ".py" or path == config.inipath:  # Pytest reads these even if empty.
+                    raise NumericsError(f"{path} is a file for pytest to read. Write to another file.")
         known_files(config)
         if config.getoption("numerics_policy"):
             from numerics.policy.load import load_policy

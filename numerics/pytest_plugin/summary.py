@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from numerics._support.errors import NumericsError
-from numerics._support.files import write_atomically
+from numerics._support.outputs import write_output
 from numerics.pytest_plugin import options, transport
 from numerics.pytest_plugin.cases import split_id
 
@@ -23,6 +23,7 @@ class Summary:
         self._unanswered: dict[str, Row | None] = {}
         """For each test under way, the row that stands for it until it has a result."""
         self._problems: list[str] = []
+        self._written: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for kind, row in transport.rows_of(report):
@@ -71,10 +72,11 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == pytest.ExitCode.OK and any(file["unmatched"] for file in self.files()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        for kind in ("json", "html"):
-            if path := options.output_path(self._config, f"numerics_{kind}"):
+        for name, kind in options.REPORTS.items():
+            if path := options.output_path(self._config, f"numerics_{name}"):
                 try:
-                    write_atomically(path, self._rendered(kind))
+                    write_output(path, kind, self._rendered(name))
+                    self._written.append(str(path))
                 except NumericsError as error:
                     self._problems.append(str(error))
                     session.exitstatus = pytest.ExitCode.USAGE_ERROR
@@ -108,3 +110,5 @@ class Summary:
             terminalreporter.section(f"numerics {question}")
             for text in verdict_lines(self.tests(), question):
                 terminalreporter.write_line(text.plain)
+        if self._written:
+            terminalreporter.write_line(f"wrote {', '.join(self._written)}")

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from numerics._support.files import write_atomically
+from numerics._support.output_kinds import REPORT
+from numerics._support.outputs import write_output
 from numerics._version import __version__
 
 SCHEMAS = {
@@ -54,4 +55,6 @@ def document(kind: str, content: Any, seed: int | None = None) -> dict[str, Any]
 
 def write_document(path: Path | None, kind: str, content: Any, seed: int | None = None) -> None:
     if path is not None:
-        write_atomically(path, json.dumps(document(kind, content, seed), indent=2, allow_nan=False) + "\n")
+        write_output(
+            path, REPORT, json.dumps(document(kind, content, seed), indent=2, allow_nan=False) + "\n"
+        )

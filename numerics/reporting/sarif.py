@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from numerics._support.files import write_atomically
+from numerics._support.output_kinds import SARIF
+from numerics._support.outputs import write_output
 from numerics._version import __version__
 from numerics.linting.records import Finding, LintReport, LintRule
 from numerics.linting.registry import all_rules
@@ -20,7 +21,7 @@ Json = dict[str, Any]
 
 def write_sarif(path: Path | None, report: LintReport) -> None:
     if path is not None:
-        write_atomically(path, json.dumps(sarif_log(report), indent=2) + "\n")
+        write_output(path, SARIF, json.dumps(sarif_log(report), indent=2) + "\n")
 
 
 def sarif_log(report: LintReport) -> Json:

@@ -13,7 +13,8 @@ ENCODER = f"{EXAMPLES}:encoder"
 @pytest.mark.parametrize("fault", ["full", signal.SIGINT, signal.SIGTERM])
 def test_a_write_that_is_cut_short_leaves_the_old_file(cli, tmp_path, monkeypatch, fault):
     report, whole = tmp_path / "report.json", Path.write_bytes
-    report.write_text("{}")
+    assert cli("policy", "show", "strict", "--json", report).status == 0
+    before = report.read_text()
 
     def cut(path, data):
         whole(path, data[:9])
@@ -25,7 +26,7 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(cli, tmp_path, monkeypatc
     monkeypatch.setattr(Path, "write_bytes", cut)
     run = cli("policy", "show", "--json", report)
     assert run.status == (2 if fault == "full" else 130)
-    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("report.json", "{}")]
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("report.json", before)]
 
 
 def test_a_report_never_replaces_an_input(cli, policy_file):

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from numerics._support.files import write_atomically
 from numerics._support.formats.rounding import roundoff
+from numerics._support.output_kinds import REPRO, REPRO_DATA
+from numerics._support.outputs import check_replaceable, write_output
 from numerics._support.tensors import copy_of
 from numerics._support.workers import worker_environment
 from numerics.diagnosis.locate.shadow import Shadow, uncast
@@ -120,8 +121,9 @@ def write_repro(path: Path, culprits: Sequence[Culprit], search: Search) -> str 
             trial.write_text(script, encoding="utf-8")
             data_path(trial).write_bytes(data)
             if _shows_fault(trial, runner.timeout):
-                write_atomically(data_path(path), data)
-                write_atomically(path, script)
+                check_replaceable(path, REPRO)
+                write_output(data_path(path), REPRO_DATA, data)
+                write_output(path, REPRO, script)
                 return None
     return "no script with only torch and the backend showed the fault"
 

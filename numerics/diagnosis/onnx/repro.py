@@ -6,6 +6,9 @@ from pathlib import Path
 from torch import fx
 
 from numerics._support.files import write_atomically
+from numerics._support.ledger import note_written
+from numerics._support.output_kinds import ONNX_REPRO, inputs_of
+from numerics._support.outputs import check_replaceable
 from numerics.comparison.check import check
 from numerics.diagnosis.deploy.repro import inputs_path, on_true_inputs, regions
 from numerics.diagnosis.locate.shadow import uncast
@@ -55,5 +58,7 @@ def _cuts(culprits: Sequence[Culprit], search: Search) -> Iterator[list[fx.Node]
 
 def _write(path: Path, model: OnnxModel, program: Program, inputs: Sample) -> None:
     fed = dict(zip((origin_of(node).value for node in program.placeholders), inputs.tensors, strict=True))
-    write_atomically(inputs_path(path), inputs_json([{name: fed[name] for name in model.input_names}]))
-    model.write(path)
+    check_replaceable(beside := inputs_path(path), inputs_of(path))  # By the graph that lies there now.
+    model.write(path, ONNX_REPRO)
+    write_atomically(beside, inputs_json([{name: fed[name] for name in model.input_names}]))
+    note_written(beside)

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 
 from numerics._support.errors import summarize
+from numerics._support.output_kinds import ONNX_FIX
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Diagnosis
@@ -40,7 +41,7 @@ def with_written(
     name = str(path or "the mended file")
     runner.progress(f"checking {name}")
     with tempfile.TemporaryDirectory() as folder:
-        files = model.save(Path(folder, path.name if path else "mended.onnx"))
+        files = model.save(Path(folder, path.name if path else "mended.onnx"), ONNX_FIX)
         try:
             onnx.checker.check_model(files[0])
         except onnx.checker.ValidationError as error:
@@ -50,4 +51,6 @@ def with_written(
         fix = diagnosis.fix and replace(diagnosis.fix, after=after, verified=after.verdict == PASS)
         if after.verdict != PASS:
             return replace(diagnosis, fix=fix, no_fix_file=f"from the file, {after.reason}")
-        return replace(diagnosis, fix=fix, written=tuple(map(str, copied(files, path))) if path else ())
+        return replace(
+            diagnosis, fix=fix, written=tuple(map(str, copied(files, path, ONNX_FIX))) if path else ()
+        )

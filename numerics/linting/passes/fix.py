@@ -9,9 +9,10 @@ import torch
 from torch.export import ExportedProgram
 
 from numerics._support.errors import NumericsError, summarize
-from numerics._support.files import check_writable, write_atomically
 from numerics._support.halving import failing_items
 from numerics._support.logs import Progress, quietly
+from numerics._support.output_kinds import FIXED_PROGRAM
+from numerics._support.outputs import claim, write_output
 from numerics.comparison.reference import NoReferenceError
 from numerics.linting.findings import lint_program
 from numerics.linting.passes.accumulation import find_accumulations
@@ -55,7 +56,7 @@ def fix_program(
     """Save the model at `path`, with each rewrite that passes both alone and in the whole program."""
     if path.suffix.lower() != ".pt2":
         raise NumericsError(f"--fix writes an exported program, and {path} does not end in .pt2. Rename it.")
-    check_writable(path)
+    claim(path, FIXED_PROGRAM)
     backends = [backend] if backend is None or isinstance(backend, str) else list(backend) or [None]
     with contained(seed):
         progress("exporting the model to fix")
@@ -85,7 +86,7 @@ def fix_program(
                 f"{path} was not written, since the program does not survive torch.export.save: {problem}. "
                 "Have the model take and return only tensors, numbers, tuples and dicts."
             )
-        write_atomically(path, content.getvalue())
+        write_output(path, FIXED_PROGRAM, content.getvalue())
         remaining = {
             finding.node + finding.rule: finding
             for name in backends

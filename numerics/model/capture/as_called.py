@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from numerics._support.errors import NumericsError, summarize
 from numerics._support.formats.precision import Precision
+from numerics._support.time_limits import stage
 from numerics._support.torch_internals.graph_edits import copied_graphs, with_graphs
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
@@ -49,6 +50,7 @@ def _as_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+@stage("exporting the model", CaptureError)
 def export_module(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     try:
         with OnCpu():

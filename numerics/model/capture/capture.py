@@ -12,6 +12,7 @@ from numerics._support.errors import TargetError, summarize
 from numerics._support.formats.floats import HALVES
 from numerics._support.formats.precision import AS_IS, Precision
 from numerics._support.tensors import named_leaves
+from numerics._support.time_limits import stage
 from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics._support.torch_internals.autocast import exporting_casts
 from numerics._support.torch_internals.frames import frames_below
@@ -27,11 +28,15 @@ from numerics.model.program.program import Program, dynamic_shapes
 from numerics.model.program.state import seeded
 from numerics.model.target import Target
 
+_FIRST_EXPORT_SECONDS = 10
+"""What torch may need to set itself up, however small the model."""
+
 
 class CaptureError(Exception):
     """The model runs, but torch.export cannot capture it."""
 
 
+@stage("capturing the graph", CaptureError, least=_FIRST_EXPORT_SECONDS)
 def capture(
     target: Target,
     precision: Precision = AS_IS,

@@ -12,8 +12,10 @@ from numerics._support.errors import TargetError, summarize
 from numerics._support.formats.floats import name_of
 from numerics._support.formats.precision import AS_IS, Precision
 from numerics._support.tensors import tensors_in
+from numerics._support.time_limits import stage
 from numerics._support.torch_internals import Args, DispatchMode, Kwargs, written_arguments
 from numerics.model.capture.autocast import Autocasting
+from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import OnCpu
 from numerics.model.capture.effects import Effects, observe_call
@@ -57,6 +59,7 @@ class _ReadOnly(DispatchMode):
         return op(*args, **kwargs)
 
 
+@stage("running the model", CaptureError)
 def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> EagerRun:
     """Run a copy of the model. Its parameters are copied only if it cannot run on the user's own."""
     target, stored = target.runnable(), precision.dtype or target.dtype()

@@ -71,7 +71,8 @@ def sample_of(
         parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()
     )
     filled: dict[int | str, Any] = {}
-    for key, value in _nested(target, given, where).items():
+    given, unfilled_parts = _nested(target, given, where)
+    for key, value in given.items():
         slot = slots[key] if isinstance(key, int) and key < len(slots) else key
         if isinstance(slot, int):
             skips = slot > len(args) and slot - 1 not in filled
@@ -97,10 +98,17 @@ def sample_of(
     kwargs |= {slot: value for slot, value in filled.items() if isinstance(slot, str)}
     while args and is_spare(len(args) - 1, args[len(args) - 1]):
         del args[len(args) - 1]
-    return Sample(
-        tuple(args[place] for place in sorted(args)),
-        {name: value for name, value in kwargs.items() if not is_spare(name, value)},
+    kwargs = {name: value for name, value in kwargs.items() if not is_spare(name, value)}
+    own = [
+        names[slot] if isinstance(slot, int) and slot < len(names) else str(slot)
+        for slot, value in (*args.items(), *kwargs.items())
+        if slot not in filled and tensors_in(value)
+    ]
+    caveats = tuple(
+        f'where a sample lacks the input "{name}", the target\'s own value was used. Add it to judge yours.'
+        for name in (*own, *unfilled_parts)
     )
+    return Sample(tuple(args[place] for place in sorted(args)), kwargs, caveats)
 
 
 def in_declared_order(target: Target) -> dict[str, Tensor]:
@@ -109,6 +117,16 @@ def in_declared_order(target: Target) -> dict[str, Tensor]:
     keywords = sorted(target.sample.kwargs.items(), key=lambda item: rank.get(item[0], len(rank)))
     ordered = replace(target, sample=Sample(target.sample.args, dict(keywords)))
     return dict(zip(input_names(ordered), ordered.sample.tensors, strict=True))
+
+
+def later_inputs(target: Target) -> set[str]:
+    """The names of every input but the first, which is the one that a lone array stands for."""
+    if isinstance(target.model, SavedGraph):
+        return set(target.model.input_names[1:])
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    declared = [name for name, parameter in _parameters(target).items() if parameter.kind not in variadic]
+    tensors = list(in_declared_order(target))
+    return {*declared, *tensors} - {*declared[:1], *tensors[:1]}
 
 
 def _by_place_or_name(content: Any, where: str) -> dict[int | str, Any]:
@@ -137,11 +155,13 @@ def _renamed(target: Target, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
-def _nested(target: Target, given: dict[int | str, Any], where: str) -> dict[int | str, Any]:
-    """Gather names such as `past[0]`, for the tensors inside an argument, into that argument."""
+def _nested(
+    target: Target, given: dict[int | str, Any], where: str
+) -> tuple[dict[int | str, Any], list[str]]:
+    """Gather names such as `past[0]` into their argument. Also gives the names that are lacking."""
     if not any(_NESTED.fullmatch(str(key)) for key in given):
-        return given
-    given = dict(given)
+        return given, []
+    given, lacking = dict(given), []
     own = {**dict(zip(target.parameter_names(), target.sample.args, strict=False)), **target.sample.kwargs}
     for name, value in own.items():
         leaves, layout = tree_flatten(value)
@@ -150,9 +170,10 @@ def _nested(target: Target, given: dict[int | str, Any], where: str) -> dict[int
         if keys.keys() & given.keys():
             if name in given:
                 raise TargetError(f'{where} has input "{name}" both whole and in parts. Remove one.')
+            lacking += [key for key in keys if key not in given]
             parts = {place: given.pop(key) for key, place in keys.items() if key in given}
             given[name] = tree_unflatten([parts.get(at, leaf) for at, leaf in enumerate(leaves)], layout)
-    return given
+    return given, lacking
 
 
 def _parameters(target: Target) -> Mapping[str, inspect.Parameter]:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,18 @@ from torch import Tensor
 
 from numerics._support.errors import TargetError, summarize
 from numerics._support.files import decode
+from numerics._support.ledger import note_read
 from numerics._support.user_code import is_attribute_spec, load_attribute
 from numerics.model import huggingface
-from numerics.model.inputs.input_files import sample_of, samples_in
-from numerics.model.inputs.tensor_files import SUFFIXES, files_in
+from numerics.model.inputs.input_files import later_inputs, sample_of, samples_in
+from numerics.model.inputs.tensor_files import SUFFIXES, files_in, natural_key, read_tensors
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import RandomState, seeded
 from numerics.model.target import Target
 
 _PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _END = object()
+_SHOWN = 5
 
 
 def read_samples(spec: str, call: Target, target: str, seed: int = 0) -> Iterator[Sample]:
@@ -33,10 +36,48 @@ def read_samples(spec: str, call: Target, target: str, seed: int = 0) -> Iterato
             )
         yield from _from_function(spec, call, seed)
         return
-    for file in _files_of(path, pretrained) if path.is_dir() else [path]:
+    if path.is_dir():
+        yield from _from_folder(path, call, pretrained)
+    else:
+        yield from _from_files([path], call, pretrained)
+
+
+def _from_folder(folder: Path, call: Target, pretrained: str | None) -> Iterator[Sample]:
+    """Its own files, or if it has none, those of each folder in it."""
+    files, inner = _files_of(folder, pretrained), _inner_folders(folder, pretrained)
+    if not (files or inner):
+        kinds = ", ".join(SUFFIXES) + (" or picture" if pretrained else "")
+        raise TargetError(f"{folder} holds no {kinds} files. Name the folder that has the samples in it.")
+    if not files:
+        for other in inner:
+            yield from _from_folder(other, call, pretrained)
+        return
+    names = ", ".join(map(str, inner[:_SHOWN])) + (
+        f" and {len(inner) - _SHOWN:,} more" * (len(inner) > _SHOWN)
+    )
+    left_out = (
+        (f"inner folders were left out: {names}. Give each as the samples to judge it.",) if inner else ()
+    )
+    for sample in _from_own_files(files, call, pretrained):
+        yield replace(sample, caveats=(*sample.caveats, *left_out))
+
+
+def _from_own_files(files: list[Path], call: Target, pretrained: str | None) -> Iterator[Sample]:
+    """Arrays that are named for the model's inputs are one sample, which comes first."""
+    arrays = {file.stem: file for file in files if file.suffix.lower() == ".npy"}
+    if arrays and arrays.keys() & later_inputs(call):
+        content = {name: read_tensors(file) for name, file in arrays.items()}
+        yield sample_of(call, content, str(files[0].parent), replace_all=pretrained is not None)
+        files = [file for file in files if file not in arrays.values()]
+    yield from _from_files(files, call, pretrained)
+
+
+def _from_files(files: list[Path], call: Target, pretrained: str | None) -> Iterator[Sample]:
+    for file in files:
+        note_read(file)
         suffix = file.suffix.lower()
         if suffix == ".py":
-            raise TargetError(f"{spec} names no function. Write it as {spec}:function.")
+            raise TargetError(f"{file} names no function. Write it as {file}:function.")
         if suffix in SUFFIXES:
             yield from samples_in(call, file, replace_all=pretrained is not None)
         elif pretrained is None:
@@ -53,11 +94,20 @@ def read_samples(spec: str, call: Target, target: str, seed: int = 0) -> Iterato
 def _files_of(folder: Path, pretrained: str | None) -> list[Path]:
     """A folder of pictures often has a JSON file of labels too, which is no sample."""
     pictures = files_in(folder, _PICTURES)
-    files = (pictures if pretrained else []) or files_in(folder, SUFFIXES) or pictures
-    if not files:
-        kinds = ", ".join(SUFFIXES) + (" or picture" if pretrained else "")
-        raise TargetError(f"{folder} holds no {kinds} files. Name the folder that has the samples in it.")
-    return files
+    return (pictures if pretrained else []) or files_in(folder, SUFFIXES) or pictures
+
+
+def _inner_folders(folder: Path, pretrained: str | None) -> list[Path]:
+    """Those with samples at any depth. Hidden ones, and links that lead back out to it, do not count."""
+    suffixes = (*SUFFIXES, *(_PICTURES if pretrained else ()))
+    inner = (
+        path
+        for path in folder.iterdir()
+        if path.is_dir() and not path.name.startswith(".")
+        if not any(outer.resolve().is_relative_to(path.resolve()) for outer in (folder, *folder.parents))
+    )
+    holding = (path for path in inner if any(file.suffix.lower() in suffixes for file in path.rglob("[!.]*")))
+    return sorted(holding, key=lambda path: natural_key(path.name))
 
 
 def _lines(path: Path) -> list[str]:

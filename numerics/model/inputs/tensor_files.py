@@ -14,6 +14,7 @@ from torch import Tensor
 
 from numerics._support.errors import NumericsError, TargetError, summarize
 from numerics._support.formats.floats import name_of
+from numerics._support.ledger import note_read
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -67,6 +68,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn a failure to read `path` into an error that names it."""
     if not path.is_file():
         raise TargetError(f"there is no file {path}. Check the path.")
+    note_read(path)
     try:
         yield
     except NumericsError:

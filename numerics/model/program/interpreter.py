@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import fx
 
-from numerics._support.errors import call_op
+from numerics._support.errors import OpError, call_op
 from numerics._support.tensors import map_tensors
+from numerics._support.time_limits import stage
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics._support.torch_internals.deferred import realized
 from numerics.model.program.program import Program
@@ -25,7 +26,7 @@ class Interpreter:
 
     def run(self, program: Program, inputs: Sequence[Any]) -> Any:
         """The program's outputs."""
-        with default_dtype(program.default_dtype):
+        with stage("running the graph", OpError), default_dtype(program.default_dtype):
             *_, (last, values) = self.steps(program, inputs)
         return fx.node.map_arg(last.args[0], values.__getitem__)
 
@@ -42,7 +43,8 @@ class Interpreter:
                 value = self._body(value) if isinstance(value, Program) else value
             else:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                value = self.call(node, args, kwargs)
+                with stage("running the graph", OpError):  # A loop is one node.
+                    value = self.call(node, args, kwargs)
             values[node] = self.seen(node, value)
             yield node, values
             for used in node.all_input_nodes:

@@ -16,6 +16,8 @@ class Sample:
 
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    caveats: tuple[str, ...] = ()
+    """What a verdict must warn of, about how it and its fellows were read."""
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -12,6 +12,8 @@ import onnx
 import onnx_ir as ir
 from torch import Tensor
 
+from numerics._support.errors import OpError
+from numerics._support.time_limits import stage
 from numerics.onnx.ops.dtypes import tensor_of
 from numerics.onnx.ops.refusals import UnknownOp, Unsupported
 from numerics.onnx.ops.registry import OPS, NodeCall, Translation, fixed_tensor
@@ -63,7 +65,8 @@ class Evaluator:
             for value in (*graph.inputs, *graph.initializers.values())
             if value.name in feeds
         }
-        results = self._graph(graph, _Scope(self.model.opset_imports, ChainMap(given)))
+        with stage("running the ONNX graph", OpError):
+            results = self._graph(graph, _Scope(self.model.opset_imports, ChainMap(given)))
         return {output.name: result for output, result in zip(graph.outputs, results, strict=True)}
 
     def constant(self, value: ir.Value) -> Tensor:

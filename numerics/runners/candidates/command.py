@@ -1,13 +1,11 @@
 """`cmd:COMMAND`: a program that reads the samples from one folder and writes its outputs into another."""
 
-import contextlib
 import json
 import math
 import os
 import shlex
 import shutil
 import signal
-import subprocess
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -21,7 +19,9 @@ from torch import Tensor
 from numerics._support.arrays import to_bits
 from numerics._support.errors import NumericsError, summarize
 from numerics._support.files import decode
+from numerics._support.ledger import note_read
 from numerics._support.logs import LOG
+from numerics._support.programs import run_program
 from numerics._support.worker_process import scratch_folder
 from numerics._support.workers import last_words
 from numerics.model.program.sample import Sample
@@ -33,7 +33,6 @@ from numerics.runners.candidates.saved import TIMINGS, PrecomputedSession, outpu
 from numerics.runners.sessions.session import Session
 
 _FORM = "Write it as 'cmd:PROGRAM {inputs} {outputs}'."
-_LOG_BYTES = 65536
 
 
 class Command(OfflineCandidate):
@@ -50,6 +49,7 @@ class Command(OfflineCandidate):
         if not self._words:
             raise NumericsError(f"cmd: names no program. {_FORM}")
         self._words[0] = os.path.expanduser(self._words[0])
+        note_read(*self._words, *(word.partition("=")[2] for word in self._words))
 
     def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
         if not shutil.which(self._words[0]):
@@ -73,7 +73,7 @@ class Command(OfflineCandidate):
             words = [
                 w.replace("{inputs}", str(inputs)).replace("{outputs}", str(outputs)) for w in self._words
             ]
-            stopped, after = _execute(words, folder / "log", timeout)
+            stopped, after = _execute(words, folder, timeout)
             files = [outputs / f"{index}.npz" for index in range(count)]
             if stopped and all(file.exists() for file in files):  # No sample would show that it went wrong.
                 yield from [stopped] * count
@@ -103,29 +103,14 @@ def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
         raise NumericsError(f"cannot write {path}: {error.strerror}. Set TMPDIR to another folder.") from None
 
 
-def _execute(words: list[str], log: Path, timeout: float) -> tuple[Stopped | None, str]:
+def _execute(words: list[str], folder: Path, timeout: float) -> tuple[Stopped | None, str]:
     """Run it to its end, and leave none of its processes. Gives what went wrong, and its last words."""
-    with log.open("w+b") as file:
-        try:
-            process = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
-            )
-        except OSError as error:
-            raise NumericsError(
-                f"{words[0]} cannot be run ({error.strerror}). Start a script with its interpreter."
-            ) from None
-        try:
-            status = process.wait(timeout if math.isfinite(timeout) else None)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            with contextlib.suppress(OSError):
-                if hasattr(os, "killpg"):
-                    os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.wait()
-        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
-        printed = file.read()
+    try:
+        status, printed = run_program(words, timeout, folder)
+    except OSError as error:
+        raise NumericsError(
+            f"{words[0]} cannot be run ({error.strerror}). Start a script with its interpreter."
+        ) from None
     LOG.debug("%s printed:\n%s", words[0], printed.decode(errors="replace"))
     after = f" after: {last}" if (last := _one_line(last_words(printed))) else ""
     if status is None:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from numerics._support.errors import NumericsError
+from numerics._support.ledger import note_read
 from numerics._support.user_code import is_attribute_spec
 from numerics.model.inputs.tensor_files import JSON, SUFFIXES
 from numerics.runners.candidates.base import Candidate
@@ -34,6 +35,7 @@ def find_candidate(spec: str) -> Candidate:
     if spec.startswith("hf:"):
         return Pretrained(spec)
     path, suffix = Path(spec), Path(spec).suffix.lower()
+    note_read(path)  # A worker may be the one that reads it.
     if os.path.isdir(spec):
         return SavedOutputs(spec, path)
     if suffix in (*_ARTIFACTS, *SUFFIXES) and os.path.isfile(path):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from numerics._support import time_limits
 from numerics._support.errors import NumericsError, is_out_of_memory, summarize
 from numerics._support.logs import Progress, is_verbose
 from numerics._support.tensors import copy_of, identical, results_of
@@ -49,18 +50,22 @@ class Stages:
         """With `blames_user`, a `NumericsError` in this stage is bad input, as it is while loading."""
         self._stage, self.blames_user = stage, blames_user or stage == "load"
         self._progress(stage)
+        time_limits.restart_stage()
 
     def attempt(self, work: Callable[[], T]) -> T | Stopped:
         """Do a backend's work in the state that its program was captured in. Each time has another seed."""
         self._seed += 1
         try:
             with (
+                time_limits.stage("it"),
                 torch.no_grad(),
                 seeded(self._seed - 1),
                 default_dtype(self._dtype),
                 flags_for(self._flags) if self._flags else contextlib.nullcontext(),
             ):
                 return work()
+        except time_limits.OutOfTimeError as error:
+            return Stopped(self._stage, str(error), at_limit=True)
         except (Exception, SystemExit) as error:
             if self.blames_user and isinstance(error, NumericsError):
                 raise

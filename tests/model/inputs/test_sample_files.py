@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import numerics
 from numerics._support.errors import TargetError
 from numerics.comparison.targets import load_target
 from numerics.model.inputs.input_files import with_inputs
@@ -47,6 +48,37 @@ def test_a_folder_is_read_lazily_in_natural_order(tmp_path):
         next(found)
 
 
+def product(left, right):
+    return (left * right).sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("files", "verdict", "warned"),
+    [
+        ("left.npy right.npy", "fail", None),
+        ("0/left.npy 0/right.npy 1/left.npy 1/right.npy", "fail", None),
+        ("right.npy", "pass", 'lacks the input "left"'),
+        ("0.npy 1.npy", "pass", 'lacks the input "right"'),
+        ("0.npy hard/deeper/left.npy", "pass", "inner folders were left out"),
+    ],
+)
+def test_arrays_go_by_name_and_what_is_missing_is_said(tmp_path, files, verdict, warned):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / name, np.full((2, 4), 400.0))
+    (tmp_path / "up").symlink_to(tmp_path)
+    found = numerics.compare(product, (torch.ones(2, 4),) * 2, samples=tmp_path, dtype="float16")
+    assert found.verdict == verdict
+    assert any(warned in text for text in found.warnings) if warned else not found.warnings
+
+
+def test_an_array_that_names_no_input_among_those_that_do_is_refused(tmp_path):
+    for name in ("x", "mask", "labels"):
+        np.save(tmp_path / f"{name}.npy", [1])
+    with pytest.raises(TargetError, match='unknown input "labels"'):
+        samples(tmp_path)
+
+
 def test_polygraphys_inputs_go_by_name_and_then_by_order(tmp_path):
     save_json = pytest.importorskip("polygraphy.json").save_json
     path = tmp_path / "inputs.json"
@@ -79,14 +111,14 @@ def test_a_function_draws_the_same_whatever_runs_between(functions):
         ("data.py:misnamed", 'Did you mean "mask"'),
         ("data.py", "names no function"),
         ("absent", "no file or folder"),
-        ("", "holds no .npy"),
+        ("plain/empty", "holds no .npy"),
         ("lines.txt", "need an hf: target"),
         ("plain/x.json", "not a file of Polygraphy's inputs"),
     ],
 )
 def test_bad_samples(functions, tmp_path, name, words):
     (tmp_path / "lines.txt").write_text("one\n")
-    (tmp_path / "plain").mkdir()
+    (tmp_path / "plain" / "empty").mkdir(parents=True)
     (tmp_path / "plain" / "x.json").write_text('{"x": [1]}')
     with pytest.raises(TargetError, match=words):
         samples(tmp_path / name)

@@ -2,11 +2,13 @@ import os
 import runpy
 import select
 import shlex
+import subprocess
 import sys
 
 import pytest
 
 from numerics._support.errors import NumericsError
+from numerics._support.programs import LOG_BYTES, run_program
 from numerics.model.runs import Run
 from tests.doubles import ROOT
 
@@ -48,6 +50,28 @@ def test_a_hang_is_stopped_with_its_children(tmp_path):
     assert (stopped.at_limit, "limit of 2 s after: loading" in stopped.reason) == (True, True)
     assert select.select([held], [], [], 10)[0] == [held]  # It is readable once every writer has gone.
     os.close(held)
+
+
+def test_only_the_end_of_a_log_is_kept(tmp_path):
+    code = "import os; print('y' * 50_000_000, flush=True); print(os.fstat(1).st_size < 2**20)"
+    status, log = run_program([sys.executable, "-S", "-c", code], 60, tmp_path)
+    assert (status, len(log), log[-7:]) == (0, LOG_BYTES, b"y\nTrue\n")
+
+
+def test_a_program_and_its_children_die_when_we_are_killed(tmp_path):
+    os.mkfifo(fifo := tmp_path / "held")
+    (scratch := tmp_path / "scratch").mkdir()
+    code = f"import os, time; f = open({str(fifo)!r}, 'w'); "
+    code += "os.fork() and print(file=f, flush=True); time.sleep(60)"
+    ours = "from numerics._support.programs import run_program; import sys; "
+    ours += "run_program(sys.argv[2:], 60, sys.argv[1])"
+    with (
+        subprocess.Popen([sys.executable, "-c", ours, scratch, sys.executable, "-S", "-c", code]) as parent,
+        fifo.open("rb", buffering=0) as held,
+    ):
+        assert held.read(1) == b"\n"
+        parent.kill()
+        assert select.select([held], [], [], 10)[0] == [held]
 
 
 @pytest.mark.parametrize("timings", ["[1]", '{"0": {"steady": NaN}}', '{"0": {"first": 1}}'])
