@@ -2,15 +2,13 @@
 
 import contextlib
 import ctypes
+import importlib
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
-from types import FrameType
+from dataclasses import dataclass, field
 
 from numerics._support.errors import NumericsError
 
@@ -29,6 +27,11 @@ class _Interrupt(BaseException):
     """It is no `Exception`, so that the stage's own code does not take it for a failure and go on."""
 
 
+def _imports_under_way() -> int:
+    """Counted by their locks. Walking another thread's frames can crash Python 3.11."""
+    return len(getattr(vars(importlib).get("_bootstrap"), "_module_locks", ()))
+
+
 @dataclass
 class _Stage:
     name: str
@@ -36,6 +39,7 @@ class _Stage:
     spent: float = 0.0
     importing: float = 0.0
     interrupts: int = 0
+    outer_imports: int = field(default_factory=_imports_under_way)
 
     def reason(self) -> str:
         return f"{self.name} did not end within {self.limit:g} s. Allow more time with --timeout"
@@ -49,7 +53,7 @@ class _Watchdog(threading.Thread):
         self.seconds, self.done = seconds, threading.Event()
         self.stage: _Stage | None = None
         self.signals = _SIGNAL is not None and threading.current_thread() is threading.main_thread()
-        self._watched, self._imports = threading.get_ident(), _imports_in(sys._getframe())
+        self._watched = threading.get_ident()
 
     def run(self) -> None:
         last = time.monotonic()
@@ -57,8 +61,7 @@ class _Watchdog(threading.Thread):
             passed, last = time.monotonic() - last, time.monotonic()
             if (current := self.stage) is None:
                 continue
-            is_importing = _imports_in(sys._current_frames().get(self._watched)) > self._imports
-            if is_importing and current.importing < IMPORT_SECONDS:
+            if _imports_under_way() > current.outer_imports and current.importing < IMPORT_SECONDS:
                 current.importing += passed
                 continue
             current.spent += passed
@@ -76,11 +79,6 @@ class _Watchdog(threading.Thread):
     def on_signal(self, *_: object) -> None:
         if self.stage and self.stage.interrupts:
             raise _Interrupt
-
-
-def _imports_in(frame: FrameType | None) -> int:
-    stack = traceback.walk_stack(frame) if frame else ()
-    return sum(outer.f_code.co_name == "_find_and_load" for outer, _ in stack)
 
 
 _WATCHDOG: ContextVar[_Watchdog | None] = ContextVar("watchdog", default=None)
