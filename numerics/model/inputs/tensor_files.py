@@ -15,6 +15,7 @@ from torch import Tensor
 
 from numerics._support.errors import NumericsError, TargetError, summarize
 from numerics._support.formats.floats import name_of
+from numerics._support.ledger import note_read
 
 UNNAMED_BYTES = torch.bits8
 """What NumPy saves of most of ml_dtypes' 8-bit types: their bits, and not which type they were."""
@@ -91,6 +92,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn a failure to read `path` into an error that names it."""
     if not path.is_file():
         raise TargetError(f"there is no file {path}. Check the path.")
+    note_read(path)
     try:
         yield
     except NumericsError:
