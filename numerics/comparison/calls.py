@@ -205,7 +205,7 @@ class Calls:
         """From the state that the model was given in, and on the programs of `like` if they hold."""
         if like.source.is_saved_graph:
             return like.following(target)
-        eager = run_eagerly(target, self.request.seed)
+        eager = self._eager_run(target)
         if not (target.gradients or (like.source.rejection and recaptures)):
             with contextlib.suppress(*([NoReferenceError] if recaptures else [])):
                 if like.serves or like.sample.shapes == target.sample.shapes:
@@ -213,6 +213,12 @@ class Calls:
                         like.source.at(target, eager), quietly, self.request.memos, None, like.serves
                     )
         return Reference.open(target, self.request, eager)
+
+    def _eager_run(self, target: Target) -> EagerRun:
+        try:
+            return run_eagerly(target, self.request.seed)
+        except CaptureError as error:
+            raise NoReferenceError("capture", str(error)) from error
 
     def _outputs_on(self, target: Target) -> Mapping[str, Tensor] | None:
         """What the uncast model gives and writes to its inputs. None if it refuses the sample."""
@@ -222,7 +228,7 @@ class Calls:
             else:
                 effects = run_eagerly(replace(target, gradients=None), self.request.seed).effects
                 outputs = {**effects.outputs, **effects.written}
-        except (OpError, TargetError):
+        except (OpError, TargetError, CaptureError):
             return None
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
@@ -246,7 +252,7 @@ class Calls:
             return Reference.open(target, request)
         if index != 0 and self._own_first.source.is_saved_graph:
             return (last or self._own_first).following(target)
-        eager = run_eagerly(target, request.seed)
+        eager = self._eager_run(target)
         for source, previous, serves in self._reusable(target, eager, last, index):
             with contextlib.suppress(NoReferenceError):
                 return Reference(source.at(target, eager), quietly, request.memos, previous, serves)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from numerics._support.errors import NumericsError
+from numerics._support.errors import NumericsError, OpError, summarize
 from numerics.comparison.callers import open_caller
 from numerics.comparison.calls import Call, Calls
 from numerics.comparison.check import CheckedCall, blank_result, check_reference
@@ -96,7 +96,11 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
             checked = replace(checked, result=self._with_caveats(checked.result, reference))
         self._keep(call, checked)
         for extra, outcome in further if checked.result.verdict != FAIL else ():
-            self._add_made_up(extra, outcome, call, checked)
+            try:
+                self._add_made_up(extra, outcome, call, checked)
+            except OpError as error:
+                reason = f"the reference failed: {summarize(error)}"
+                self._summary.unchecked += unshown_influence(extra.inputs, extra.name, reason)
         if isinstance(run, Run):
             self._score(reference, checked)
         if is_last:
@@ -129,7 +133,7 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         if isinstance(run, Stopped):
             # A recording speaks only of its own calls, and our own capture of the model reads every input.
             is_ours = run.stage in ("capture", "reference") and not (runner.candidate_name and call.inputs)
-            if run.is_absent or is_ours:
+            if run.is_absent or (is_ours and not run.at_limit):
                 return
             result = stopped(blank, run)
         elif call.reference is given.reference and _is_repeat(run, first.run):

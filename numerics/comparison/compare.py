@@ -45,7 +45,9 @@ def compare(
     Bad input raises `NumericsError`. A backend that fails to run gives an inconclusive result.
     """
     request = Request.of(backends, **options)
-    return run_comparison(given_target(model, args, kwargs, request.seed), request, case or case_name(model))
+    with request.loading(name := case or case_name(model)):
+        target = given_target(model, args, kwargs, request.seed)
+    return run_comparison(target, request, name)
 
 
 def run_comparison(

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from numerics._support.errors import OpError, is_out_of_memory, summarize
 from numerics._support.logs import Progress, quietly
+from numerics._support.time_limits import is_out_of_time
 from numerics.comparison.reads import misreads_in_float64
 from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError
@@ -46,7 +47,12 @@ class NoReferenceError(Exception):
 
     def __init__(self, stage: str, reason: str, is_unfaithful: bool = False) -> None:
         super().__init__(reason)
-        self.stage, self.stopped = stage, Stopped(stage, reason, is_unfaithful=is_unfaithful)
+        self.stage, self._is_unfaithful = stage, is_unfaithful
+
+    @property
+    def stopped(self) -> Stopped:
+        at_limit = self.__cause__ is not None and is_out_of_time(self.__cause__)
+        return Stopped(self.stage, str(self), at_limit, is_unfaithful=self._is_unfaithful)
 
 
 class WrongCaptureError(NoReferenceError):

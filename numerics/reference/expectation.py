@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from numerics._support.errors import OpError
 from numerics._support.formats.rounding import roundoff
+from numerics._support.time_limits import is_out_of_time
 from numerics.model.program.outputs import is_gradient
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
@@ -162,7 +163,9 @@ class Expectation:
             draw.keeps_range, draw.uncast = True, self.uncast
             try:
                 return draw.beside(self.program, self.sample, outcomes, hold)
-            except OpError:
+            except OpError as error:
+                if is_out_of_time(error):
+                    raise
                 return None
 
         return self.memo.kept((index, gain, bool(outcomes), self.quantised), run)

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from numerics._support.errors import OpError
 from numerics._support.tensors import identical, map_tensors
+from numerics._support.time_limits import is_out_of_time
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.reference.baseline import SoundRun, Weighed
@@ -94,7 +95,9 @@ def flip_moves(
     flipping = _Flipping(program, held, sound.weighed, gain)
     try:
         flipped = _outputs(flipping, program, sample) if flipping.flips_any() else {}
-    except OpError:  # The graph holds a size that the flips changed.
+    except OpError as error:  # The graph holds a size that the flips changed.
+        if is_out_of_time(error):
+            raise
         return {}
     moves = {
         name: value - held.outputs[name]

@@ -41,7 +41,7 @@ class QuantisedRun(Baseline):
         seed: int | None = None,
         gain: float = 1,
     ) -> None:
-        """With a `seed`, each grid is shifted at random. Steps are `gain` times as wide.
+        """With a `seed`, each grid differs at random. Steps are `gain` times as wide.
 
         A `gain` below 1 stands for too short a range: values are then clipped to it, and not rounded.
         """
@@ -87,6 +87,8 @@ class QuantisedRun(Baseline):
         else:
             bits, span = _FLOAT_BITS[name]
             step = top * 2 ** ((data.abs() / top).log2().floor().clamp(min=-span) - bits)
-        step, shift = self._gain * step, self._random.random() if self._random else 0.0
+        draw = self._random.random() if self._random else 0.0
+        # Zero is on a real quantiser's grid. A much wider one is shifted too, or its draws would err alike.
+        step, shift = self._gain * (1 + draw / 8) * step, draw if self._gain > 1 else 0.0
         rounded = ((data / step + shift).round() - shift) * step
         return rounded.to(value.dtype).where(live & (data != 0), value)

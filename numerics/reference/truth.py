@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from numerics._support.errors import OpError
 from numerics._support.formats.floats import is_wider
 from numerics._support.tensors import map_tensors, results_of
+from numerics._support.time_limits import is_out_of_time
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import float_dtypes, info, is_control_flow, op_of, source_of
@@ -182,5 +183,7 @@ class _NanReplacer(WideInterpreter):
 def _without_nans(program: Program, sample: Sample) -> list[Tensor | None]:
     try:
         return list(widen(_NanReplacer(program).run(program, sample.tensors)))
-    except OpError:
-        return [None] * len(program.outputs)
+    except OpError as error:
+        if is_out_of_time(error):
+            raise
+        return [torch.empty(0)] * len(program.outputs)  # Its NaNs decide whether it runs at all.
