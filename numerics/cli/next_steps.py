@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.text import Text
 
-from numerics._support.formats.floats import HALVES
+from numerics._support.formats.floats import FLOATS, HALVES
 from numerics.diagnosis.records import Diagnosis
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Comparison, Result
 from numerics.reporting.text import safe
@@ -48,22 +48,40 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
     is_file = any(str(options[name]).lower().endswith(".onnx") for name in ("target", "candidate", "fix"))
     if result.verdict == INCONCLUSIVE:
         return _after_inconclusive(result, "diagnose", options)
-    if not (fix and fix.verified):
+    if result.verdict != FAIL or diagnosis.interrupted or diagnosis.loss_scale:
         return []
-    if any(op.action == "eager" for op in fix.ops):
-        if options["repro"] or (result.candidate and not is_file):  # A callable has no script.
-            return []
-        repro = "repro.onnx" if is_file else "repro.py"
-        way = "replace that node" if is_file else "keep that op out of the compiler, or write it another way"
-        return _next(f"{way}. For a case to report, run", _command("diagnose", options, repro=_unused(repro)))
-    if not options["fix"]:
-        is_model = is_file and (result.dtype in HALVES or not fix.policy)
-        command = _command("diagnose", options, fix=_unused("mended.onnx" if is_model else "fix.toml"))
-        return _next("to write the fix, run", command) if is_model or fix.policy else []
-    if not diagnosis.written or is_file or any(map(options.get, ("autocast", "candidate", "gradients"))):
+    if not (fix and fix.verified) or any(op.action == "eager" for op in fix.ops):
+        lines = []
+        if diagnosis.avoided_by:
+            command = _command("compare", options, backend=diagnosis.avoided_by)
+            lines += _next("to check the setting that avoids the fault, run", command)
+        # None is cut from a callable, a backward or a quantised model.
+        is_whole = (
+            (result.candidate and not is_file) or options.get("gradients") or result.dtype not in FLOATS
+        )
+        if options["repro"] or is_whole or not diagnosis.culprits:
+            return lines
+        why = "for a case to report, run"
+        if fix and fix.verified:
+            why = "keep that op out of the compiler, or write it another way. For a case to report, run"
+        repro = _unused("repro.onnx" if is_file else "repro.py")
+        return lines + _next(why, _command("diagnose", options, repro=repro))
+    if fix.deployed_by == "file" and not str(options["fix"]).lower().endswith(".onnx"):
+        is_plain = options["dtype"] or result.candidate or result.dtype in HALVES
+        dtype = options["dtype"] if is_plain else result.dtype
+        command = _command("diagnose", options, dtype=dtype, fix=_unused("mended.onnx"))
+        return _next("to write the fix, run", command)
+    if fix.deployed_by == "hand" and fix.modules:
+        modules = ", ".join(name or "(root)" for name in fix.modules)
+        return _next("to deploy the fix, run these modules uncast and outside any autocast", modules)
+    if fix.deployed_by not in ("patch", "apply_policy"):
         return []
-    call = f"numerics.patch(model, {json.dumps(diagnosis.written[0])}, dtype={json.dumps(result.dtype)})"
-    return [] if options["target"].endswith(".pt2") else _next("to deploy the fix, use the module", call)
+    if not diagnosis.written:
+        return _next("to write the fix, run", _command("diagnose", options, fix=_unused("fix.toml")))
+    words = ["model", *["args"] * (fix.deployed_by == "apply_policy"), json.dumps(diagnosis.written[0])]
+    if options.get("autocast") or options["dtype"] or fix.deployed_by == "patch":
+        words += [f"{'autocast' if options.get('autocast') else 'dtype'}={json.dumps(result.dtype)}"]
+    return _next("to deploy the fix, use the module", f"numerics.{fix.deployed_by}({', '.join(words)})")
 
 
 def _after_inconclusive(result: Result, name: str, options: Options) -> list[Text]:

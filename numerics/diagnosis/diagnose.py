@@ -21,7 +21,7 @@ from numerics.comparison.targets import given_target, is_onnx, require_onnx
 from numerics.diagnosis.deploy.repro import with_repro_note
 from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.quantised.diagnose import is_quantised
-from numerics.diagnosis.records import Diagnosis
+from numerics.diagnosis.records import FILE, Diagnosis
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Limits
 from numerics.diagnosis.strategies import Failure, diagnose_result
@@ -74,6 +74,10 @@ def run_diagnosis(
         worst = max(outcomes, key=lambda outcome: outcome.result.severity)
         verify = Verifier(worst.calls, case, None if is_onnx(fix) else fix and fix.parent)
         diagnosis = diagnose_result(Failure(worst, verify, limits, repro, fix, tell))
+        if diagnosis.fix and diagnosis.fix.policy and diagnosis.fix.deployed_by == FILE and not is_onnx(fix):
+            from numerics.diagnosis.onnx.writing import with_fixed_file
+
+            diagnosis = with_fixed_file(diagnosis, worst, verify, None)
         found.append(_with_written_fix(diagnosis, worst, verify, fix) if fix else diagnosis)
 
     comparison = run_comparison(target, request, case, visit, make_file)
@@ -101,7 +105,7 @@ def _towards_files(
     if runner.is_black_box or request.precision.autocast:
         what = "autocast" if request.precision.autocast else runner.backend.name
         raise NumericsError(f"{wanted} cannot be made for {what}. Diagnose the model with --dtype alone.")
-    if is_onnx(fix) and (dtype or target.dtype()) not in HALVES:
+    if is_onnx(fix) and not dtype and target.dtype() not in HALVES:
         raise NumericsError(f"{fix} would be the model in 16 bits. Add --dtype float16 or bfloat16.")
     if isinstance(target.model, SavedGraph):
         return request, None

@@ -10,6 +10,7 @@ from numerics._support.formats.floats import HALVES
 from numerics.comparison.check import CheckedCall, check_reference
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
+from numerics.diagnosis.deploy.as_deployed import with_deployable_fix
 from numerics.diagnosis.deploy.deploying import with_deployment
 from numerics.diagnosis.deploy.repro import write_repro
 from numerics.diagnosis.locate import boundaries
@@ -17,7 +18,7 @@ from numerics.diagnosis.locate.culprits import partly_confirmed, suspected
 from numerics.diagnosis.locate.node_names import with_node_names
 from numerics.diagnosis.locate.scan import Scan, Scanner
 from numerics.diagnosis.records import Culprit, Diagnosis, Fix
-from numerics.diagnosis.search.fixes import Verifier
+from numerics.diagnosis.search.fixes import Verifier, policy_of
 from numerics.diagnosis.search.limits import Limits
 from numerics.diagnosis.search.mending import SearchResult, find_fix, fix_for_all
 from numerics.diagnosis.search.op_knobs import OpKnobs
@@ -76,23 +77,27 @@ def diagnose_graph(
         show(replace(diagnosis, culprits=tuple(culprits)))
 
     def checked_once(so_far: SearchResult, fix: Fix) -> None:
-        show(replace(diagnosis, culprits=so_far.culprits, fix=fix))
+        show(replace(diagnosis, culprits=so_far.culprits, fix=replace(fix, verified=False)))
 
     others = OtherSamples(verify)
-    found, fix, fixed, plan = find_fix(search, others, confirmed), None, None, Plan()
+    found, fix, plan = find_fix(search, others, confirmed), None, Plan()
     if found is None and search.trials.edits_traced_graph:
         search = Search(program, scan, OpKnobs(reference, named, search.trials.budget))
         found = find_fix(search, others, confirmed)
     if found is None:
         culprits = partly_confirmed(search, result.relative_l2)
-        notes.append(f"no fix was found: it still fails with every op in {search.wide}, or in eager PyTorch.")
+        notes.append(f"no fix was found: {_why_none(search)}.")
         notes += ([_LOST_WEIGHTS]) if (named.candidate and program.dtype in HALVES) else []
     else:
         settled = fix_for_all(found, search, verify, others, join, checked_once)
         culprits, fix, plan = list(settled.found.culprits), settled.fix, settled.found.plan
-        notes, fixed = [*notes, *settled.notes], settled.runner if fix.verified else None
+        notes += settled.notes
     diagnosis = replace(diagnosis, culprits=tuple(culprits), fix=fix, notes=tuple(notes))
+    if not reference.source.target.gradients:  # The fix of a backward is first made one of whole modules.
+        diagnosis = with_deployable_fix(diagnosis, reference, named.plain(), verify)
     show(diagnosis)
+    kept = diagnosis.fix
+    fixed = replace(named.plain(), policy=policy_of(kept.policy)) if kept and kept.verified else None
     diagnosis = with_deployment(diagnosis, plan, reference, runner, fixed, limits.memory)
     notes = list(diagnosis.notes)
     if repro and program.file:
@@ -128,6 +133,12 @@ def diagnose_after_earlier_calls(
             note = f"the fault shows only {when}. Built for this call alone, it passes."
             return replace(found, notes=(note, *found.notes))
     return replace(blank, notes=("the fault did not show again, so it comes and goes, or needs a long run.",))
+
+
+def _why_none(search: Search) -> str:
+    if stopped := search.trials.count_without_evidence():
+        return f"no trial passed, and {stopped} of them could not be run or judged"
+    return f"it still fails with every op in {search.wide}, or in eager PyTorch"
 
 
 def _search(scan: Scan, trials: OpKnobs, limits: Limits, start: Plan, failing: Runner) -> Search:

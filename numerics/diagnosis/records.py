@@ -4,6 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from numerics.reference.judge.records import Result
 
+PATCH, APPLY_POLICY, FILE, BY_HAND = "patch", "apply_policy", "file", "hand"
+"""The ways in which a fix is deployed."""
+
 
 @dataclass(frozen=True)
 class Culprit:
@@ -107,6 +110,8 @@ class Fix:
     patched: AsPatched | None = None
     source_change: str | None = None
     """A unified diff that does the same in the user's source, and was seen to meet the gate."""
+    deployed_by: str | None = None
+    """How a verified fix is deployed: `patch`, `apply_policy`, `file`, or by `hand` in the source."""
 
 
 @dataclass(frozen=True)

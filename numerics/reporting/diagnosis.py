@@ -24,6 +24,7 @@ from numerics.reporting.findings import (
 from numerics.reporting.text import field, number, safe, source, table, verdict
 
 _IN_FULL, _IN_BRIEF, _FIX_ROWS, _SUSPECTS, _STEPS = 3, 5, 3, 3, 12
+_UNDEPLOYED = "it was not seen to pass as it is deployed"
 
 
 def figures(result: Result) -> Text:
@@ -157,7 +158,7 @@ def _fix_lines(fix: Fix) -> list[Text]:
     lines += _labelled("or edit", _edited(fix.source_change)) if fix.source_change else []
     if fix.verified and fix.nodes_to_exclude:
         lines.append(field("AutoCast", f"--nodes_to_exclude {shlex.join(fix.nodes_to_exclude)}"))
-    return lines if fix.verified else [*lines, field("reason", fix.after.reason)]
+    return lines if fix.verified else [*lines, field("reason", fix.after.reason or _UNDEPLOYED)]
 
 
 def _op_names(ops: Sequence[FixedOp]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from numerics._support.errors import NumericsError, OpError
 from numerics.comparison.reference import Reference
@@ -11,7 +11,7 @@ from numerics.diagnosis.deploy.editing.change import source_change
 from numerics.diagnosis.deploy.generation import generated, generates, token_drift
 from numerics.diagnosis.deploy.in_eager import patched_run, wide_share
 from numerics.diagnosis.deploy.loops import loop_progression
-from numerics.diagnosis.records import Diagnosis, Drift, Progression
+from numerics.diagnosis.records import PATCH, Diagnosis, Drift, Progression
 from numerics.diagnosis.search.plans import EAGER, Plan
 from numerics.model.runs import Run
 from numerics.runners.backends.cpu import Cpu
@@ -39,17 +39,13 @@ def with_deployment(
     is_cast = may_run and source.narrowed is not source.original and not source.has_autocast
     if fix and fixed and may_run and all(rule.action != EAGER for rule in plan):
         fix = replace(fix, source_change=source_change(plan, reference, replace(fixed, policy=runner.policy)))
-        if is_cast and isinstance(source.target.model, nn.Module):
+        if is_cast and fix.deployed_by == PATCH:
             runner.progress("trying patch")
-            try:
+            with contextlib.suppress(NumericsError):  # It has passed on its backend, which may not be eager.
                 patched, run = patched_run(reference, fixed)
                 # The graph also reads a table uncast where a kept op gets its rows. What ships does not.
                 cost = fix.cost and replace(fix.cost, weights=wide_share(patched, source.dtype))
                 fix = replace(fix, patched=run, cost=cost if run.adequate else fix.cost)
-            except NumericsError as error:
-                diagnosis = replace(
-                    diagnosis, notes=(*diagnosis.notes, f"patch cannot deploy the fix: {error}")
-                )
     runner.progress("following the error from step to step")
     mended, progression = fixed and replace(runner, policy=fixed.policy), None
     if is_cast and type(runner.backend) is Cpu and generates(source.target.model):

@@ -13,6 +13,7 @@ from numerics.comparison.check import check_reference
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
+from numerics.diagnosis.deploy.as_deployed import with_deployable_fix
 from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.loss_scale import find_underflow, mending_scale
 from numerics.diagnosis.locate.suspects import Suspect, computes
@@ -87,7 +88,8 @@ def _by_module(found: Diagnosis, reference: Reference, runner: Runner, verify: V
         inside = tuple(f"{name.rpartition('.')[0]}.".removeprefix(".") for name in owners)
         owners = {name for name in names if f"{name}.".startswith(inside)}
         fix = verify(Plan(FixRule.of_module(name, wide) for name in owners), False, reference, runner)
-    return replace(found, fix=replace(fix, minimal=len(owners) == 1))
+    found = replace(found, fix=replace(fix, minimal=len(owners) == 1))
+    return with_deployable_fix(found, reference, runner, verify)
 
 
 def _named(judged: RunnerResult, verdict: str) -> list[str]:

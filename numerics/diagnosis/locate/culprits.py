@@ -1,6 +1,5 @@
 """From suspects to culprits, by mending them on the real backend."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -28,7 +27,12 @@ def culprit(suspect: Suspect, confirmed: bool, effect: float | None = None) -> C
 
 
 def suspected(suspects: Sequence[Suspect]) -> tuple[Culprit, ...]:
-    return tuple(culprit(suspect, False) for suspect in sorted(suspects, key=lambda suspect: -suspect.size))
+    return tuple(culprit(suspect, False) for suspect in sorted(suspects, key=_likelihood))
+
+
+def _likelihood(suspect: Suspect) -> tuple[bool, float]:
+    """With no trial to go by, an op that was seen to be wrong comes before one that amplifies an error."""
+    return not (suspect.wrong or suspect.out_of_range), -suspect.size
 
 
 def _groups(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
@@ -77,17 +81,19 @@ def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) 
         elif own and (outcome := trials(plan - own)).passed:
             harmless.append((group, own))
         elif own:
-            ran = not math.isnan(outcome.error)
-            found += [(suspect, ran, outcome.error if ran else None) for suspect in group]
+            found += [
+                (suspect, outcome.failed, outcome.error if outcome.failed else None) for suspect in group
+            ]
     # Faults that are each too small to fail may still add up.
     if not trials(rest := plan.difference(*(own for _, own in harmless))).passed:
         rest, mended = plan, trials(plan).error
         for group, own in sorted(harmless, key=lambda entry: trials(plan - entry[1]).error):
-            if trials.may_try(rest - own) and trials(rest - own).passed:
+            if (is_tried := trials.may_try(rest - own)) and trials(rest - own).passed:
                 rest -= own
             else:
                 effect = trials(plan - own).error
-                found += [(suspect, effect > mended, effect) for suspect in group]
+                is_shown = is_tried and trials(rest - own).failed and effect > mended
+                found += [(suspect, is_shown, effect) for suspect in group]
     # An op that only a confirmed fault's own mend needs is part of that fault.
     parts = {node for suspect, confirmed, _ in found if confirmed for node in suspect.others}
     parts |= {node for suspect in settled for node in suspect.others}
@@ -98,7 +104,7 @@ def confirmed_culprits(search: Search, plan: Plan, known: Collection[str] = ()) 
     found = [
         entry for entry in found if entry[0].node not in parts or entry[0].out_of_range or entry[0].wrong
     ]
-    found.sort(key=lambda entry: (not entry[1], -(entry[2] or 0), -entry[0].size))
+    found.sort(key=lambda entry: (not entry[1], -(entry[2] or 0), _likelihood(entry[0])))
     return [culprit(*entry) for entry in found], rest
 
 
@@ -113,7 +119,7 @@ def still_needed(culprits: list[Culprit], search: Search, fix: Plan) -> list[Cul
 def partly_confirmed(search: Search, before: float) -> list[Culprit]:
     """With no plan that passes, a suspect is confirmed if mending it alone halves the error."""
     found = []
-    for group in _groups(sorted(search.scan.suspects, key=lambda suspect: -suspect.size)):
+    for group in _groups(sorted(search.scan.suspects, key=_likelihood)):
         plan = search.nearest_plan(group)
         helps = bool(plan) and search.trials.may_try(plan) and search.trials(plan).error < before / 2
         found += [culprit(suspect, helps) for suspect in group]
@@ -131,7 +137,7 @@ def diffuse_culprits(program: Program, plan: Plan, trials: OpKnobs) -> list[Culp
             for key, node in nodes.items()
             if key == replace(rule, action="") or (not rule.op and key.module == rule.module)
         ]
-        if own and trials.may_try(plan - {rule}) and not (outcome := trials(plan - {rule})).passed:
+        if own and trials.may_try(plan - {rule}) and (outcome := trials(plan - {rule})).failed:
             node = next(filter(computes, own), own[0])
             cause, text = "accumulated_rounding", "no op stands out"
             if not rule.op:

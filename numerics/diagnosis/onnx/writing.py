@@ -11,7 +11,6 @@ from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Diagnosis
 from numerics.diagnosis.search.fixes import Verifier, policy_of
-from numerics.diagnosis.search.plans import EAGER
 from numerics.onnx.cut import traced_of
 from numerics.onnx.model import OnnxModel, copied
 from numerics.onnx.target import OnnxTarget
@@ -19,18 +18,21 @@ from numerics.reference.judge.records import PASS
 from numerics.runners.runner import Runner
 
 
-def with_fixed_file(diagnosis: Diagnosis, judged: RunnerResult, verify: Verifier, path: Path) -> Diagnosis:
-    """Write the graph with the diagnosis's fix in place, or as it is if it has no fault."""
+def with_fixed_file(
+    diagnosis: Diagnosis, judged: RunnerResult, verify: Verifier, path: Path | None
+) -> Diagnosis:
+    """Write the graph with the fix in place, or as it is if it has no fault. No `path` only checks it."""
     fix, runner, reference = diagnosis.fix, judged.runner, judged.call.reference
     if diagnosis.verdict != PASS and not (fix and fix.verified):
         return diagnosis
-    if fix and any(op.action == EAGER for op in fix.ops):
-        reason = f"{runner.backend.name} computes a node wrongly, and no choice of dtypes mends that"
-        return replace(diagnosis, no_fix_file=f"{reason}. Replace the node, or ask for --repro")
     assert isinstance(reference, Reference)
     policy = policy_of(fix.policy) if fix else runner.policy
     model = traced_of(reference.prepared(policy, runner.backend.name).rewritten.program).model
-    return with_written(diagnosis, model, runner, verify, path)
+    found = with_written(diagnosis, model, runner, verify, path)
+    if fix and found.no_fix_file:
+        note = f"no fix was found: the graph can be mended, but {found.no_fix_file}."
+        return replace(found, fix=None, no_fix_file=None).noting(note)
+    return found
 
 
 def with_written(
@@ -44,7 +46,8 @@ def with_written(
         try:
             onnx.checker.check_model(files[0])
         except onnx.checker.ValidationError as error:
-            return replace(diagnosis, no_fix_file=f"onnx.checker says: {summarize(error, 200)}")
+            fix = diagnosis.fix and replace(diagnosis.fix, verified=False)
+            return replace(diagnosis, fix=fix, no_fix_file=f"onnx.checker says: {summarize(error, 200)}")
         saved = OnnxTarget.read(files[0], name if path else str(runner.candidate_name))
         after = verify.check(replace(runner, candidate=saved, policy=runner.policy.as_built())).result
         fix = diagnosis.fix and replace(diagnosis.fix, after=after, verified=after.verdict == PASS)

@@ -12,7 +12,7 @@ from numerics.comparison.quantised_callables import LocalBuild, TrialError
 from numerics.diagnosis.quantised.callables import CallableKnobs
 from numerics.diagnosis.quantised.knobs import QuantiserKnobs
 from numerics.diagnosis.quantised.search import Ranking
-from numerics.diagnosis.records import Culprit, Diagnosis, Fix, FixedOp
+from numerics.diagnosis.records import BY_HAND, FILE, Culprit, Diagnosis, Fix, FixedOp
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Budget
 from numerics.model.quantised.causes import cause_of, loss_of
@@ -115,6 +115,7 @@ def _ranked(found: Diagnosis, knobs: QuantiserKnobs, kernel_faults: Sequence[Ker
     ranking = Ranking(knobs, runner.progress)
     limit = runner.policy.tables[f"gate.{result.dtype}.relative_l2"].value
     wrong = [op for op in knobs.ops if any(fault.op.node == op.node for fault in kernel_faults)]
+    most = len(knobs.ops) - (not any(knobs.left_quantised()))  # A fix leaves something quantised.
     kept, floor = ranking.fewest(wrong, limit), knobs(knobs.ops).error
     found = found.noting(*knobs.notes())
     if kept is None:
@@ -128,12 +129,14 @@ def _ranked(found: Diagnosis, knobs: QuantiserKnobs, kernel_faults: Sequence[Ker
             "its quantised arithmetic meets the gate, so the fault is in how it is compiled or run."
         )
         return found
+    elif len(kept) > most:
+        found = found.noting("no fix was found: it passes only with every quantised op in float.")
     else:
-        if room := ranking.for_room(kept, limit):
+        if room := ranking.for_room(kept, limit)[: most - len(kept)]:
             need = f"these samples need only {counted(len(kept), 'op')} in float"
             found = found.noting(f"{need}. The fix has {len(room)} more, to leave room for other inputs.")
-        found, kept = _mended(found, knobs, ranking, kept + room, ranking.in_time and not room)
-    is_sure = bool(found.fix and found.fix.verified)
+        found, kept = _mended(found, knobs, ranking, kept + room, ranking.in_time and not room, most)
+    is_sure = found.fix.verified if found.fix else bool(kept)
     least = max(_LISTED * ranking.alone[ranking.ranked[0]].error, 1.1 * floor * (kept is None))
     listed = [
         op
@@ -155,12 +158,17 @@ def _ranked(found: Diagnosis, knobs: QuantiserKnobs, kernel_faults: Sequence[Ker
 
 
 def _mended(
-    found: Diagnosis, knobs: QuantiserKnobs, ranking: Ranking, kept: list[QuantisedOp], is_least: bool
+    found: Diagnosis,
+    knobs: QuantiserKnobs,
+    ranking: Ranking,
+    kept: list[QuantisedOp],
+    is_least: bool,
+    most: int,
 ) -> tuple[Diagnosis, list[QuantisedOp]]:
     """Other kernels round other values the other way, so a fix at the very gate may need one more op."""
 
     def more(count: int) -> list[QuantisedOp]:
-        return [op for op in ranking.ranked if op not in kept][:count]
+        return [op for op in ranking.ranked if op not in kept][: min(count, most - len(kept))]
 
     for attempt in range(_ATTEMPTS):
         for _ in range(_ATTEMPTS):
@@ -172,7 +180,12 @@ def _mended(
         if (mended.fix and mended.fix.verified) or not more(1) or attempt == _ATTEMPTS - 1:
             break
         added = [op for op in knobs.ops if op not in kept and any(other.node == op.node for other in wrong)]
+        added = added[: most - len(kept)]
         is_least, kept = is_least and bool(added or not attempt), kept + (added or more(2**attempt))
+    if mended.fix and mended.fix.verified:
+        mended = replace(
+            mended, fix=replace(mended.fix, deployed_by=FILE if knobs.judged.runner.candidate else BY_HAND)
+        )
     return mended, kept
 
 

@@ -45,7 +45,7 @@ class Ranking:
         for op in reversed(rest[:count]):
             if self._may_go(op, minimiser.kept, limit):
                 minimiser.drop([op])
-        self.in_time = minimiser.finished
+        self.in_time = minimiser.is_minimal
         return [op for op in (*needed, *rest) if op in minimiser.kept]
 
     def for_room(self, kept: Ops, limit: float) -> list[QuantisedOp]:

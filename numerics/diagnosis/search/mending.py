@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from numerics.comparison.reference import NoReferenceError, Reference
+from numerics.diagnosis.deploy.all_wide import is_all_wide
 from numerics.diagnosis.deploy.costs import cost_of
 from numerics.diagnosis.locate.culprits import confirmed_culprits, diffuse_culprits, still_needed
 from numerics.diagnosis.locate.node_names import named_culprits
@@ -16,7 +17,6 @@ from numerics.diagnosis.search.plans import EAGER, FixRule, Plan, rules_for
 from numerics.diagnosis.search.search import Search
 from numerics.diagnosis.search.shrinking import ROOMY, smallest
 from numerics.model.program.nodes import info
-from numerics.runners.runner import Runner
 
 _MOST_JOINED = 8
 """Each costs a scan, a search and a check on every sample."""
@@ -43,8 +43,6 @@ class VerifiedFix:
 
     found: SearchResult
     fix: Fix
-    runner: Runner
-    """With the fix's policy."""
     notes: list[str]
 
 
@@ -68,15 +66,24 @@ def find_fix(
     tight = trials(plan).error > _TIGHT * trials.gate and all(rule.action != EAGER for rule in plan)
     roomy = plan | search.widened(search.program.nodes[:-1]) if tight else plan
     minimal = False
+
+    def serves(wider: Plan) -> bool:
+        """Room for other inputs is not worth giving the dtype up for."""
+        return trials(wider).passed and (
+            wider == plan or not is_all_wide(trials.program(wider), trials.unmended)
+        )
+
     if roomy != plan and trials(roomy).passed and trials(roomy).error <= ROOMY * trials.gate:
         roomy, minimal = smallest(roomy, trials, structures, evident, wrong)
-    plan, minimal = (roomy, True) if minimal else smallest(plan, trials, structures, evident, wrong)
+    plan, minimal = (
+        (roomy, True) if minimal and serves(roomy) else smallest(plan, trials, structures, evident, wrong)
+    )
     culprits = [*known, *still_needed(culprits, search, plan)]
     culprits = culprits or diffuse_culprits(search.program, plan, trials)
     whole = structures.for_any_length(structures.spread(plan))
     safe, near = _with_precautions(whole, search, others.peaks)
-    if not trials(safe).passed:
-        safe, near = whole if trials(whole).passed else plan, ()
+    if not serves(safe):
+        safe, near = whole if serves(whole) else plan, ()
     return SearchResult(safe, tuple(culprits), minimal, near)
 
 
@@ -128,4 +135,4 @@ def fix_for_all(
     fix = replace(
         fix, cost=cost, near_limit=found.near_limit, samples=others.count(), held_out=others.held_out
     )
-    return VerifiedFix(found, fix, judged.runner, others.notes())
+    return VerifiedFix(found, fix, others.notes())

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from numerics._support.halving import failing_items, halves
 from numerics._support.logs import Progress
 from numerics.diagnosis.search.limits import Budget
-from numerics.reference.judge.records import PASS, Result
+from numerics.reference.judge.records import INCONCLUSIVE, PASS, Result
 
 T = TypeVar("T", bound=Hashable)
 Group = TypeVar("Group", bound=Collection[Any])
@@ -21,11 +21,12 @@ class Outcome:
 
     passed: bool
     error: float
-    """The worst relative L2 over the outputs. NaN if the trial did not run."""
+    """The worst relative L2 over the outputs. NaN if the trial did not run, or could not be judged."""
 
     @classmethod
     def of(cls, result: Result) -> "Outcome":
-        return cls(result.verdict == PASS, result.relative_l2 if result.stage == "compare" else math.nan)
+        is_judged = result.stage == "compare" and result.verdict != INCONCLUSIVE
+        return cls(result.verdict == PASS, result.relative_l2 if is_judged else math.nan)
 
     @property
     def failed(self) -> bool:
@@ -53,6 +54,10 @@ class Knobs(Generic[T]):
         """Whether a trial that only refines the answer may still be made."""
         return frozenset(chosen) in self._outcomes or self.budget.take()
 
+    def count_without_evidence(self) -> int:
+        """How many of the trials so far neither passed nor were seen to fail."""
+        return sum(not (outcome.passed or outcome.failed) for outcome in self._outcomes.values())
+
 
 class Minimiser(Generic[T]):
     """Takes items out of a set that passes, for as long as it still does."""
@@ -64,16 +69,29 @@ class Minimiser(Generic[T]):
         self.kept = frozenset(start)
         self.finished = True
         """Whether the budget has sufficed so far."""
+        self.unproven: set[T] = set()
+        """The items that stayed only because the last trial without them did not run."""
         self._knobs, self._limit, self._is_free = knobs, limit, is_free
 
+    @property
+    def is_minimal(self) -> bool:
+        """Whether what is kept was seen to be needed."""
+        return self.finished and self.unproven.isdisjoint(self.kept)
+
     def drop(self, items: Iterable[T]) -> bool:
-        """Take these out if the rest passes. False if some of them are needed."""
+        """Take these out if the rest passes. False if they must stay."""
         if not (rest := self.kept.difference(items)):
             return not self.finished
         self.finished = self.finished and (self._is_free or self._knobs.may_try(rest))
-        if self.finished and (outcome := self._knobs(rest)).passed and not outcome.error > self._limit:
+        if not self.finished:
+            return True
+        if (outcome := self._knobs(rest)).passed and not outcome.error > self._limit:
             self.kept = rest
-        return self.kept is rest or not self.finished
+        elif outcome.passed or outcome.failed:
+            self.unproven -= self.kept - rest
+        else:
+            self.unproven |= self.kept - rest
+        return self.kept is rest
 
     def needed(
         self, groups: Sequence[Group], split: Callable[[Sequence[Group]], Sequence[Sequence[Group]]] = halves

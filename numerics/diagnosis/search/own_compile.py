@@ -12,7 +12,7 @@ from numerics.comparison.callers import exclusions_for
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import RunnerResult, check_calls
 from numerics.diagnosis.locate.suspects import computes
-from numerics.diagnosis.records import Culprit, Diagnosis
+from numerics.diagnosis.records import BY_HAND, Culprit, Diagnosis, Fix
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Budget
 from numerics.diagnosis.search.minimise import Knobs, Minimiser, Outcome
@@ -72,30 +72,39 @@ def diagnose_compile(
     places: dict[CompileExclusions, list[fx.Node]] = {}
     for node in among or filter(is_op, reference.prepared_for(runner).rewritten.program.nodes):
         places.setdefault(exclusions_for([node]), []).append(node)
-    minimiser, is_minimal = Minimiser(knobs, [*stopping, *places]), False
+    minimiser, is_searched = Minimiser(knobs, [*stopping, *places]), False
     if knobs(minimiser.kept).passed:
         # A break after a faulty line often hides the fault too, so later lines are given back first.
         list(minimiser.needed([[place] for place in reversed(places)]))
-        is_minimal = minimiser.finished
+        is_searched = minimiser.finished
     left = [place for place in places if place in minimiser.kept]
     if not knobs(left).passed:
         note = (
             f"{stage} brings the fault in, and no line was found to leave uncompiled: leave the whole model."
         )
         everything = Plan(FixRule.of_module(name, EAGER) for name in reference.source.modules())
-        return replace(blank, stage=stage, fix=verify(everything, False, reference, runner), notes=(note,))
+        fix = _by_hand(verify(everything, False, reference, runner))
+        return replace(blank, stage=stage, fix=fix, notes=(note,))
     evidence = f"{stage} brings the fault in, and it goes when this is left uncompiled"
-    blamed = (_blamed(places[place], minimiser.kept - {place}, knobs) for place in left[:_MOST_PLACES])
-    culprits = tuple(_culprit(node, is_minimal, evidence, result) for node in itertools.chain(*blamed))
-    fix = verify(
-        rules_for((node for place in left for node in places[place]), EAGER), is_minimal, reference, runner
+    culprits = tuple(
+        _culprit(node, is_shown and is_searched and place not in minimiser.unproven, evidence, result)
+        for place in sorted(left, key=minimiser.unproven.__contains__)[:_MOST_PLACES]
+        for node, is_shown in _blamed(places[place], minimiser.kept - {place}, knobs)
     )
+    plan = rules_for((node for place in left for node in places[place]), EAGER)
+    fix = _by_hand(verify(plan, is_searched and minimiser.is_minimal, reference, runner))
     note = "to deploy the fix, move that code into a function under @torch.compiler.disable."
     return replace(blank, stage=stage, culprits=culprits, fix=fix, notes=(note,))
 
 
-def _blamed(place: list[fx.Node], others: frozenset[CompileExclusions], knobs: CompileKnobs) -> list[fx.Node]:
-    """An op for each module that must leave the line uncompiled, since many may share one line."""
+def _by_hand(fix: Fix) -> Fix:
+    return replace(fix, deployed_by=BY_HAND) if fix.verified else fix
+
+
+def _blamed(
+    place: list[fx.Node], others: frozenset[CompileExclusions], knobs: CompileKnobs
+) -> list[tuple[fx.Node, bool]]:
+    """An op for each module that must leave the line uncompiled, and whether a trial showed that."""
     owners = {
         CompileExclusions(modules=frozenset([info(node).module])): node
         for node in sorted(place, key=computes)
@@ -103,9 +112,8 @@ def _blamed(place: list[fx.Node], others: frozenset[CompileExclusions], knobs: C
     minimiser = Minimiser(knobs, [*others, *owners])
     if len(owners) > 1:
         list(itertools.islice(minimiser.needed([[owner] for owner in owners]), _MOST_PLACES))
-    return ([node for owner, node in owners.items() if owner in minimiser.kept] or [*owners.values()])[
-        :_MOST_PLACES
-    ]
+    kept = [owner for owner in owners if owner in minimiser.kept] or [*owners]
+    return [(owners[owner], owner not in minimiser.unproven) for owner in kept[:_MOST_PLACES]]
 
 
 def _culprit(node: fx.Node, confirmed: bool, evidence: str, result: Result) -> Culprit:

@@ -205,7 +205,8 @@ class Search:
         nodes = {FixRule.of(node, EAGER): node for node in reversed(ops) if rules_for([node], EAGER) - base}
         text = "no exposed value shows the fault; it goes when this op is taken out of the compiled graph"
         for (rule,) in itertools.islice(minimiser.needed([[rule] for rule in nodes]), _MOST_BISECTIONS):
-            self.found_by_bisecting.append(Suspect(nodes[rule], "graph_rewrite", text, 0.0, wrong=True))
+            if rule not in minimiser.unproven:
+                self.found_by_bisecting.append(Suspect(nodes[rule], "graph_rewrite", text, 0.0, wrong=True))
             if self.trials(plan := plan | {rule}).passed:
                 return plan
         return minimiser.kept

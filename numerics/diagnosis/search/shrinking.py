@@ -20,7 +20,7 @@ _SHORTEST_RUN = 4
 def smallest(
     plan: Plan, knobs: OpKnobs, structures: Structures, evident: Plan, wrong: Plan
 ) -> tuple[Plan, bool]:
-    """Drop whole structures, then their members, while the plan passes. Says whether it got to the end.
+    """Drop whole structures, then their members, while the plan passes. Says whether it is minimal.
 
     A structure stays whole once its fault proves widespread. The `evident` rules count as proof.
     Those of `wrong` kernels are each tried without once, since a smaller plan cannot make one right.
@@ -55,7 +55,7 @@ def smallest(
         for rules in [*([rule] for rule in singles), *whole]:
             if minimiser.kept.issuperset(rules):
                 drops(rules)
-    return minimiser.kept, minimiser.finished
+    return minimiser.kept, minimiser.is_minimal
 
 
 def _runs(run: Sequence[Any]) -> Sequence[Sequence[Any]]:

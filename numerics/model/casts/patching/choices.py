@@ -14,6 +14,7 @@ from numerics._support.torch_internals.dynamo import constant_for_dynamo
 from numerics.model.casts.patching.functions import kind_of, named_ops, writes
 from numerics.model.casts.patching.reading import read_function
 from numerics.policy.lookup import Policy
+from numerics.policy.ops import lineage
 from numerics.policy.rules import Origin, Rule, Site
 
 _INDEXING = "__getitem__", "__setitem__"
@@ -23,11 +24,17 @@ def as_text(rules: Iterable[Rule]) -> str:
     """The rules as a string, which can be pickled and guarded on. A function does not tell its overload."""
 
     def selectors(rule: Rule) -> dict[str, Any]:
-        ops = {"op": [".".join(op.split(".")[:2]) for op in rule.selectors.get("op", ())]}
+        ops = {"op": [name for op in rule.selectors.get("op", ()) for name in _called_as(op)]}
         chosen = {**rule.selectors, **(ops if ops["op"] else {})}
         return {key: value for key, value in chosen.items() if key != "backend"}
 
     return json.dumps([(rule.role, selectors(rule), dict(rule.settings), rule.layer) for rule in rules])
+
+
+def _called_as(op: str) -> tuple[str, ...]:
+    """The op, and the function behind it where a traced graph has only an inner form of that."""
+    packet = ".".join(op.split(".")[:2])
+    return (packet, lineage(op)[-1]) if packet.startswith(("aten._", "aten.native_")) else (packet,)
 
 
 @functools.lru_cache(maxsize=64)
