@@ -59,3 +59,11 @@ def test_an_accent_in_an_ascii_locale(tmp_path):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-m", "numerics", "policy", "show", "ours.toml"]
     assert b"Caf\\xe9" in subprocess.run(command, env=ascii_only, capture_output=True, check=True).stdout
+
+
+def test_the_policy_of_a_function_leads_to_apply_policy(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\ndef make(): return lambda x: x * x.pow(2).mean().rsqrt(), (torch.arange(400.0),)\n"
+    )
+    run = cli("diagnose", "mine.py:make", "--dtype", "half", "--fix", "fix.toml")
+    assert suggested(run) == 'numerics.apply_policy(model, args, "fix.toml", dtype="float16")'

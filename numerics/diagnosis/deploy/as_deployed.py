@@ -53,7 +53,7 @@ def with_deployable_fix(
         except NoReferenceError:
             whole = None
         if whole and whole.verified and not _obstacle(whole, way, reference, runner, verify):
-            note = f"the fix keeps whole modules wide, since with single ops {obstacle}."
+            note = f"the fix keeps whole modules wide. With single ops, {obstacle}."
             return replace(diagnosis, fix=replace(whole, deployed_by=way)).noting(note)
     return replace(diagnosis, fix=None).noting(f"no fix was found: {obstacle}.")
 

@@ -30,3 +30,16 @@ def test_a_trial_builds_only_from_the_first_piece_that_it_changes():
     assert (len(found.fix.ops), found.fix.verified) == (3, True)
     # Once for all the trials, and once for each call that checks the fix.
     assert built.count(["sin"]) == 1 + len(found.fix.after.samples) + len(found.fix.after.made_up)
+
+
+def test_a_trial_that_cannot_run_blames_nothing_and_shows_no_rule_to_be_needed():
+    wrong = miscompiling("aten.tanh", lambda right, x: right * 1.01)
+
+    def needs_the_first_op(module, inputs):
+        if not any("tanh" in str(node.target) for node in module.graph.nodes):
+            raise RuntimeError("this piece does not compile")
+        return wrong(module, inputs)
+
+    found = diagnose(lambda x: x.tanh().exp().cos(), torch.randn(64), backend=needs_the_first_op)
+    assert [(culprit.op, culprit.confirmed) for culprit in found.culprits] == [("aten.tanh.default", True)]
+    assert (found.fix.verified, found.fix.minimal) == (True, False)

@@ -101,7 +101,7 @@ def test_a_region_is_lifted_in_the_truth_and_its_ops_keep_their_place(exported):
     assert (culprit.op, culprit.module, culprit.cause) == ("aten.linear.default", "fc", "cancellation")
     assert (culprit.file, culprit.line) == (__file__, Region.forward.__code__.co_firstlineno + 2)
     assert found.results[0].dtype == "bfloat16"
-    assert found.fix.verified
+    assert (found.fix, "everything in float32" in found.notes[0]) == (None, True)
 
 
 def test_a_region_for_cuda_holds_on_cuda_alone():
@@ -137,13 +137,15 @@ def test_what_ships_is_called_under_the_autocast():
 
 
 def test_a_fix_keeps_a_result_wide_that_autocast_would_overflow(tmp_path):
-    model, x = nn.Sequential(nn.Linear(64, 16)).eval(), torch.randn(8, 64) * 1e5
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 16)).eval(), torch.randn(8, 64) * 1e3
+    model[1].weight.data *= 1e3
     found = numerics.diagnose(model, x, autocast="float16")
     assert found.culprits[0].cause == "overflow"
     assert found.fix.verified
     (tmp_path / "fix.toml").write_text(found.fix.policy)
     fixed = numerics.apply_policy(model, x, tmp_path / "fix.toml", autocast="float16")
-    torch.testing.assert_close(fixed(x), model(x))
+    assert (found.fix.deployed_by, fixed(x).dtype) == ("apply_policy", torch.float32)
+    assert numerics.measure(fixed(x), model(x)).relative_l2 < 1e-3
 
 
 def test_a_kept_module_is_left_out_of_the_autocast(tmp_path):

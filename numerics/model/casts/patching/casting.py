@@ -21,6 +21,7 @@ _NAMES = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
+_INTEGERS = torch.int16, torch.int32, torch.int64
 
 
 @dataclass
@@ -219,7 +220,13 @@ class Casting(TorchFunctionMode):
 
     def _cast(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         source, result = args[0], func(*args, **kwargs)
-        if not isinstance(result, Tensor) or result is source or len(floats_in([source, result])) < 2:
+        if not isinstance(result, Tensor) or result is source or result.dtype not in _NAMES:
+            return result
+        if source.dtype not in _NAMES:
+            # 16 bits round integers, such as positions.
+            if result.itemsize == 2 and source.dtype in _INTEGERS and name not in ("half", "bfloat16"):
+                wide = source.to(result.device, torch.float32)
+                setattr(result, _TWIN, (wide, _Memory(self._call), self._writes))
             return result
         best = self._best(source)
         if name in ("half", "bfloat16") or (best is source and result.itemsize >= source.itemsize):

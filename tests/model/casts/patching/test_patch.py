@@ -120,6 +120,7 @@ CODE = {
         lambda _, x: x + (torch.arange(8, dtype=x.dtype) * 1001).sin(),
         ['op = ["arange", "mul", "sin"]'],
     ),
+    "integers": (lambda _, x: x + (torch.arange(4001, 4009).to(x.dtype) * 3).sin(), ['op = ["mul", "sin"]']),
     "compared": (lambda _, x: x * (x / 5e3 + 1 > 1), ['op = ["div", "add", "gt"]']),
 }
 
