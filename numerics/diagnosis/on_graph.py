@@ -97,7 +97,11 @@ def diagnose_graph(
         diagnosis = with_deployable_fix(diagnosis, reference, named.plain(), verify)
     show(diagnosis)
     kept = diagnosis.fix
-    fixed = replace(named.plain(), policy=policy_of(kept.policy)) if kept and kept.verified else None
+    fixed = (
+        replace(named.plain(), policy=policy_of(kept.policy, named.policy))
+        if kept and kept.verified
+        else None
+    )
     diagnosis = with_deployment(diagnosis, plan, reference, runner, fixed, limits.memory)
     notes = list(diagnosis.notes)
     if repro and program.file:

@@ -78,7 +78,10 @@ def _whole_modules(fix: Fix) -> Plan:
 
 def _obstacle(fix: Fix, way: str, reference: Reference, runner: Runner, verify: Verifier) -> str | None:
     """Why the fix is none. A mended file is checked where it is written."""
-    fixed, actions = replace(runner, policy=policy_of(fix.policy)), {op.action for op in fix.ops}
+    fixed, actions = (
+        replace(runner, policy=policy_of(fix.policy, runner.policy)),
+        {op.action for op in fix.ops},
+    )
     if way == FILE and EAGER in actions:
         return f"it passes only with nodes taken out of {runner.backend.name}, which a file cannot say"
     unmended = reference.prepared_for(runner).expectation
@@ -92,7 +95,8 @@ def _obstacle(fix: Fix, way: str, reference: Reference, runner: Runner, verify: 
     try:
         with warnings.catch_warnings(action="ignore"):
             if way == APPLY_POLICY:
-                return _call_applied(reference, fixed, verify.calls.request.precision)
+                _call_applied(reference, fixed, verify.calls.request.precision)
+                return None
             result = _patched_result(reference, fixed, verify)
     except (NumericsError, CaptureError, NoReferenceError, OpError) as error:
         problem = summarize(error.__cause__ or error, 240).rstrip(".")

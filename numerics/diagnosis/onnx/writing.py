@@ -26,7 +26,7 @@ def with_fixed_file(
     if diagnosis.verdict != PASS and not (fix and fix.verified):
         return diagnosis
     assert isinstance(reference, Reference)
-    policy = policy_of(fix.policy) if fix else runner.policy
+    policy = policy_of(fix.policy, runner.policy) if fix else runner.policy
     model = traced_of(reference.prepared(policy, runner.backend.name).rewritten.program).model
     found = with_written(diagnosis, model, runner, verify, path)
     if fix and found.no_fix_file:

@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+import tomlkit
 
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import RunnerResult, check_calls
@@ -48,25 +49,27 @@ class Verifier:
         """The plan as a policy, read back from a file."""
         runner.progress("checking the fix")
         tables = reference.prepared_for(runner).rewritten.program.derived(Structures).tables(plan)
-        policy = policy_of(self._text(tables, runner, None))
+        text = to_toml(f"A fix for {self.case}.", _extends(runner.policy, self.folder), tables)
+        policy = policy_of(text, runner.policy)
         judged = self.check(replace(runner, policy=policy))
         after = replace(judged.result, applied=())
         ops = fixed_ops(reference.prepared(policy, runner.backend.name).rewritten)
         modules = tuple(sorted(rule.module for rule in plan if not rule.op and rule.action != EAGER))
-        text = self._text(tables, runner, self.folder)
         return Fix(ops, modules, after.verdict == PASS, minimal, after, text, exclusions(ops)), judged
 
-    def _text(self, tables: list[dict[str, Any]], runner: Runner, folder: Path | None) -> str:
-        base = runner.policy
-        extends = base.name
-        if extends not in shipped_policies():
-            extends = os.path.relpath(base.path, folder.resolve()) if folder else str(base.path)
-        return to_toml(f"A fix for {self.case}.", extends, tables)
+
+def _extends(base: Policy, folder: Path | None) -> str:
+    if base.name in shipped_policies():
+        return base.name
+    return os.path.relpath(base.path, folder.resolve()) if folder else str(base.path)
 
 
-def policy_of(text: str) -> Policy:
+def policy_of(text: str, base: Policy) -> Policy:
+    """The policy of a fix that extends `base`, for whichever folder its text was written."""
+    document = tomlkit.parse(text)
+    document["extends"] = _extends(base, None)
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "fix.toml").write_text(text, encoding="utf-8")
+        (path := Path(folder) / "fix.toml").write_text(tomlkit.dumps(document), encoding="utf-8")
         return load_policy(path)
 
 

@@ -52,6 +52,15 @@ def test_the_mended_file(cli, tmp_path):
     assert cli("compare", path, *options, "--candidate", mended).status == 0
 
 
+def test_a_float32_file_is_mended_with_float64_nodes(cli, tmp_path):
+    graph = "(float[2,8] x) => (float[2,8] y) { square = Mul(x, x) root = Sqrt(square) y = Neg(root) }"
+    np.savez(tmp_path / "x.npz", x=X.numpy() * 1e30)
+    options = parsed(tmp_path / "net.onnx", graph), "--samples", tmp_path / "x.npz", "--backend", "cpu"
+    assert "--dtype float32 --fix mended.onnx" in cli("diagnose", *options).out
+    cli("diagnose", *options, "--dtype", "float32", "--fix", tmp_path / "mended.onnx")
+    assert cli("compare", *options, "--candidate", tmp_path / "mended.onnx").status == 0
+
+
 def test_a_policy_selects_nodes(policy_file, tmp_path):
     rules = [
         f'[[rule]]\nrole = "apply"\n{selector}\ncompute = "float32"\n'

@@ -36,7 +36,7 @@ def test_a_trial_that_cannot_run_blames_nothing_and_shows_no_rule_to_be_needed()
     wrong = miscompiling("aten.tanh", lambda right, x: right * 1.01)
 
     def needs_the_first_op(module, inputs):
-        if not any("tanh" in str(node.target) for node in module.graph.nodes):
+        if not module.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
             raise RuntimeError("this piece does not compile")
         return wrong(module, inputs)
 

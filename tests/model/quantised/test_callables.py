@@ -74,6 +74,13 @@ def test_quantising_again_without_the_named_modules_passes(quantiser, make, caus
     assert compare(model, args, build=quantiser(found.fix.skip), dtype="int8").verdict == "pass"
 
 
+def test_leaving_every_op_in_float_is_no_fix():
+    model, (args,) = uneven_channels(), rows()
+    found = diagnose(model, args, build=_dynamic(skip=("0", "4")), dtype="int8")
+    assert (found.fix, found.culprits[0].module, found.culprits[0].confirmed) == (None, "2", True)
+    assert "no fix was found: it passes only with every quantised op in float." in found.notes
+
+
 def test_a_quantiser_after_a_layer_goes_only_if_that_layer_is_skipped():
     def builder(skip=()):
         def build(model, args):
