@@ -92,3 +92,15 @@ def test_a_file_cannot_run_in_eager(cli, tmp_path):
     assert (run.json["fix"], "no fix was found" in run.out) == (None, True)
     assert "--backend onnxruntime:disable=MatMulScaleFusion" in run.out
     assert "--repro repro.onnx" in run.out
+
+
+def test_the_fix_of_a_backward_passes_once_patched():
+    class Faint(nn.Module):
+        """The backward of rsqrt cubes a result of about 60."""
+
+        def forward(self, x):
+            return rms(x / 40)
+
+    model = nn.Sequential(nn.Linear(16, 16), Faint(), nn.Linear(16, 4)).eval()
+    fix = numerics.diagnose(model, torch.randn(8, 16), dtype="float16", gradients=True).fix
+    assert (fix.verified, fix.deployed_by, fix.modules) == (True, "patch", ("1",))
