@@ -12,6 +12,8 @@ from numerics.reference.judge.measure import measure
 from numerics.reference.judge.records import EXPORT, FAIL, RUNTIME, Result, Unchecked
 
 _ROUNDOFFS = 8
+_FLIPS = 8
+"""So many integers may change in the truth by close decisions alone."""
 _QUANTISED_MOVE = 0.25
 """As a share of the gate."""
 
@@ -31,21 +33,21 @@ def judge_made_up(
     if not all(map(identical, run.outputs, first.outputs)):
         return result
     # A small move may be inside the tolerance, but no sound run would give the very same numbers.
-    least = _QUANTISED_MOVE * (
-        expectation.policy.tables[f"gate.{result.dtype}.relative_l2"].value if run.audit else 0
-    )
+    gate = expectation.policy.tables[f"gate.{result.dtype}.relative_l2"].value
+    values = dict(zip(expectation.program.output_names, run.outputs, strict=True))
     for output in result.outputs:
         new, old = (known.truth.outputs[output.name].value for known in (expectation, earlier))
-        noise = max(
-            least,
-            _ROUNDOFFS * roundoff(expectation.lineage[output.name].gate),
-            2 * (output.baseline_relative_l2 or 0),
-        )
-        if (
-            is_inexact(new)
-            and new.shape == old.shape
-            and (move := measure(new, old).finite_relative_l2) > noise
-        ):
+        if not new.shape == old.shape == values[output.name].shape:
+            continue
+        move = measure(new, old).finite_relative_l2
+        if is_inexact(new):
+            rounding = _ROUNDOFFS * roundoff(expectation.lineage[output.name].gate)
+            is_plain = move > max(
+                rounding, 2 * (output.baseline_relative_l2 or 0), _QUANTISED_MOVE * gate if run.audit else 0
+            )
+        else:
+            is_plain = int((new != old).sum()) > int((values[output.name] != old).sum()) + _FLIPS
+        if is_plain:
             reason = f"{output.name} does not depend on {inputs[0]}, which moves the truth by {move:.3g}"
             return failing(result, reason, EXPORT if expectation.graph else RUNTIME)
     return result

@@ -82,7 +82,7 @@ class QuantisedChecks(OutputChecks):
         """An even error inside the gate cannot be told from a coarse quantiser's."""
         return (
             float(self.tables[f"gate.{self.gate}.relative_l2"].value)
-            if is_inexact(self.expected.value)
+            if is_inexact(self.expected.value) or self.lineage.is_amount
             else None
         )
 
