@@ -7,6 +7,7 @@ from numerics._support.formats.floats import FORMATS, HALVES
 from numerics._support.halving import failing_items
 from numerics.policy.ops import PRODUCTS, SUMMING, family, op_class
 from numerics.pytest_plugin.portability.guarded_flags import GuardedFlag
+from numerics.pytest_plugin.portability.other_answers import has_many_answers
 from numerics.pytest_plugin.portability.records import (
     INSENSITIVE,
     MAY_DIFFER,
@@ -17,14 +18,17 @@ from numerics.pytest_plugin.portability.records import (
     SENSITIVE,
     UNKNOWN,
     Assessment,
+    Objection,
 )
 from numerics.pytest_plugin.portability.scenarios import (
     CHOSEN,
     CONTROL,
     CUDA,
     EXACT,
+    MIRRORED,
     ORDERS,
     SCREEN,
+    STREAMS,
     Scenario,
     too_narrow,
 )
@@ -32,6 +36,7 @@ from numerics.pytest_plugin.portability.watch import Touched
 from numerics.runners.simulation.interception import Use
 
 _CONFIRMATIONS = 3
+_STREAMS_TO_PASS = 3
 _FLAKY = "it is flaky, or cannot run twice: the same arithmetic does not always give the same outcome"
 
 
@@ -70,6 +75,8 @@ class Trial:
     """The ops behind tensors that it found ready, and that the CPU had computed."""
     guarded: GuardedFlag | None = None
     """A precision flag that only a run on a GPU would set."""
+    objections: Mapping[Use, Objection] = field(default_factory=dict)
+    """The calls that CUDA refuses or may refuse, or that drew from another stream."""
 
 
 Rerun = Callable[[Scenario], Trial]
@@ -124,8 +131,11 @@ def _portability(
     if may_choose and not (chosen := rerun(CHOSEN)).passed:
         reason = f"passes on the CPU, and fails on {there} only under a choice that is the device's"
         return _blamed(Assessment(MAY_DIFFER, reason=reason), CHOSEN, chosen, rerun)
-    if real is None and (doubt := _doubt(touched, trial)):
+    if real is None and (doubt := _on_other_streams(touched, rerun) or _doubt(touched, trial)):
         return doubt
+    if (open_ended := sorted(filter(has_many_answers, trial.stood_in))) and not rerun(MIRRORED).passed:
+        reason = f"its outcome depends on the signs, or the order, of {open_ended[0]}, which is not modelled"
+        return Assessment(UNKNOWN, reason=reason, op=open_ended[0])
     if touched.unseen:
         return _out_of_sight(touched)
     if stood_in := sorted(trial.stood_in & touched.unmodelled):
@@ -134,8 +144,36 @@ def _portability(
     return Assessment(PORTABLE, basis)
 
 
+def _on_other_streams(touched: Touched, rerun: Rerun) -> Assessment | None:
+    """The verdict on a test that needs the CPU's random numbers. It is a flag if no others will do."""
+    passes = 0
+    for scenario in STREAMS[:_STREAMS_TO_PASS] if touched.draws() else ():
+        if not (trial := rerun(scenario)).passed:
+            break
+        if not trial.objections:  # It draws on the CPU wherever it runs.
+            return None
+        passes += 1
+    else:
+        return None
+    if not trial.objections:
+        raise NoAnswerError(_FLAKY)
+    if passes or any(rerun(other).passed for other in STREAMS[1:]):
+        reason = "it passes on only some streams of random numbers, and CUDA's is not the CPU's"
+        return Assessment(UNKNOWN, reason=reason)
+    reason = f"passes on the CPU's random numbers and fails on {len(STREAMS)} other streams"
+    return _blamed(Assessment(NON_PORTABLE, reason=reason), scenario, trial, rerun)
+
+
+def doubted(op: str, objection: Objection, file: str | None = None, line: int | None = None) -> Assessment:
+    reason = f"{op} {objection.reason}, if a run on a GPU makes this call there"
+    return Assessment(UNKNOWN, reason=reason, op=op, file=file, line=line)
+
+
 def _doubt(touched: Touched, trial: Trial) -> Assessment | None:
     """Why a pass on simulated CUDA may not speak for the real thing."""
+    for use, objection in trial.objections.items():
+        if not objection.is_certain:
+            return doubted(use.op, objection, use.file, use.line)
     if unmodelled := sorted(trial.unmodelled):
         reason = f"it uses {', '.join(unmodelled)}, which is not modelled"
         return Assessment(UNKNOWN, reason=reason, op=unmodelled[0])
@@ -186,6 +224,13 @@ def _blamed(finding: Assessment, scenario: Scenario, trial: Trial, rerun: Rerun)
     use, *context = failing_items(order, flips_without)
     if trial.guarded and scenario.order is None and any(map(_follows_flags, (use, *context))):
         return _unfollowed(trial.guarded)
+    if objection := trial.objections.get(use):
+        if not objection.is_certain:
+            return doubted(use.op, objection, use.file, use.line)
+        reason = f"{finding.reason}: {use.op} {objection.reason} ({objection.source})"
+        return replace(
+            finding, reason=reason, op=use.op, file=use.file, line=use.line, remedy=objection.remedy
+        )
     if use.op in trial.stood_in:
         reason = f"its outcome depends on the last bits, or the signs, of {use.op}, which is not modelled"
         return Assessment(UNKNOWN, reason=reason, op=use.op, file=use.file, line=use.line)
@@ -212,7 +257,7 @@ def sensitivity(passed: bool, touched: Touched, rerun: Rerun) -> Assessment:
     dtype = min((dtype for _, dtype in touched.sums), key=lambda name: FORMATS[name].precision)
     ops = {op for op, name in touched.sums if name == dtype}
     try:
-        uses = [use for use in rerun(CUDA).uses if use.op in ops and use.dtype == dtype]
+        uses = [use for use in rerun(Scenario(refuses=False)).uses if use.op in ops and use.dtype == dtype]
         trial = rerun(Scenario(narrowed=dtype, only=frozenset(uses)))
         if trial.passed and uses and rerun(Scenario(spoilt=True, only=frozenset(uses))).passed:
             return Assessment(NOT_APPLICABLE, reason=f"it never looks at the values of its {dtype} sums")

@@ -7,7 +7,7 @@ from numerics.model.program.interpreter import Interpreter
 from numerics.model.runs import Run, Stopped
 from numerics.pytest_plugin.portability import assess
 from numerics.pytest_plugin.portability.assess import NoAnswerError, OnCuda, Trial
-from numerics.pytest_plugin.portability.records import Assessment
+from numerics.pytest_plugin.portability.records import PORTABLE, Assessment
 from numerics.pytest_plugin.portability.scenarios import Scenario
 from numerics.pytest_plugin.portability.watch import Differences, Touched, Watch
 from numerics.reference.expectation import Expectation
@@ -63,11 +63,20 @@ class CapturedCase:
         return trial_of(passed, backend.simulation)
 
     @cached_property
-    def _on_cpu(self) -> tuple[bool, Touched]:
-        passed = self._passes(Cpu())
+    def _watch(self) -> Watch:
         with Watch(Differences(self._cuda)) as watch:
             Interpreter().run(self._expectation.program, self._expectation.sample.tensors)
-        return passed, watch.touched
+        return watch
+
+    @cached_property
+    def _on_cpu(self) -> tuple[bool, Touched]:
+        return self._passes(Cpu()), self._watch.touched
+
+    def _simulated(self) -> Assessment:
+        finding = assess.portability(*self._on_cpu, self._rerun)
+        if finding.verdict == PORTABLE and self._watch.refused:
+            return assess.doubted(*next(iter(self._watch.refused.items())))
+        return finding
 
     def finding(self, question: str) -> Assessment:
         """`question` is `portability` or `sensitivity`."""
@@ -81,10 +90,10 @@ class CapturedCase:
     def _portability(self) -> Assessment:
         real = self._recorded if Cuda().unavailable() else Cuda()
         if real is None:
-            return assess.portability(*self._on_cpu, self._rerun)
+            return self._simulated()
         run = self._run(real)
         if real is self._recorded and isinstance(run, Stopped) and run.stage == "load":
-            finding = assess.portability(*self._on_cpu, self._rerun)
+            finding = self._simulated()
             unused = f"CUDA was simulated, since {run.reason}"
             return replace(finding, reason="; ".join(filter(None, (finding.reason, unused))))
         return assess.portability(

@@ -13,12 +13,13 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from numerics._support.torch_internals import Args, Kwargs, has_default_device
-from numerics.model.program.locations import calling_line
+from numerics.model.program.locations import calling_frame, calling_line
 from numerics.pytest_plugin.portability.marks import ON_HOST, PLAIN, memory_of
 
 LIFT = torch.ops.aten.lift_fresh.default
 """It brings in a tensor that no op made, as from NumPy."""
 _LITERAL = re.compile(r"""(?:\(|device ?= ?)["']cpu["']""")
+_DEVICE_WORDS = frozenset(("cpu", "cuda", "is_cpu", "is_cuda"))
 _FACTORY_NAMES = """
 tensor as_tensor asarray scalar_tensor empty empty_strided zeros ones full eye arange linspace logspace rand
 randn randint randperm normal tril_indices triu_indices bartlett_window blackman_window hamming_window
@@ -31,6 +32,14 @@ _FACTORIES = {
 }
 _DEVICE_OF = Tensor.device.__get__
 _OF_INTEREST = {*_FACTORIES, _DEVICE_OF, Tensor.cpu, Tensor.to, Tensor.type_as}
+
+
+def caller_may_choose_device() -> bool:
+    """Whether the function that called the running op names a device, and so may do otherwise on a GPU."""
+    code = calling_frame().f_code
+    return not _DEVICE_WORDS.isdisjoint(
+        word for word in (*code.co_names, *code.co_consts) if type(word) is str
+    )
 
 
 def _is_on_host(tensor: Tensor) -> bool:

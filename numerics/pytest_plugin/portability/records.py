@@ -21,3 +21,15 @@ class Assessment:
     remedy: str | None = None
     evidence: tuple[dict[str, str], ...] = ()
     """The simulated rules behind the op, and how well each is known."""
+
+
+@dataclass(frozen=True)
+class Objection:
+    """What CUDA does with a call instead of what the CPU did, arithmetic aside."""
+
+    reason: str
+    """It follows the op's name."""
+    remedy: str
+    source: str
+    is_certain: bool = True
+    lacks_kernel: bool = False

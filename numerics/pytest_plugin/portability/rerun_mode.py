@@ -23,9 +23,12 @@ from numerics.model.program.locations import calling_line
 from numerics.policy.ops import SUMMING
 from numerics.pytest_plugin.portability.marks import COMPUTED, ON_HOST, memories_in, pointwise_key
 from numerics.pytest_plugin.portability.placement import LIFT, Placement
-from numerics.pytest_plugin.portability.roles import role_of
+from numerics.pytest_plugin.portability.records import Objection
+from numerics.pytest_plugin.portability.refusals import refusal
+from numerics.pytest_plugin.portability.roles import LSTSQ, role_of
 from numerics.pytest_plugin.portability.scenarios import Scenario
 from numerics.pytest_plugin.portability.stand_ins import can_stand_in, is_exact, stand_in
+from numerics.pytest_plugin.portability.streams import other_stream, redrawn
 from numerics.pytest_plugin.portability.watch import Differences
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.engine import Simulation
@@ -51,6 +54,7 @@ class RerunMode(Simulation):
         self.lacking: set[str] = set()
         """Ops with neither a model nor a stand-in."""
         self.stood_in: set[str] = set()
+        self.objections: dict[Use, Objection] = {}
         self.inherited = 0
         """The effects behind the tensors it was given that were computed before it, as bits."""
 
@@ -72,6 +76,13 @@ class RerunMode(Simulation):
             return result
         for memory in memories:
             self.inherited |= getattr(memory, COMPUTED, 0)
+        if self._scenario.stream:
+            objection = other_stream(args, kwargs, self._placement is not None) if role.draws else None
+            if objection and self._heeds(op, objection):
+                return redrawn(op, args, kwargs, self._scenario.stream)
+            return op(*args, **kwargs)
+        if role.may_be_refused and self._scenario.refuses:
+            kwargs = self._accepted(op, args, kwargs)
         is_simple = role.is_pointwise and not kwargs and not types and None not in memories
         if role.is_exact or (is_simple and self._alike.get(pointwise_key(op, args))):
             return op(*args, **kwargs)
@@ -84,14 +95,35 @@ class RerunMode(Simulation):
             self._stand_in(self.unmodelled.pop(), pure, given, kwargs, result)
         return result
 
+    def _takes(self, use: Use) -> bool:
+        return self._scenario.only is None or use in self._scenario.only
+
+    def _heeds(self, op: OpOverload, objection: Objection) -> bool:
+        use = Use(str(op), "", *calling_line())
+        if self._takes(use):
+            self.uses.setdefault(use, ())
+            self.objections[use] = objection
+        return self._takes(use)
+
+    def _accepted(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
+        """The keyword arguments that CUDA runs this call with. It raises where CUDA surely would."""
+        if objection := refusal(op, args, kwargs):
+            if self._heeds(op, objection) and objection.is_certain:
+                error = NotImplementedError if objection.lacks_kernel else RuntimeError
+                raise error(f"{op} {objection.reason} (simulated)")
+        elif op is LSTSQ and self._takes(Use(str(op), name_of(args[0].dtype), *calling_line())):
+            return {**kwargs, "driver": "gels"}
+        return kwargs
+
     def _stand_in(self, name: str, op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> None:
         if is_exact(op, args, result):
             return
         dtypes = [tensor.dtype for tensor in tensors_in(result)]
         use = Use(name, name_of(dtypes[0]) if dtypes else "", *calling_line())
-        if self._scenario.exact or (self._scenario.only is not None and use not in self._scenario.only):
+        if self._scenario.exact or not self._takes(use):
             return
-        if name not in self.exempt and can_stand_in(op, args, kwargs) and stand_in(op, args, kwargs, result):
+        is_possible = name not in self.exempt and can_stand_in(op, args, kwargs)
+        if is_possible and stand_in(op, args, kwargs, result, self._scenario.mirrored):
             self.uses.setdefault(use, ())
             self.stood_in.update([name] if dtypes else [])
         else:

@@ -176,6 +176,7 @@ class Reruns:
             trial_of(passed, mode),
             unmodelled=frozenset(mode.lacking),
             run=frozenset(mode.run),
+            objections=mode.objections,
             stood_in=frozenset(mode.stood_in),
             inherited=frozenset(inherited.differing | inherited.unmodelled),
         )

@@ -6,9 +6,12 @@ import torch
 
 from numerics._support.torch_internals import OpOverload, is_mutating, is_view, pure_form
 from numerics.policy.ops import SUMMING, op_class
+from numerics.pytest_plugin.portability.refusals import may_be_refused
 from numerics.runners.simulation.conditions import has_traits
 from numerics.runners.simulation.interception import SAME_EVERYWHERE
 
+LSTSQ = torch.ops.aten.linalg_lstsq.default
+"""Its default driver is another on CUDA, and so are the shapes of its results."""
 _ARITHMETIC = frozenset(("pointwise", "cast", "comparison", "integer"))
 _NEVER_RAISE = _ARITHMETIC | SUMMING | {"movement", "interpolation", "range", "spectral"}
 """Classes of ops that accept any floating values."""
@@ -29,6 +32,8 @@ class Role(NamedTuple):
     """Its arguments' values may decide a number, a shape or an error."""
     may_index: bool
     writes: bool
+    draws: bool
+    may_be_refused: bool
 
 
 _ROLES: dict[int, Role] = {}
@@ -46,5 +51,7 @@ def role_of(op: OpOverload) -> Role:
             reads=kind not in _NEVER_RAISE or not _BY_VALUE.isdisjoint(op.tags),
             may_index=kind not in _ARITHMETIC,
             writes=is_mutating(op),
+            draws=kind == "random" or (op.namespace == "aten" and "rrelu" in name and "backward" not in name),
+            may_be_refused=may_be_refused(op),
         )
     return role

@@ -31,6 +31,12 @@ class Scenario:
     """The device takes each choice that its policy leaves open, and even a few atomics race anew."""
     screens: bool = False
     """Each element of a sum takes the order that moves it furthest, so one pass stands for all orders."""
+    refuses: bool = True
+    """A call that CUDA refuses raises."""
+    mirrored: bool = False
+    """A decomposition with many right answers gives a third."""
+    stream: int = 0
+    """Where set, random numbers come from this other stream, and the arithmetic is the CPU's."""
     only: frozenset[Use] | None = None
     """Where set, all other ops run on the CPU's own kernels."""
 
@@ -68,7 +74,9 @@ CUDA = Scenario()
 CONTROL = Scenario(only=frozenset())
 """Nothing is simulated, so only a flaky test can change its outcome."""
 CHOSEN = Scenario(chosen=True)
-EXACT = Scenario(exact=True)
+EXACT = Scenario(exact=True, refuses=False)
+MIRRORED = Scenario(mirrored=True)
+STREAMS = tuple(Scenario(stream=stream) for stream in range(1, 9))
 SCREEN = Scenario("sequential", screens=True)
 ORDERS = tuple(Scenario(order) for order in ("sequential", "pairwise", "shuffled"))
 

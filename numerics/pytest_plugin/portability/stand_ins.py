@@ -8,8 +8,9 @@ from torch import Tensor
 
 from numerics._support.tensors import map_tensors, results_of, tensors_in
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, is_mutating
-from numerics.policy.ops import family, op_class
+from numerics.policy.ops import op_class
 from numerics.pytest_plugin.portability.marks import PLAIN
+from numerics.pytest_plugin.portability.other_answers import other_answer
 from numerics.runners.simulation.conditions import torch_flags
 
 _WIDER = {
@@ -23,8 +24,6 @@ _WITHOUT_PRODUCTS = ("pointwise", "range", "reduction", "scan", "interpolation",
 _TIMES = 2
 _SAME_ANSWER = 1e-3
 """Results further apart than this share of the largest are two answers, and not one with an error."""
-_VECTORS = {"linalg_svd": {0: -1, 2: -2}, "linalg_eigh": {1: -1}, "linalg_eig": {1: -1}}
-"""The results that are unique only up to the sign of each vector, with the dim that counts the vectors."""
 
 
 def is_exact(op: OpOverload, args: Args, result: Any) -> bool:
@@ -51,7 +50,7 @@ def can_stand_in(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     )
 
 
-def stand_in(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
+def stand_in(op: OpOverload, args: Args, kwargs: Kwargs, result: Any, mirrored: bool) -> bool:
     """Give `result` twice its error, the other way. What is exact stays. False if that cannot be done."""
     outputs = [tensor for tensor in results_of(result) if isinstance(tensor, Tensor)]
     inexact = [output for output in outputs if output.is_floating_point() or output.is_complex()]
@@ -68,10 +67,7 @@ def stand_in(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
         pairs = [(_values(own), _values(exact)) for own, exact in zip(outputs, wide, strict=True)]
         is_one_answer = all(_agree(own, exact) for own, exact in pairs)
         changed = [_off(own, exact) if is_one_answer else exact for own, exact in pairs]
-        for index, dim in _VECTORS.get(family(str(op)), {}).items():
-            if changed[index].ndim > 1:
-                changed[index] = changed[index].clone()
-                changed[index].movedim(dim, 0)[::2].neg_()
+        changed = other_answer(str(op), changed, mirrored, torch.finfo(inexact[0].dtype).eps)
         for (own, _), values in zip(pairs, changed, strict=True):
             if not torch.equal(own, values.to(own.dtype)):  # One that is exact may be a view of an argument.
                 own.copy_(values)

@@ -17,7 +17,8 @@ from numerics._support.torch_internals import Args, Kwargs, OpOverload, is_traci
 from numerics.model.program.locations import is_inside_torch_testing
 from numerics.pytest_plugin.portability.caches import Caches
 from numerics.pytest_plugin.portability.marks import COMPUTED, PLAIN, memories_in, memory_of, pointwise_key
-from numerics.pytest_plugin.portability.roles import role_of
+from numerics.pytest_plugin.portability.refusals import refusal
+from numerics.pytest_plugin.portability.roles import LSTSQ, role_of
 from numerics.pytest_plugin.portability.watch import Differences, Effect
 from numerics.runners.simulation.interception import Interceptor
 
@@ -70,6 +71,8 @@ class Trail(Interceptor):
             return traced(op, args, kwargs)
         if role.is_view:
             return op(*args, **kwargs)
+        if role.may_be_refused and (op is LSTSQ or refusal(op, args, kwargs)):
+            self._note(self._bit(Effect(str(op), modelled=True, differs=True)), read=True)
         memories = memories_in((*args, *kwargs.values()) if kwargs else args)
         given = 0
         for memory in memories:
@@ -93,6 +96,8 @@ class Trail(Interceptor):
                 if len(self._pointwise) > _MOST_KEYS:
                     self._pointwise.clear()
                 self._pointwise[key] = own
+        if role.draws:
+            own |= self._bit(Effect(str(op), modelled=True, draws=True))
         if own and is_inside_torch_testing():
             own = 0
         if own:
@@ -110,6 +115,11 @@ class Trail(Interceptor):
         self.tracks.run |= bits
         if read:
             self.tracks.read |= bits
+
+    def report_exempt(self, op: str) -> None:
+        """CUDA may lack the kernel for integers, which fails even a test of shapes."""
+        super().report_exempt(op)
+        self._note(self._bit(Effect(op)), read=True)
 
     def _take(self) -> int:
         """The effect of the op that has just run."""

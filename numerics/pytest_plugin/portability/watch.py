@@ -10,6 +10,9 @@ from numerics._support.torch_internals import Args, Kwargs, OpOverload, pure_for
 from numerics.model.program.locations import is_inside_torch_testing
 from numerics.policy.ops import SUMMING
 from numerics.policy.rules import Site
+from numerics.pytest_plugin.portability.records import Objection
+from numerics.pytest_plugin.portability.refusals import refusal
+from numerics.pytest_plugin.portability.roles import role_of
 from numerics.runners.simulation.device import Device, device_for
 from numerics.runners.simulation.interception import SAME_EVERYWHERE, Interceptor
 
@@ -28,6 +31,7 @@ class Effect(NamedTuple):
     """The device has a choice of how to compute it, or its atomics race."""
     retypes: bool = False
     """A result has another dtype there."""
+    draws: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class Touched:
     def sums(self) -> set[tuple[str, str]]:
         """Each op that accumulates, with its dtype."""
         return {(effect.op, effect.dtype) for effect in self.effects if effect.sums}
+
+    def draws(self) -> bool:
+        return any(effect.draws for effect in self.effects)
 
     def has_choice(self) -> bool:
         return any(effect.is_open for effect in self.effects)
@@ -93,6 +100,13 @@ class Watch(Interceptor):
         super().__init__(differences.cuda.policy)
         self._differences = differences
         self._effects: set[Effect] = set()
+        self.refused: dict[str, Objection] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        may_be_refused = isinstance(op, OpOverload) and role_of(op).may_be_refused
+        if may_be_refused and (objection := refusal(op, args, kwargs or {})):
+            self.refused[str(op)] = objection
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     @property
     def touched(self) -> Touched:

@@ -79,7 +79,7 @@ REASONS = {
     "fills_a_dict_once": "may be cached",
     "after_the_one_that_gathered": "in its teardown",
     "ignores_the_shared_device": "does not use its suite's `DEVICE`",
-    "flag_out_of_reach": "sets a torch flag only on a GPU",
+    "flag_out_of_reach": "sets a precision flag only on a GPU",
 }
 
 
@@ -123,6 +123,28 @@ def test_verdicts_leave_outcomes_alone(tmp_path):
     assert log.count("untouched") == log.count("only shapes") == 1
     assert log.count("setup") == log.count("teardown") > 1
     assert len({line for line in log if line.startswith("numbers")}) == 1
+
+
+def test_a_test_is_portable_only_on_evidence(tmp_path):
+    found = run(tmp_path, ["evidence"], "--numerics-portability")
+    assert {outcome for outcome, _ in found.outcomes} == {"PASSED"}
+    assert found.of("evidence") == by_name(
+        non_portable="no_kernel no_kernel_for_shapes no_kernel_in_inference_mode no_sparse_kernel driver "
+        "forbidden golden golden_weights golden_dropout golden_fixture golden_on_the_device",
+        unknown="driver_by_device rank_deficient rank_of_the_default_driver integer_shapes custom_shapes "
+        "forbidden_in_a_case[cpu] disputed lucky_seed second_sign repeated_eigenvalue eigenvalue_order "
+        "flag_by_monkeypatch",
+        portable="falls_back kernel_left_on_the_cpu full_rank only_warned kernels_chosen_for_the_cpu "
+        "any_stream repeatable cpu_generator golden_moved_to_the_device any_decomposition",
+    )
+    for name, op, words in [
+        ("no_kernel", "aten.histogram.bin_ct", "has no CUDA kernel"),
+        ("forbidden", "aten._adaptive_avg_pool2d_backward.default", "no deterministic CUDA kernel"),
+        ("golden", "aten.randn.default", "other streams"),
+    ]:
+        assert found.rows[name]["op"] == op
+        assert words in found.rows[name]["reason"]
+        assert found.rows[name]["remedy"]
 
 
 def test_strict_fails_what_is_certain_and_not_accepted_on_a_worker(tmp_path):
