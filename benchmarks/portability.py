@@ -1,6 +1,6 @@
 """`--numerics-portability` on other people's tests, which pass on GPUs: its flags, unknowns and cost.
 
-Run: python benchmarks/portability.py LIBRARY CHECKOUT [--only PATH ...] [--keep FOLDER]
+Run: python benchmarks/portability.py LIBRARY CHECKOUT [--only PATH ...] [--sample N] [--keep FOLDER]
 
 CHECKOUT is a clone of the library, and its requirements must be installed. The tests run twice, without the
 option and with it, and this file is a plugin of both runs: it seeds each test, and skips those that download.
@@ -53,6 +53,7 @@ def cpu_seconds() -> float:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--library")
     parser.addoption("--rows")
+    parser.addoption("--sample", type=int)
 
 
 def pytest_configure() -> None:
@@ -67,8 +68,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     library = LIBRARIES[config.getoption("library")]
     if library.with_device is not None:
         items[:] = [each for each in items if ("device" in each.fixturenames) == library.with_device]
-    if library.sample and library.sample < len(items):
-        drawn = set(random.Random(0).sample(sorted(each.nodeid for each in items), library.sample))
+    sample = config.getoption("sample") or library.sample
+    if sample and sample < len(items):
+        drawn = set(random.Random(0).sample(sorted(each.nodeid for each in items), sample))
         items[:] = [each for each in items if each.nodeid in drawn]
 
 
@@ -107,6 +109,7 @@ def run(given: argparse.Namespace, name: str, *options: str) -> dict[str, Any]:
     environment["PYTHONDONTWRITEBYTECODE"] = ""
     command = [sys.executable, "-m", "pytest", "-p", Path(__file__).stem, "-p", "no:cacheprovider"]
     command += [f"--library={given.library}", f"--rows={rows}", "--continue-on-collection-errors", *options]
+    command += [f"--sample={given.sample}"] if given.sample else []
     start = cpu_seconds()
     with kept.with_suffix(".log").open("w") as log:
         subprocess.run(
@@ -127,6 +130,7 @@ def main() -> None:
     parser.add_argument("library", choices=LIBRARIES)
     parser.add_argument("checkout", type=lambda name: Path(name).resolve())
     parser.add_argument("--only", nargs="+", help="some of its test files")
+    parser.add_argument("--sample", type=int, help="draw only so many tests")
     parser.add_argument(
         "--keep", type=lambda name: Path(name).resolve(), help="keep the runs here, and reuse those it has"
     )

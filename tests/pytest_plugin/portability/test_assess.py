@@ -122,7 +122,9 @@ def test_verdicts_leave_outcomes_alone(tmp_path):
     log = (tmp_path / "log").read_text().splitlines()
     assert log.count("untouched") == log.count("only shapes") == 1
     assert log.count("setup") == log.count("teardown") > 1
-    assert len({line for line in log if line.startswith("numbers")}) == 1
+    numbers = [line for line in log if line.startswith("numbers")]
+    # The first run and two of other arithmetic draw alike. Each of three other streams does not.
+    assert [numbers.count(line) for line in numbers] == [3, 3, 3, 1, 1, 1]
 
 
 def test_a_test_is_portable_only_on_evidence(tmp_path):
