@@ -157,6 +157,9 @@ def _on_other_streams(touched: Touched, rerun: Rerun) -> Assessment | None:
         return None
     if not trial.objections:
         raise NoAnswerError(_FLAKY)
+    if not any(objection.is_certain for objection in trial.objections.values()):
+        reason = "it fails on other random numbers than the CPU's, which it would get if it drew them on CUDA"
+        return Assessment(UNKNOWN, reason=reason)
     if passes or any(rerun(other).passed for other in STREAMS[1:]):
         reason = "it passes on only some streams of random numbers, and CUDA's is not the CPU's"
         return Assessment(UNKNOWN, reason=reason)

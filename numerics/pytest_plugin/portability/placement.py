@@ -20,6 +20,7 @@ LIFT = torch.ops.aten.lift_fresh.default
 """It brings in a tensor that no op made, as from NumPy."""
 _LITERAL = re.compile(r"""(?:\(|device ?= ?)["']cpu["']""")
 _DEVICE_WORDS = frozenset(("cpu", "cuda", "is_cpu", "is_cuda"))
+_SCRIPTED = (torch.jit.ScriptFunction, torch.jit.ScriptModule)
 _FACTORY_NAMES = """
 tensor as_tensor asarray scalar_tensor empty empty_strided zeros ones full eye arange linspace logspace rand
 randn randint randperm normal tril_indices triu_indices bartlett_window blackman_window hamming_window
@@ -35,11 +36,12 @@ _OF_INTEREST = {*_FACTORIES, _DEVICE_OF, Tensor.cpu, Tensor.to, Tensor.type_as}
 
 
 def caller_may_choose_device() -> bool:
-    """Whether the function that called the running op names a device, and so may do otherwise on a GPU."""
-    code = calling_frame().f_code
-    return not _DEVICE_WORDS.isdisjoint(
-        word for word in (*code.co_names, *code.co_consts) if type(word) is str
-    )
+    """Whether the running op's caller names a device, or holds TorchScript, which may do so out of sight."""
+    frame = calling_frame()
+    code = frame.f_code
+    words = (word for word in (*code.co_names, *code.co_consts) if type(word) is str)
+    held = (*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names))
+    return not _DEVICE_WORDS.isdisjoint(words) or any(issubclass(type(value), _SCRIPTED) for value in held)
 
 
 def _is_on_host(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ def other_stream(args: Args, kwargs: Kwargs, is_placed: bool) -> Objection | Non
     generator = _generator(args, kwargs)
     if generator is not None and (not is_placed or is_default_generator(generator)):
         return None
-    return replace(_OTHER_NUMBERS, is_certain=not caller_may_choose_device())
+    return replace(_OTHER_NUMBERS, is_certain=is_placed and not caller_may_choose_device())
 
 
 def redrawn(op: OpOverload, args: Args, kwargs: Kwargs, stream: int) -> Any:

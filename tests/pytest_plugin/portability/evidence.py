@@ -76,6 +76,15 @@ def test_driver_by_device():
     assert torch.linalg.lstsq(TALL, TALL, driver="gels" if TALL.is_cuda else "gelsd").solution.shape == (2, 2)
 
 
+def solved(x: torch.Tensor):
+    return torch.linalg.lstsq(x, x, driver="gels" if x.is_cuda else "gelsd")[0]
+
+
+def test_driver_in_a_script():
+    scripted = torch.jit.script(solved)
+    assert scripted(TALL).shape == (2, 2)
+
+
 def test_rank_deficient():
     solution = torch.linalg.lstsq(torch.ones(3, 2), torch.ones(3, 1)).solution
     torch.testing.assert_close(solution, torch.full((2, 1), 0.5))
@@ -155,7 +164,7 @@ def test_cpu_generator():
 
 def test_lucky_seed():
     torch.manual_seed(0)
-    assert torch.randn(3)[0] > 0
+    assert torch.randn(3, device=DEVICE)[0] > 0
 
 
 def test_any_stream():

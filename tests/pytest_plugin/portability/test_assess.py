@@ -132,17 +132,17 @@ def test_a_test_is_portable_only_on_evidence(tmp_path):
     assert {outcome for outcome, _ in found.outcomes} == {"PASSED"}
     assert found.of("evidence") == by_name(
         non_portable="no_kernel no_kernel_for_shapes no_kernel_in_inference_mode no_sparse_kernel driver "
-        "forbidden golden golden_weights golden_dropout golden_fixture golden_on_the_device",
+        "forbidden golden_on_the_device",
         unknown="driver_by_device rank_deficient rank_of_the_default_driver integer_shapes custom_shapes "
         "forbidden_in_a_case[cpu] disputed lucky_seed second_sign repeated_eigenvalue eigenvalue_order "
-        "flag_by_monkeypatch",
+        "flag_by_monkeypatch golden golden_weights golden_dropout golden_fixture driver_in_a_script",
         portable="falls_back kernel_left_on_the_cpu full_rank only_warned kernels_chosen_for_the_cpu "
         "any_stream repeatable cpu_generator golden_moved_to_the_device any_decomposition",
     )
     for name, op, words in [
         ("no_kernel", "aten.histogram.bin_ct", "has no CUDA kernel"),
         ("forbidden", "aten._adaptive_avg_pool2d_backward.default", "no deterministic CUDA kernel"),
-        ("golden", "aten.randn.default", "other streams"),
+        ("golden_on_the_device", "aten.randn.generator", "other streams"),
     ]:
         assert found.rows[name]["op"] == op
         assert words in found.rows[name]["reason"]
