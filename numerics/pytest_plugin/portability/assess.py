@@ -36,7 +36,6 @@ from numerics.pytest_plugin.portability.watch import Touched
 from numerics.runners.simulation.interception import Use
 
 _CONFIRMATIONS = 3
-_STREAMS_TO_PASS = 3
 _FLAKY = "it is flaky, or cannot run twice: the same arithmetic does not always give the same outcome"
 
 
@@ -76,7 +75,7 @@ class Trial:
     guarded: GuardedFlag | None = None
     """A precision flag that only a run on a GPU would set."""
     objections: Mapping[Use, Objection] = field(default_factory=dict)
-    """The calls that CUDA refuses or may refuse, or that drew from another stream."""
+    """The calls that CUDA refuses or may refuse."""
 
 
 Rerun = Callable[[Scenario], Trial]
@@ -145,26 +144,21 @@ def _portability(
 
 
 def _on_other_streams(touched: Touched, rerun: Rerun) -> Assessment | None:
-    """The verdict on a test that needs the CPU's random numbers. It is a flag if no others will do."""
-    passes = 0
-    for scenario in STREAMS[:_STREAMS_TO_PASS] if touched.draws() else ():
-        if not (trial := rerun(scenario)).passed:
+    """The verdict on a test that needs the CPU's random numbers.
+
+    It is no flag: a library may keep its draws on the CPU in ways that cannot be seen without a GPU.
+    """
+    for scenario in STREAMS if touched.draws() else ():
+        trial = rerun(scenario)
+        if not trial.passed:
+            if not trial.uses or not rerun(CONTROL).passed:
+                raise NoAnswerError(_FLAKY)
+            use = next(iter(trial.uses))
+            reason = "it fails on other random numbers, and CUDA draws others from the same seed"
+            return Assessment(UNKNOWN, reason=reason, op=use.op, file=use.file, line=use.line)
+        if not trial.uses:  # It draws on the CPU wherever it runs.
             break
-        if not trial.objections:  # It draws on the CPU wherever it runs.
-            return None
-        passes += 1
-    else:
-        return None
-    if not trial.objections:
-        raise NoAnswerError(_FLAKY)
-    if not any(objection.is_certain for objection in trial.objections.values()):
-        reason = "it fails on other random numbers than the CPU's, which it would get if it drew them on CUDA"
-        return Assessment(UNKNOWN, reason=reason)
-    if passes or any(rerun(other).passed for other in STREAMS[1:]):
-        reason = "it passes on only some streams of random numbers, and CUDA's is not the CPU's"
-        return Assessment(UNKNOWN, reason=reason)
-    reason = f"passes on the CPU's random numbers and fails on {len(STREAMS)} other streams"
-    return _blamed(Assessment(NON_PORTABLE, reason=reason), scenario, trial, rerun)
+    return None
 
 
 def doubted(op: str, objection: Objection, file: str | None = None, line: int | None = None) -> Assessment:

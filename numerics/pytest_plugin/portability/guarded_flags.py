@@ -16,8 +16,9 @@ from types import ModuleType
 from typing import Any
 
 import pytest
+from torch import nn
 
-_FLAG = re.compile(r"allow_tf32|32_(matmul_)?precision|allow_[bf]|cudnn\W+enabled")
+_FLAG = re.compile(r"allow_tf32|32_(matmul_)?precision|allow_(bf|fp)16|cudnn\W+enabled")
 _EXACT = re.compile(r"""\bFalse\b|["'](highest|ieee)["']""")
 _GPU = re.compile(r"cuda(?!\.matmul)|gpu|accelerator", re.IGNORECASE)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -73,6 +74,7 @@ class GuardedFlags:
                 if (
                     isinstance(scope, ast.FunctionDef)
                     and not _owner(scope)
+                    and not hasattr(nn.Module, scope.name)  # Most calls of `to` are of another.
                     and (lines := _settings(scope.body))
                 ):
                     self._helpers[scope.name] = all(_EXACT.search(ast.unparse(line)) for line in lines)
@@ -90,7 +92,7 @@ class GuardedFlags:
             later = [node for node in scope.body if node.lineno > guard.lineno] if leaves else []
             for node in _statements([*guard.body, *guard.orelse, *later]):
                 text = "" if hasattr(node, "body") else ast.unparse(node)
-                helper = next((name for name in self._helpers if f"{name}(" in text), None)
+                helper = next((name for name in self._helpers if re.search(rf"\b{name}\(", text)), None)
                 if helper or _FLAG.search(text):
                     only_tightens = self._helpers[helper] if helper else bool(_EXACT.search(text))
                     yield GuardedFlag(f"{file}:{node.lineno}", only_tightens, _owner(scope))

@@ -28,7 +28,7 @@ from numerics.pytest_plugin.portability.refusals import refusal
 from numerics.pytest_plugin.portability.roles import LSTSQ, role_of
 from numerics.pytest_plugin.portability.scenarios import Scenario
 from numerics.pytest_plugin.portability.stand_ins import can_stand_in, is_exact, stand_in
-from numerics.pytest_plugin.portability.streams import other_stream, redrawn
+from numerics.pytest_plugin.portability.streams import keeps_its_stream, redrawn
 from numerics.pytest_plugin.portability.watch import Differences
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.engine import Simulation
@@ -77,8 +77,8 @@ class RerunMode(Simulation):
         for memory in memories:
             self.inherited |= getattr(memory, COMPUTED, 0)
         if self._scenario.stream:
-            objection = other_stream(args, kwargs, self._placement is not None) if role.draws else None
-            if objection and self._heeds(op, objection):
+            if role.draws and not keeps_its_stream(args, kwargs, self._placement is not None):
+                self.uses.setdefault(Use(str(op), "", *calling_line()), ())
                 return redrawn(op, args, kwargs, self._scenario.stream)
             return op(*args, **kwargs)
         if role.may_be_refused and self._scenario.refuses:

@@ -76,7 +76,7 @@ CONTROL = Scenario(only=frozenset())
 CHOSEN = Scenario(chosen=True)
 EXACT = Scenario(exact=True, refuses=False)
 MIRRORED = Scenario(mirrored=True)
-STREAMS = tuple(Scenario(stream=stream) for stream in range(1, 9))
+STREAMS = tuple(Scenario(stream=stream) for stream in (1, 2, 3))
 SCREEN = Scenario("sequential", screens=True)
 ORDERS = tuple(Scenario(order) for order in ("sequential", "pairwise", "shuffled"))
 

@@ -12,6 +12,19 @@ def convolves_closely():
     return (F.conv2d(x, w) - F.conv2d(x.double(), w.double())).abs().max() < 1e-3
 
 
+class Pipeline:
+    """Its `to` sets a flag, which says nothing of a tensor's `to`."""
+
+    def to(self, device):
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def moved(x):
+    if torch.cuda.is_available():
+        x = x.to("cuda")
+    return x
+
+
 def last_of_cumsum(x):
     return x.cumsum(0)[-1, 0].item()
 

@@ -132,8 +132,9 @@ def test_a_test_is_portable_only_on_evidence(tmp_path):
     assert {outcome for outcome, _ in found.outcomes} == {"PASSED"}
     assert found.of("evidence") == by_name(
         non_portable="no_kernel no_kernel_for_shapes no_kernel_in_inference_mode no_sparse_kernel driver "
-        "forbidden golden_on_the_device",
-        unknown="driver_by_device rank_deficient rank_of_the_default_driver integer_shapes custom_shapes "
+        "forbidden",
+        unknown="golden_on_the_device "
+        "driver_by_device rank_deficient rank_of_the_default_driver integer_shapes custom_shapes "
         "forbidden_in_a_case[cpu] disputed lucky_seed second_sign repeated_eigenvalue eigenvalue_order "
         "flag_by_monkeypatch golden golden_weights golden_dropout golden_fixture driver_in_a_script",
         portable="falls_back kernel_left_on_the_cpu full_rank only_warned kernels_chosen_for_the_cpu "
@@ -142,11 +143,12 @@ def test_a_test_is_portable_only_on_evidence(tmp_path):
     for name, op, words in [
         ("no_kernel", "aten.histogram.bin_ct", "has no CUDA kernel"),
         ("forbidden", "aten._adaptive_avg_pool2d_backward.default", "no deterministic CUDA kernel"),
-        ("golden_on_the_device", "aten.randn.generator", "other streams"),
     ]:
         assert found.rows[name]["op"] == op
         assert words in found.rows[name]["reason"]
         assert found.rows[name]["remedy"]
+    assert "other random numbers" in found.rows["golden"]["reason"]
+    assert found.rows["golden"]["op"] == "aten.randn.default"
 
 
 def test_strict_fails_what_is_certain_and_not_accepted_on_a_worker(tmp_path):
