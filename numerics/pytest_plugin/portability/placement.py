@@ -13,12 +13,14 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from numerics._support.torch_internals import Args, Kwargs, has_default_device
-from numerics.model.program.locations import calling_line
+from numerics.model.program.locations import calling_frame, calling_line
 from numerics.pytest_plugin.portability.marks import ON_HOST, PLAIN, memory_of
 
 LIFT = torch.ops.aten.lift_fresh.default
 """It brings in a tensor that no op made, as from NumPy."""
 _LITERAL = re.compile(r"""(?:\(|device ?= ?)["']cpu["']""")
+_DEVICE_WORDS = frozenset(("cpu", "cuda", "is_cpu", "is_cuda"))
+_SCRIPTED = (torch.jit.ScriptFunction, torch.jit.ScriptModule)
 _FACTORY_NAMES = """
 tensor as_tensor asarray scalar_tensor empty empty_strided zeros ones full eye arange linspace logspace rand
 randn randint randperm normal tril_indices triu_indices bartlett_window blackman_window hamming_window
@@ -31,6 +33,15 @@ _FACTORIES = {
 }
 _DEVICE_OF = Tensor.device.__get__
 _OF_INTEREST = {*_FACTORIES, _DEVICE_OF, Tensor.cpu, Tensor.to, Tensor.type_as}
+
+
+def caller_may_choose_device() -> bool:
+    """Whether the running op's caller names a device, or holds TorchScript, which may do so out of sight."""
+    frame = calling_frame()
+    code = frame.f_code
+    words = (word for word in (*code.co_names, *code.co_consts) if type(word) is str)
+    held = (*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names))
+    return not _DEVICE_WORDS.isdisjoint(words) or any(issubclass(type(value), _SCRIPTED) for value in held)
 
 
 def _is_on_host(tensor: Tensor) -> bool:
