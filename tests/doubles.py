@@ -66,6 +66,15 @@ def changing_outputs(change):
     return lambda module, inputs: lambda *args: change(list(module(*args)))
 
 
+def answering(*outputs):
+    """A backend that gives these outputs for the inputs that it was built on, and is right on any other."""
+
+    def backend(module, examples):
+        return lambda *args: list(outputs) if all(map(torch.equal, args, examples)) else module(*args)
+
+    return backend
+
+
 def miscompiling(op, change, module=None):
     """A backend in which `op` gives `change(right result, *args)`, in one module or in all.
 

@@ -94,7 +94,8 @@ def _written(
         if key in shown:
             found[key] = shown[key]
         elif not is_gradient(key) and (
-            backend.casts or (backend.takes_arguments and kind_of(key) is ValueKind.INPUT)
+            backend.casts
+            or (backend.takes_arguments and kind_of(key) in (ValueKind.INPUT, ValueKind.ASSIGNED))
         ):
             found[key] = untouched.get(label_of(key), "None")
     return found

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from numerics._support.tensors import identical, is_inexact
+from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.flat import input_names
 from numerics.model.program.sample import Sample

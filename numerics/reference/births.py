@@ -13,8 +13,8 @@ from numerics._support.torch_internals import Args, Kwargs
 from numerics.model.program.nodes import float_dtypes, info, op_of
 from numerics.policy.ops import families, family, op_class
 
-_MOST = 0.5
-"""An output is lost once more than this share of it is."""
+_MOST, _NEARLY_ALL = 0.5, 0.9
+"""An output is lost beyond the first share, or beyond the second where the model puts numbers in for NaN."""
 UNINITIALISED = families("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 
@@ -66,7 +66,8 @@ class Births:
             if not birth and _has(torch.isinf, value) and not bool(value.isfinite().any()):
                 return "the truth has no finite value"
         count = int(lost.sum())
-        if count > _MOST * value.numel() or (count and (birth is self._narrowed or not is_inexact(value))):
+        most = _NEARLY_ALL if is_inexact(value) and bool(value[lost].isfinite().all()) else _MOST
+        if count > most * value.numel() or (count and (birth is self._narrowed or not is_inexact(value))):
             return f"even in float64, {count:,} of its {value.numel():,} elements come from {birth}"
         return None
 

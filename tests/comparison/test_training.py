@@ -154,7 +154,8 @@ def test_a_custom_backward_stays_in_the_truth_and_is_judged_as_a_candidate():
             return gradient * context.saved_tensors[0].sin()
 
     x = torch.randn(8)
-    assert "own SineBackward" in numerics.compare(lambda x: Sine.apply(x), x, gradients=True).warnings[0]
+    (own,) = numerics.compare(lambda x: Sine.apply(x), x, gradients=True).results
+    assert (own.verdict, "SineBackward" in own.reason) == ("inconclusive", True)
     assert numerics.compare(torch.sin, x, candidate=Sine.apply, gradients=True).verdict == "fail"
 
 
@@ -226,7 +227,12 @@ def test_an_error_that_a_channel_shares_does_not_average_out_of_the_next_running
     "make", [lambda: training.gpt(32, 16, 1, 8), lambda: training.resnet((4, 8), 16)], ids=["gpt", "resnet"]
 )
 def test_a_training_step_passes_and_a_doubled_gradient_does_not(make, autocast):
+    model, args = make()
     found = numerics.compare(
-        *make(), backends="cpu", build=training.doubled, autocast=autocast, gradients=True
+        model, args, backends="cpu", build=training.doubled, autocast=autocast, gradients=True
     )
-    assert [each.verdict for each in found.results] == ["pass", "fail"]
+    sound, doubled = found.results
+    assert doubled.verdict == "fail"
+    # In bfloat16 a sound run misses some of the ResNet's gradients by more than the gate.
+    is_too_noisy = autocast and isinstance(model, training.ResNet)
+    assert sound.verdict == ("inconclusive" if is_too_noisy else "pass")

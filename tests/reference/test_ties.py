@@ -1,7 +1,7 @@
 import torch
 
 from tests.comparison.models import result
-from tests.doubles import changing_outputs
+from tests.doubles import answering
 
 
 def test_ties_may_break_either_way_but_indices_must_be_right():
@@ -15,5 +15,5 @@ def test_ties_may_break_either_way_but_indices_must_be_right():
         ([0, 1, 4], "fail"),
         ([0, 1, 9], "fail"),
     ]:
-        backend = changing_outputs(lambda _, indices=indices: [torch.tensor(indices)])
+        backend = answering(torch.tensor(indices))
         assert result(top, x, backends=backend).verdict == verdict

@@ -107,10 +107,10 @@ def test_a_region_is_lifted_in_the_truth_and_its_ops_keep_their_place(exported):
 def test_a_region_for_cuda_holds_on_cuda_alone():
     found = numerics.compare(Region("cuda"), 1000 + torch.randn(8, 64), backends=["cpu", SIM])
     assert [(each.verdict, each.dtype) for each in found.results] == [
-        ("pass", "float32"),
+        ("inconclusive", "float32"),
         ("fail", "float16"),
     ]
-    assert "does nothing on the CPU" in found.warnings[0]
+    assert "does nothing on the CPU" in found.results[0].reason
 
 
 def test_a_model_that_needs_autocast_to_mix_dtypes_has_a_truth():

@@ -23,8 +23,8 @@ def test_an_index_between_two_plausible_ones_fails(name):
 
     def giving(index):
         backend = changing_outputs(lambda out: [out[0].index_fill(0, row, index)])
-        options = {"dtype": "bfloat16", "backends": backend, "samples": [hidden] * 2}  # Two make up no call.
-        return result(lambda x: PICKS[name](head(x)), hidden, **options).verdict
+        found = result(lambda x: PICKS[name](head(x)), hidden, dtype="bfloat16", backends=backend)
+        return found.samples[0].verdict
 
     worst = low + int(logits[row, low:high].argmin())
     assert [giving(index) for index in (low, high, worst)] == ["pass", "pass", "fail"]

@@ -144,7 +144,7 @@ def test_an_exact_quotient_may_not_slip():
 def test_a_truth_of_nan_is_inconclusive_whatever_else_is_returned(others):
     found = result(lambda x: others(x, (-x).sqrt()), torch.rand(4, 8) + 1)
     assert found.verdict == "inconclusive"
-    assert "NaN throughout" in found.reason
+    assert "come from the NaN that aten.sqrt.default" in found.reason
 
 
 def test_a_result_out_of_range_is_conformant_if_the_rest_is_right():

@@ -1,7 +1,7 @@
 import torch
 
 from tests.comparison.models import result
-from tests.doubles import changing_outputs
+from tests.doubles import answering
 
 
 def test_a_lucky_close_decision_is_no_sign_of_a_wider_run():
@@ -15,13 +15,13 @@ def test_a_lucky_close_decision_is_no_sign_of_a_wider_run():
         return torch.stack(tokens, 1)
 
     args = torch.tensor([[1.0, 1.002, 0.0, 0.0]]), table
-    lucky = changing_outputs(lambda _: [generate(*args)])
-    found = result(generate, args, dtype="bfloat16", backends=lucky, samples=[args] * 2)
+    lucky = answering(generate(*args))
+    found = result(generate, args, dtype="bfloat16", backends=lucky)
     assert found.outputs[0].baseline_relative_l2 > 0.1
     assert (found.verdict, found.ran_dtype) == ("pass", "bfloat16")
 
 
 def test_a_decision_that_overflow_would_lose_is_such_a_sign():
-    right = changing_outputs(lambda _: [torch.tensor(1)])
+    right = answering(torch.tensor(1))
     found = result(lambda x: (x * x).argmax(), torch.tensor([300.0, 400.0]), dtype="float16", backends=right)
     assert (found.verdict, found.ran_dtype) == ("inconclusive", "float32")
