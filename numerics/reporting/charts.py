@@ -17,7 +17,7 @@ class Axes:
 
     @classmethod
     def around(cls, count: int, values: Iterable[float], most_decades: int = 24) -> "Axes":
-        logs = [math.log10(each) for each in values if 0 < each < math.inf] or [0.0]
+        logs = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
         high = math.floor(max(logs)) + 1
         return cls(count, max(math.ceil(min(logs)) - 1, high - most_decades), high)
 

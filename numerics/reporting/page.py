@@ -50,7 +50,9 @@ def _listing(culprit: Culprit, shown: set[tuple[str, int]]) -> list[tuple[int, s
         return []
     shown.add((culprit.file, culprit.line))
     numbers = range(max(culprit.line - _CONTEXT, 1), culprit.line + _CONTEXT)
-    return [(each, text.rstrip()) for each in numbers if (text := linecache.getline(culprit.file, each))]
+    return [
+        (number, text.rstrip()) for number in numbers if (text := linecache.getline(culprit.file, number))
+    ]
 
 
 def diagnosis_page(diagnosis: Diagnosis) -> str:
@@ -81,10 +83,10 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
         shown_limits=shown,
         form=form,
         marks=[
-            (rank, place[each.node])
+            (rank, place[culprit.node])
             for rank, group in enumerate(groups, start=1)
-            for each in group.culprits
-            if each.node in place
+            for culprit in group.culprits
+            if culprit.node in place
         ],
         groups=groups,
         findings=findings,

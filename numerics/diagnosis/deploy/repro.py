@@ -74,7 +74,7 @@ def error(actual, expected):
 
 with torch.no_grad():
     eager = max(map(error, Model()(*data["inputs"]), data["float64"]))
-    inputs = tuple(each.to(DEVICE) for each in data["inputs"])
+    inputs = tuple(tensor.to(DEVICE) for tensor in data["inputs"])
     tested = max(map(error, run(Model(DEVICE).eval(), inputs), data["float64"]))
 print(ABOUT)
 print(f"relative L2 against float64: {{tested:.3g}} on the backend, {{eager:.3g}} in eager on the CPU")

@@ -27,8 +27,8 @@ def run(model, inputs):
     options = dict(target_backends=["llvm-cpu"], input_type="tm_tensor", extra_args={!r})
     binary = compiler.compile_str(source.getvalue(), **options)
     module = runtime.load_vm_flatbuffer(binary, driver="local-sync")
-    outputs = module.main(*(each.contiguous().numpy() for each in inputs))
-    return [each.to_host().copy() for each in (outputs if isinstance(outputs, tuple) else [outputs])]"""
+    outputs = module.main(*(tensor.contiguous().numpy() for tensor in inputs))
+    return [tensor.to_host().copy() for tensor in (outputs if isinstance(outputs, tuple) else [outputs])]"""
 
 _FLAGS = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-target-cpu=host"]
 _MODULE = "model.vmfb"

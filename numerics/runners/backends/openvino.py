@@ -24,7 +24,7 @@ def run(model, inputs):
     converted = openvino.convert_model(torch.export.export(model, inputs))
     converted.reshape({port: list(each.shape) for port, each in enumerate(inputs)})
     compiled = openvino.Core().compile_model(converted, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
-    return compiled([each.contiguous().numpy() for each in inputs]).to_tuple()"""
+    return compiled([tensor.contiguous().numpy() for tensor in inputs]).to_tuple()"""
 
 _HALVES = {"float16": ("f16", "FP16"), "bfloat16": ("bf16", "BF16")}
 """The names of each as a precision and as a processor's capability."""

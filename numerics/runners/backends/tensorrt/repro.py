@@ -38,4 +38,4 @@ def run(model, inputs):
     stream.wait_stream(torch.cuda.current_stream())
     assert context.execute_async_v3(stream.cuda_stream)
     stream.synchronize()
-    return [tensors[each.name].cpu() for each in exported.model.graph.outputs]"""
+    return [tensors[output.name].cpu() for output in exported.model.graph.outputs]"""

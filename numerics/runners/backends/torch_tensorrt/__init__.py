@@ -34,7 +34,7 @@ REPRO = """\
 def run(model, inputs):
     import torch_tensorrt
 
-    inputs = tuple(each.cuda().contiguous() for each in inputs)
+    inputs = tuple(tensor.cuda().contiguous() for tensor in inputs)
     exported = torch.export.export(model.cuda(), inputs)
     return torch_tensorrt.dynamo.compile(exported, arg_inputs=inputs, **{!r})(*inputs)"""
 
