@@ -61,7 +61,9 @@ class Caller(contextlib.ExitStack):
         runner = self.runner
         if not runner.is_probed:
             return []
-        return self._calls.made_up(last, ProbeKind(recaptures=runner.candidate is not None))
+        # A backend is handed the model's state with each call. A file has to keep its own.
+        is_file = runner.candidate is not None
+        return self._calls.made_up(last, ProbeKind(is_file, carries_state=is_file and last.has_state))
 
     def close(self) -> None:
         super().close()

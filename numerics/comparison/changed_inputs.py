@@ -143,14 +143,19 @@ def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
             else [lambda x: x * 0.75 or 0.5]
         )
 
+    # Equal values throughout, such as a square's height and width, would hide which is read for which.
+    is_uniform = value.numel() > 1 and identical(value.flatten(), value.flatten().roll(1))
+
     def jittered(tensor: Tensor) -> Tensor:
         # Signs, zeros, ties and symmetries stay, and nothing grows. The draws are the same on every machine.
         sizes, places = tensor.abs().double().unique(return_inverse=True)
+        if is_uniform:
+            sizes, places = tensor.flatten(), torch.arange(tensor.numel()).view(tensor.shape)
         return tensor * (1 - torch.rand(sizes.shape, generator=generator, dtype=torch.float32) / 2)[places]
 
     def drawn(tensor: Tensor) -> Tensor:
         size = float(tensor.abs().nan_to_num(0, 0, 0).max()) or 1.0
-        return torch.rand(tensor.shape, generator=generator, dtype=torch.float32) * size
+        return torch.rand(tensor.shape, generator=generator, dtype=torch.float32) * 0.75 * size
 
     def rolled(tensor: Tensor) -> Tensor:
         return tensor.flatten().roll(1).reshape(tensor.shape)
@@ -158,11 +163,19 @@ def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
     if _is_mask(value):
         return [_toggled, rolled, *([jittered] if is_inexact(value) else [])]
     if is_inexact(value):
-        return [jittered, lambda tensor: tensor * 0.75, rolled, drawn]
+        # Each also moves the extremes and the mean, which a trace may have baked in.
+        return [jittered, lambda tensor: tensor * 0.75, lambda tensor: rolled(jittered(tensor)), drawn]
     halved, raised = (lambda tensor: tensor.long() // 2), (lambda tensor: tensor.long() + 1)
     if _are_ids(value):
         return [rolled, halved]
-    return [halved, raised] if value.numel() == 1 else [raised, halved, rolled]
+    if value.numel() == 1:
+        return [halved, raised]
+    return [_last_halved, raised, halved] if is_uniform else [raised, halved, rolled]
+
+
+def _last_halved(tensor: Tensor) -> Tensor:
+    values = tensor.long().flatten()
+    return torch.cat([values[:-1], values[-1:] // 2]).view(tensor.shape)
 
 
 def _is_mask(tensor: Tensor) -> bool:

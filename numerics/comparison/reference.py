@@ -39,6 +39,8 @@ _FAITHFUL = 1e-5
 _SAME = 1e-6
 """A graph that was made for another call must come this close. Making it again only costs time."""
 _SMALL_BYTES = 1 << 23
+_MOST_PENDING = 16
+"""After so many calls that nobody judged, a sound run goes on from the truth's state."""
 _Key = tuple[int, str | None]
 
 
@@ -111,14 +113,17 @@ class Reference:
         """As the uncast program takes it."""
         self._prepared: dict[_Key, Prepared] = {}
         self._states = previous._sound_states() if previous else {}
+        self._true_state = previous._true_writes() if previous else {}
+        is_pending = previous is not None and previous.has_state and not previous._prepared
+        self._pending: list[Reference] = [*previous._pending, previous] if previous and is_pending else []
+        """The calls just before, where they were not yet judged, as made-up calls are not."""
+        if len(self._pending) > _MOST_PENDING:
+            self._pending = []
         progress("computing the float64 truth")
         self.truth: Truth = self._find_truth(previous)
 
     def _find_truth(self, previous: "Reference | None") -> Truth:
-        original = self.source.original
-        written = (
-            {name: expected.value for name, expected in previous.truth.outputs.items()} if previous else {}
-        )
+        original, written = self.source.original, self._true_state
         if not previous:
             refuse_random(original)
         try:
@@ -142,6 +147,9 @@ class Reference:
     def has_state(self) -> bool:
         """Whether the call writes to the model's weights."""
         return any(map(is_state, self.truth.outputs))
+
+    def _true_writes(self) -> dict[str, Tensor]:
+        return {name: expected.value for name, expected in self.truth.outputs.items() if is_state(name)}
 
     def _sound_states(self) -> dict[_Key, Mapping[str, Tensor]]:
         """What sound arithmetic left in each program's weights, so that its drift is allowed for."""
@@ -183,7 +191,9 @@ class Reference:
                 rewritten = self.source.prepared(policy, key[1])
             except CaptureError as error:
                 raise NoReferenceError("capture", str(error)) from error
-            program = with_state(rewritten.program, self._states.get(key, {}), cast=True)
+            if self._pending:
+                self._states[key] = self._pending[-1].prepared(policy, backend).expectation.baseline()
+            program = with_state(rewritten.program, self._states.get(key, self._true_state), cast=True)
             self._prepared[key] = Prepared(rewritten, self.expectation(program, policy, key[1]))
         return self._prepared[key]
 

@@ -256,6 +256,59 @@ def test_a_flipped_detection_is_the_precisions_and_not_the_exports(tmp_path):
         assert (result.verdict, result.blame) == ("fail", "precision"), result.reason
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_extremes_that_were_baked_in_are_found(seed):
+    torch.manual_seed(seed)
+    model, x = Around(lambda f, x: f((x - x.min()) / (x.max() - x.min()))), torch.randn(16, 32)
+    low, high = x.min(), x.max()
+    assert result_of(model, x, candidate=lambda x: model.layers((x - low) / (high - low))).verdict == "fail"
+
+
+@pytest.mark.parametrize("size", [torch.tensor([640.0, 640.0]), torch.tensor([640, 640])])
+def test_a_square_does_not_hide_that_its_sides_are_swapped(size):
+    model = Around(lambda f, x, size: f(x) * size.repeat(16))
+    assert result_of(model, (rows(), size), candidate=copy.deepcopy(model)).verdict == "pass"
+    assert (
+        result_of(model, (rows(), size), candidate=lambda x, size: model(x, size.flip(0))).verdict == "fail"
+    )
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.hidden = nn.Linear(32, 8), nn.Buffer(torch.zeros(64, 8))
+
+    def forward(self, x):
+        y = self.linear(x) + self.hidden
+        self.hidden.copy_(y.detach() / 2)
+        return y
+
+
+def test_no_waiver_hides_that_a_file_has_lost_its_state(tmp_path):
+    model = Recurrent().eval()
+    path = exported(model.linear, (rows(),), tmp_path / "a.onnx")
+    assert result_of(model, rows(), candidate=path, backends="cpu", waive=["*"]).verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_made_up_call_goes_on_from_the_state_before_it(dtype):
+    model, calls = Recurrent().eval(), []
+    sound, resetting = (copy.deepcopy(model).to(getattr(torch, dtype)) for _ in range(2))
+
+    def forgetful(x):
+        calls.append(x)
+        resetting.hidden *= len(calls) < 3
+        return resetting(x.to(resetting.hidden.dtype))
+
+    found = numerics.compare(
+        model, rows(), dtype=dtype, candidate=[lambda x: sound(x.to(sound.hidden.dtype)), forgetful]
+    )
+    assert [[call.verdict for call in result.made_up] for result in found.results] == [
+        ["pass", "pass"],
+        ["pass", "fail"],
+    ]
+
+
 def to_int8(y):
     step = y.abs().max() / 127
     return (y / step).round() * step
@@ -267,6 +320,10 @@ def to_int8(y):
         (lambda f, x: f(x), True),
         (lambda f, x: (f(x) * 20).softmax(-1), True),
         (lambda f, x: torch.cat([f(x)[:, :4].sigmoid() * 640, f(x)[:, 4:].sigmoid()], 1), False),
+        (lambda f, x: torch.cat([f(x)[0, :4].sigmoid() * 640, f(x)[0, 4:].sigmoid()]), False),
+        (lambda f, x: torch.cat([f(x)[:, :4].sigmoid() * 640, f(x)[:, 4:].sigmoid()], 1).flatten(), False),
+        (lambda f, x: f(x)[0], True),
+        (lambda f, x: (f(x)[0] * 20 - 8).sigmoid(), True),
         (lambda f, x: {"logits": f(x) * 10 - 200}, False),
     ],
 )

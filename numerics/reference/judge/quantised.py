@@ -59,6 +59,9 @@ class QuantisedChecks(OutputChecks):
                 checks.append(
                     gated(where, error.index_select(dim, channels), truth.index_select(dim, channels))
                 )
+            if (small := _far_below(truth)) is not None:
+                where = f"in the {int(small.sum()):,} values with a scale of their own"
+                checks.append(gated(where, error[small], truth[small]))
         if self._is_logits(truth):
             count = live.sum(-1, keepdim=True).clamp(min=1)
             error, truth = ((part - part.sum(-1, keepdim=True) / count) * live for part in (error, truth))
@@ -143,6 +146,23 @@ def _own_scales(truth: Tensor) -> Iterator[tuple[int, Tensor]]:
                 rows.shape[1] >= 4 and len(channels) * rows.shape[1] >= _FEWEST and _is_block(channels)
             ):
                 yield dim, channels
+
+
+def _far_below(truth: Tensor) -> Tensor | None:
+    """The values that lie beneath a gap in size, in whatever layout and however few the rows.
+
+    They must be a quarter of all, since the very smallest of any tensor have gaps between them.
+    """
+    sizes = truth.abs()
+    top = float(sizes.max())
+    if top <= 1 and bool((truth >= 0).all()):  # Probabilities.
+        return None
+    is_live = sizes > _NEGLIGIBLE * top
+    counts = torch.bincount((top / sizes[is_live]).log2().long()).tolist()
+    for octave in range(int(math.log2(STEP)), len(counts)):
+        if not any(counts[octave - 2 : octave]) and sum(counts[octave:]) >= max(sum(counts) / 4, 4):
+            return sizes <= top / 2**octave
+    return None
 
 
 def _is_block(channels: Tensor) -> bool:
