@@ -15,7 +15,7 @@ def _elsewhere(tmp_path, monkeypatch):
 
 
 def suggested(run):
-    *_, why, command = run.out.splitlines()
+    *_, why, command = (line for line in run.out.splitlines() if not line.startswith("wrote "))
     assert why.startswith("next: ")
     return command.strip()
 

@@ -84,7 +84,7 @@ def test_from_a_torch_model(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--fix", "norm.onnx", "--dtype", "float16"], "would replace"),
+        (["--fix", "norm.onnx", "--dtype", "float16"], "so it is kept"),
         (["--fix", "new.onnx"], "Add --dtype"),
     ],
 )

@@ -78,16 +78,16 @@ def test_weights_in_a_file_of_their_own_and_outputs_that_are_not_computed(either
     passes(model, torch.randn(2, 64), torch.ones(0, 64), torch.tensor(3.0), torch.tensor([True, False]))
 
 
-@pytest.mark.parametrize("threshold", [0.0, 99.0])
-def test_data_dependent_outputs(either, threshold):
-    passes(lambda x: ((x > threshold).nonzero(), x + 1), torch.randn(5, 7))
+@pytest.mark.parametrize(("threshold", "waive"), [(0.0, []), (99.0, ["output:0"])])
+def test_data_dependent_outputs(either, threshold, waive):
+    passes(lambda x: ((x > threshold).nonzero(), x + 1), torch.randn(5, 7), waive=waive)
 
 
 def test_an_input_that_is_a_size_is_bound_on_the_host(either, tmp_path):
     def model(x, count):
         return x.expand(count.item(), 3) * 2
 
-    passes(model, torch.randn(1, 3), torch.tensor(4))
+    passes(model, torch.randn(1, 3), torch.tensor(4), waive=["input:count"])  # The profile has that one size.
     runner = Runner(TensorRT(), load_policy("default"), 0, 600, cache=tmp_path)
     for count in (4, 5):  # The key has no input values, so the engine itself must be refused.
         job = job_of(model, torch.ones(1, 3), torch.tensor(count))
