@@ -3,7 +3,7 @@
 import pytest
 
 pytest.importorskip("onnxruntime")
-from benchmarks.fault_matrix import sampled, standings
+from benchmarks.fault_matrix import Case, result_of, sampled, standings
 
 
 @pytest.mark.parametrize(("kinds", "count"), [("development", 60), ("held-out", 30), ("sound", 40)])
@@ -12,3 +12,8 @@ def test_no_large_fault_passes_and_no_sound_run_is_refused(kinds, count):
     assert [
         (case, result.reason) for case, standing, result in found if standing in ("MISSED", "ALARM")
     ] == []
+
+
+def test_indices_that_differ_with_the_quantisers_left_out_are_the_exports_fault():
+    result, _ = result_of(Case("index", "int8", "bias dropped", "file", seed=1))
+    assert (result.verdict, result.blame) == ("fail", "export")

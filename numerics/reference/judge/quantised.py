@@ -29,6 +29,7 @@ _OFFSET = 8
 _SLICE_GATES, _STANDS_OUT = 2, 4
 """A slice may be off by so many gates, or by so many times as much as the median slice."""
 _FEWEST = 16
+_STRAY_FLIPS = 2
 _NEGLIGIBLE = 2.0**-20
 
 
@@ -216,4 +217,8 @@ def _faithfulness(
         )
     else:
         check, _ = model.conformance(value.to(model.lineage.dtype))
+        if unquantised and unquantised.is_exact and not is_inexact(truth) and actual.shape == value.shape:
+            # Nor do rounded biases flip as many decisions as the quantisers did.
+            wrong, flipped = (int((value != other).sum()) for other in (model.truth_for(value), actual))
+            check = worst_check([check, Check(wrong / (flipped + _STRAY_FLIPS), "")])
     return Check(check.used, f"{how}, the file is off the model by {found.relative_l2:.3g} in relative L2")
