@@ -99,6 +99,7 @@ SOUND = {
         lambda f, x: (f(x).sigmoid() * 255).round().to(torch.uint8),
         {"dtype": "bfloat16"},
     ),
+    "complex halves": (lambda f, x: (y := f(x)).detach().chalf().cfloat().real + y, {"dtype": "float16"}),
     "sound in float16": (lambda f, x: (f(x).tanh() * 32767).to(torch.int16), {"dtype": "float16"}),
 }
 
