@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from numerics._support.formats.rounding import roundoff
 from numerics._support.tensors import identical, is_inexact
 from numerics.model.runs import Run, Stopped
@@ -28,9 +30,11 @@ def judge_made_up(
     """`inputs` are those that were changed since the given call `before`."""
     result = judge(expectation, run, blank, gated=False)
     earlier, first = before
-    if result.verdict == FAIL or not inputs or not isinstance(first, Run):
+    if result.verdict == FAIL or not isinstance(first, Run):
         return result
-    if not all(map(identical, run.outputs, first.outputs)):
+    if run.audit and (reason := _worse_repeat(expectation, run, earlier, first)):
+        return failing(result, reason, RUNTIME)
+    if not inputs or not all(map(identical, run.outputs, first.outputs)):
         return result
     # A small move may be inside the tolerance, but no sound run would give the very same numbers.
     gate = expectation.policy.tables[f"gate.{result.dtype}.relative_l2"].value
@@ -51,6 +55,21 @@ def judge_made_up(
             reason = f"{output.name} does not depend on {inputs[0]}, which moves the truth by {move:.3g}"
             return failing(result, reason, EXPORT if expectation.graph else RUNTIME)
     return result
+
+
+def _worse_repeat(expectation: Expectation, run: Run, earlier: Expectation, first: Run) -> str | None:
+    """A quantiser may flip many decisions, but not far more of them when the same call is made again."""
+    if not all(map(identical, expectation.sample.tensors, earlier.sample.tensors)):
+        return None
+    for name, *values in zip(expectation.program.output_names, first.outputs, run.outputs, strict=False):
+        truth = expectation.truth.outputs[name].value
+        if is_inexact(truth) or not identical(truth, earlier.truth.outputs[name].value):
+            continue
+        if all(isinstance(value, Tensor) and value.shape == truth.shape for value in values):
+            was, now = (int((value != truth).sum()) for value in values)
+            if now > 2 * was + _FLIPS:
+                return f"{now:,} elements of {name} are wrong, and {was:,} were on the first call"
+    return None
 
 
 def unshown_influence(inputs: Sequence[str], name: str, reason: str | None) -> list[Unchecked]:
