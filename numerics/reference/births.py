@@ -114,7 +114,7 @@ def _casts_to_integers(node: fx.Node) -> bool:
 def _has(test: Callable[[Tensor], Tensor], values: Any) -> bool:
     """A sum is finite unless a term is not, and is the quickest way to know."""
     floats = (
-        value.cfloat() if value.dtype == torch.complex32 else value
+        value.to(torch.complex64) if value.dtype == torch.complex32 else value
         for value in tensors_in(values)
         if is_inexact(value) and value.itemsize > 1 and value.layout == torch.strided
     )
