@@ -76,4 +76,6 @@ def test_a_small_scale_clips_a_float_format_too(case, tmp_path, way, scale):
     model, x, path = case(way, scale)
     found = diagnose(model, (x,), candidate=path, backend="cpu", fix=tmp_path / "mended.onnx")
     assert [(each.cause, each.node) for each in found.culprits] == [("clipping", "product")]
-    assert [node.op_type for node in onnx.load(found.written[0]).graph.node] == ["MatMul"]
+    # Its one product in float would leave nothing quantised, which is no fix.
+    assert (found.fix, found.written) == (None, ())
+    assert "only with every quantised op in float" in found.notes[0]
