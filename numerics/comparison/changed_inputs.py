@@ -148,9 +148,10 @@ def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
 
     def jittered(tensor: Tensor) -> Tensor:
         # Signs, zeros, ties and symmetries stay, and nothing grows. The draws are the same on every machine.
-        sizes, places = tensor.abs().double().unique(return_inverse=True)
         if is_uniform:
             sizes, places = tensor.flatten(), torch.arange(tensor.numel()).view(tensor.shape)
+        else:
+            sizes, places = tensor.abs().double().unique(return_inverse=True)
         return tensor * (1 - torch.rand(sizes.shape, generator=generator, dtype=torch.float32) / 2)[places]
 
     def drawn(tensor: Tensor) -> Tensor:

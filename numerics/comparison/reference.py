@@ -114,11 +114,15 @@ class Reference:
         self._prepared: dict[_Key, Prepared] = {}
         self._states = previous._sound_states() if previous else {}
         self._true_state = previous._true_writes() if previous else {}
-        is_pending = previous is not None and previous.has_state and not previous._prepared
-        self._pending: list[Reference] = [*previous._pending, previous] if previous and is_pending else []
+        self._pending: list[Reference] = []
         """The calls just before, where they were not yet judged, as made-up calls are not."""
-        if len(self._pending) > _MOST_PENDING:
-            self._pending = []
+        if (
+            previous
+            and self._true_state
+            and not previous._prepared
+            and len(previous._pending) < _MOST_PENDING
+        ):
+            self._pending = [*previous._pending, previous]
         progress("computing the float64 truth")
         self.truth: Truth = self._find_truth(previous)
 

@@ -65,9 +65,10 @@ class Births:
             lost |= ~value.isfinite() if self.inf else False
             if not birth and _has(torch.isinf, value) and not bool(value.isfinite().any()):
                 return "the truth has no finite value"
-        count = int(lost.sum())
+        if not (count := int(lost.sum())):
+            return None
         most = _NEARLY_ALL if is_inexact(value) and bool(value[lost].isfinite().all()) else _MOST
-        if count > most * value.numel() or (count and (birth is self._narrowed or not is_inexact(value))):
+        if count > most * value.numel() or birth is self._narrowed or not is_inexact(value):
             return f"even in float64, {count:,} of its {value.numel():,} elements come from {birth}"
         return None
 
