@@ -100,6 +100,14 @@ PerOp = Annotated[
 Waive = Annotated[
     list[str] | None, typer.Option(metavar="ITEM", help="Accept one unchecked claim, as the report names it.")
 ]
+Modules = Annotated[
+    list[str] | None,
+    typer.Option("--module", metavar="NAME", help="Of a program or a pipeline, judge only this. Repeat it."),
+]
+Tokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Decoding steps to judge. 16 by default, and 0 for one forward pass."),
+]
 _SHARED: dict[str, tuple[Any, Any]] = {
     "samples": (Samples, None),
     "metrics": (Metrics, None),
@@ -110,6 +118,8 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "policy": (PolicyName, None),
     "per_op": (PerOp, False),
     "waive": (Waive, None),
+    "modules": (Modules, None),
+    "tokens": (Tokens, None),
     "seed": (Seed, None),
     "timeout": (Timeout, None),
 }

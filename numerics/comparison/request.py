@@ -60,6 +60,10 @@ class Options(TypedDict, total=False):
     metrics: Iterable[str] | str | None
     waive: Iterable[str] | str | None
     """Unchecked claims to accept, such as `output:pooler_output`."""
+    modules: Iterable[str] | str | None
+    """Of a program or a pipeline, the components to judge."""
+    tokens: int | None
+    """How many decoding steps to judge, 16 by default. 0 judges one forward pass."""
     seed: int | None
     timeout: float | None
     """In seconds, for each stage."""
@@ -77,6 +81,9 @@ class Request:
     samples: Any = None
     metrics: tuple[Metric, ...] = ()
     waive: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    tokens: int | None = None
+    """The decoding steps to judge, if that was said."""
     per_op: bool = False
     gradients: bool = False
     device: str | None = None
@@ -97,7 +104,7 @@ class Request:
     ) -> "Request":
         for name in options.keys() - Options.__annotations__.keys():
             raise NumericsError(unknown("option", name, Options.__annotations__))
-        dtype, autocast, waive = options.get("dtype"), options.get("autocast"), options.get("waive")
+        dtype, autocast = options.get("dtype"), options.get("autocast")
         if dtype is not None and autocast is not None:
             raise NumericsError(
                 "dtype casts the whole model, and autocast only some ops. Give one of the two."
@@ -125,7 +132,7 @@ class Request:
                 "Quantise it with your own tool, and give the result as a candidate, with no backend "
                 "unless it is an ONNX file."
             )
-        waivers = tuple(map(str, [waive] if isinstance(waive, str) else waive or ()))
+        waivers = _names(options.get("waive"))
         runners = tuple(
             Runner(
                 backend,
@@ -155,6 +162,8 @@ class Request:
             samples=options.get("samples"),
             metrics=parse_metrics(options.get("metrics")),
             waive=waivers,
+            modules=_names(options.get("modules")),
+            tokens=_count("tokens", options.get("tokens")),
             per_op=bool(options.get("per_op")),
             gradients=bool(options.get("gradients")),
             device=device,
@@ -239,6 +248,16 @@ class Request:
         finally:
             for runner in self.runners:
                 runner.release()
+
+
+def _names(given: Iterable[str] | str | None) -> tuple[str, ...]:
+    return tuple(map(str, [given] if isinstance(given, str) else given or ()))
+
+
+def _count(option: str, value: object) -> int | None:
+    if value is None or (type(value) is int and value >= 0):
+        return value
+    raise NumericsError(f"{option} is {value!r}. Give a whole number, 0 or more.")
 
 
 def _kind_of(device: object) -> str | None:

@@ -112,6 +112,16 @@ class SampleResult:
 
 
 @dataclass(frozen=True)
+class StepResult:
+    """One step of decoding, fed the truth's tokens."""
+
+    relative_l2: float
+    token: int
+    expected_token: int
+    verdict: str
+
+
+@dataclass(frozen=True)
 class Result:
     """One case on one backend. Its verdict is the worst sample's, and each figure its worst output's."""
 
@@ -150,6 +160,9 @@ class Result:
     blame: str | None = None
     """For a failure: `export`, `runtime` or `precision`."""
     unchecked: tuple[Unchecked, ...] = ()
+    module: str | None = None
+    """The component, for a program or a pipeline."""
+    decoding: tuple[StepResult, ...] = ()
 
     @property
     def severity(self) -> tuple[int, float]:
