@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from numerics._support.formats.floats import float_name
+from numerics._support.formats.floats import HALVES, float_name
 from numerics.policy.catalog.lint_rules import DEFAULT_SEVERITIES
-from numerics.policy.ops import lineage, op_class, op_name
+from numerics.policy.ops import PRODUCTS, lineage, op_class, op_name
 from numerics.policy.rules import Decision, Origin, Rule, Site
 from numerics.policy.schema import OVERRIDES
 from numerics.policy.suppressions import Suppression
@@ -38,6 +38,12 @@ class Tolerance:
     atol: float = 0.0
     rtol: float = 0.0
     ulp: float = 0.0
+    block: int = 1
+    """How many products a 16-bit accumulator takes in for each rounding."""
+
+    def with_wide_sums(self) -> "Tolerance":
+        """Without the room that it gives to 16-bit sums in blocks."""
+        return replace(self, accumulate=Decision("float32"), block=1) if self.block > 1 else self
 
     @property
     def may_truncate(self) -> bool:
@@ -53,7 +59,8 @@ class Tolerance:
             text = f"none beyond rounding (class {self.op_class})"
         else:
             inner = f"u({self.accumulate.value})" if self.accumulate.value else "u(compute)"
-            scale = "conditioning" if self.op_class == "pointwise" else "sqrt(n) * magnitude"
+            terms = f"n / {self.block}" if self.block > 1 else "n"
+            scale = "conditioning" if self.op_class == "pointwise" else f"sqrt({terms}) * magnitude"
             text = (
                 f"{self.output_factor:g} * u(output) * |truth| + {self.sum_factor:g} * {inner} * {scale}"
                 f"{' + TF32 input rounding' if self.tf32 else ''} (class {self.op_class})"
@@ -92,6 +99,11 @@ class Policy:
         """The error that `op` may make in `dtype`, and the rule that says so."""
         return self.tolerance_at(Site(op_name(op), float_name(dtype), backend, module))
 
+    def rules_naming(self, backend: str) -> tuple[Origin, ...]:
+        """The rules that single this backend out. Two backends with the same ones are treated alike."""
+        named = (rule for rule in self.rules if "backend" in rule.selectors and rule.role != "model")
+        return tuple(rule.origin for rule in named if rule.selects_backend(backend))
+
     def as_built(self) -> "Policy":
         """Without the `apply` rules, for a file that is judged as it is."""
         return replace(self, rules=tuple(rule for rule in self.rules if rule.role != "apply"))
@@ -107,7 +119,10 @@ class Policy:
             return Tolerance("unclassified", None, accumulate)
         origin = next((decision.origin for key, decision in decided.items() if key in limits), None)
         tf32 = bool(decided.get("tf32", _UNSET).value) and site.dtype == "float32"
-        return Tolerance("derived", kind, accumulate, origin, tf32, **{k: decided[k].value for k in limits})
+        settings = {key: decided[key].value for key in limits}
+        if "block" in decided and kind in PRODUCTS and accumulate.value in HALVES:
+            settings["block"] = decided["block"].value
+        return Tolerance("derived", kind, accumulate, origin, tf32, **settings)
 
     def presumed_at(self, site: Site) -> Tolerance:
         """As `tolerance_at`, but an op with no class is presumed to be a few steps around a sum."""

@@ -9,6 +9,8 @@ from numerics.policy.catalog.backends import ON_CUDA
 from numerics.policy.ops import lineage
 
 T = TypeVar("T")
+FROM_TENSORRT = "@tensorrt"
+"""For policies, it ends the name of a candidate or a simulation that computes as TensorRT does."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Rule:
             return None
         if "dtype" in chosen and site.dtype not in chosen["dtype"]:
             return None
-        if "backend" in chosen and not any(backend_matches(site.backend, p) for p in chosen["backend"]):
+        if not self.selects_backend(site.backend):
             return None
         if not (self.selects_name("node", site.node) and self.selects_name("op_type", site.op_type)):
             return None
@@ -100,6 +102,10 @@ class Rule:
 
     def conditions(self) -> tuple[str, ...]:
         return *self.selectors.get("when", ()), *self.selectors.get("choice", ())
+
+    def selects_backend(self, backend: str | None) -> bool:
+        patterns = self.selectors.get("backend")
+        return patterns is None or any(backend_matches(backend, pattern) for pattern in patterns)
 
     def selects_name(self, selector: str, name: str | None) -> bool:
         """For `node` and `op_type`, which only the ops of an ONNX file have."""
@@ -141,5 +147,5 @@ def within(module: str, pattern: str) -> bool:
 
 def backend_matches(backend: str | None, pattern: str) -> bool:
     """A pattern for a backend holds on either device, unless it names CUDA."""
-    names = () if backend is None else {backend, backend.removesuffix(ON_CUDA)}
+    names = {backend, backend.removesuffix(ON_CUDA), backend.removesuffix(FROM_TENSORRT)} if backend else ()
     return any(fnmatchcase(name, pattern) or name.endswith("/" + pattern) for name in names)

@@ -36,7 +36,16 @@ _BY_PLACE = ("module", "children", "occurrence", "node")
 SELECTORS = ("class", "op", "op_type", "dtype", "backend", *_BY_PLACE, "when", "choice")
 OVERRIDES = ("atol", "rtol", "ulp")
 SETTINGS = {
-    "require": ("accumulate", "widest", "tf32", *OVERRIDES, "output_factor", "sum_factor", "treat_as"),
+    "require": (
+        "accumulate",
+        "block",
+        "widest",
+        "tf32",
+        *OVERRIDES,
+        "output_factor",
+        "sum_factor",
+        "treat_as",
+    ),
     "model": (*Arithmetic.__dataclass_fields__, "evidence", "source"),
     "apply": ("compute", "eager"),
 }

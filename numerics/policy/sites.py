@@ -11,7 +11,7 @@ from numerics._support.formats.floats import FLOATS
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import every_op, lineage, op_class
 from numerics.policy.patterns import telling_names
-from numerics.policy.rules import Rule, Site, backend_matches
+from numerics.policy.rules import Rule, Site
 
 DTYPES = (*FLOATS, "int64")
 """A rule that names no dtype selects integer ops too."""
@@ -78,7 +78,7 @@ def telling_sites(before: Policy, after: Policy, role: str) -> Iterator[tuple[Si
 
     for place, in_module in _by_place(whole):
         for op, for_op in in_module.split(telling_ops(named | _values(in_module, "op")), has_op):
-            for backend, pair in for_op.split(_backends(for_op), _has_backend):
+            for backend, pair in for_op.split(_backends(for_op), Rule.selects_backend):
                 first, second = (
                     replace(policy, rules=(*rules, *classing))
                     for policy, rules, classing in zip(
@@ -153,8 +153,3 @@ class _ModuleIndex:
 
 def _backends(pair: _Pair) -> list[str | None]:
     return _names(pair, "backend", lambda pattern: f"*/{pattern}")
-
-
-def _has_backend(rule: Rule, backend: str | None) -> bool:
-    patterns = rule.selectors.get("backend")
-    return patterns is None or any(backend_matches(backend, pattern) for pattern in patterns)

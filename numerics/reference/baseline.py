@@ -71,6 +71,8 @@ class Baseline(Interpreter):
         """With `keeps_range`, a value that is too large for its dtype loses only its digits."""
         self.uncast: Mapping[fx.Node, Tensor] = {}
         """The inputs and weights that their cast overflowed, as they were before it."""
+        self.narrow_sums = True
+        """Whether products get the 16-bit sums in blocks that the policy allows."""
 
     def beside(
         self, program: Program, sample: Sample, outcomes: Mapping[str, Tensor], hold: bool
@@ -90,6 +92,7 @@ class Baseline(Interpreter):
         if node in self._as_written:
             return run_as_written(node, args, kwargs)
         tolerance = self.policy.presumed_at(site_of(node, self.backend))
+        tolerance = tolerance if self.narrow_sums else tolerance.with_wide_sums()
         if tolerance.tf32:
             args, kwargs = round_factors(op, args, kwargs, "tf32")
         exact_op = ExactOp(node, args, kwargs, tolerance)

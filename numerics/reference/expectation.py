@@ -12,12 +12,14 @@ from numerics._support.time_limits import is_out_of_time
 from numerics.model.program.outputs import is_gradient
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
-from numerics.policy.lookup import Policy
+from numerics.policy.lookup import Policy, Tolerance
 from numerics.reference.baseline import Baseline, Draw, SoundRun
+from numerics.reference.blocked_sums import BlockedBaseline, blocked_tolerance
 from numerics.reference.flips import FixedDecisionRun, Reach, clear_move, flip_moves
 from numerics.reference.lineage import Lineage, lineages
 from numerics.reference.memo import Memo
 from numerics.reference.quantised_runs import QuantisedRun
+from numerics.reference.steady_draws import SteadyDraw
 from numerics.reference.truth import Truth
 
 Outputs = dict[str, Tensor]
@@ -71,10 +73,24 @@ class Expectation:
     """The inputs and weights that their cast overflowed, as they were before it."""
     quantised: str | None = None
     """The format that the run is quantised to, which picks the gate and the noise."""
+    narrow_sums: bool = True
+    """Whether the noise holds the 16-bit sums in blocks that the policy allows this backend."""
+
+    @cached_property
+    def blocked_tolerance(self) -> Tolerance | None:
+        """That of an op whose 16-bit sums the noise holds, if it holds any."""
+        return (
+            self.program.derived(blocked_tolerance, self.policy, self.backend) if self.narrow_sums else None
+        )
 
     @cached_property
     def lineage(self) -> dict[str, Lineage]:
         return self.program.derived(lineages, self.policy, self.backend, frozenset(self.truth.unlifted))
+
+    @property
+    def _variant(self) -> tuple[str | None, bool]:
+        """What tells its draws from others in the same memo."""
+        return self.quantised, self.blocked_tolerance is not None
 
     def baseline(self) -> Outputs:
         """The outputs with each op's exact result rounded once."""
@@ -95,6 +111,18 @@ class Expectation:
         """The baseline and up to `draws` draws, with rounding noise alone: no flips and no overflows."""
         baseline = self._baseline(hold=bool(self.in_range().flips), keeps_range=self.overflows())
         return [baseline, *self._draws(draws, 1, hold=True)]
+
+    def noise_runs(self, draws: int) -> list[SoundRun]:
+        """The steady runs, with the baseline's products summed as narrowly as the policy allows."""
+
+        def run() -> SoundRun:
+            blocked = BlockedBaseline(self.program, self.policy, self.backend)
+            blocked.keeps_range, blocked.uncast = True, self.uncast
+            return blocked.beside(self.program, self.sample, self.truth.outcomes, hold=True)
+
+        if self.blocked_tolerance is None or self.quantised:
+            return self.steady_runs(draws)
+        return [self.memo.kept("blocked", run), *self._draws(draws, 1, hold=True)]
 
     def run_with_fixed_decisions(self) -> FixedDecisionRun:
         return self.memo.kept(
@@ -121,7 +149,7 @@ class Expectation:
             if steady.weighed:
                 yield [
                     self.memo.kept(
-                        ("flips", index, gain, self.quantised), partial(self._flip_moves, steady, gain)
+                        ("flips", index, gain, *self._variant), partial(self._flip_moves, steady, gain)
                     ).get(name)
                     for gain in (1, factor, -factor)
                 ]
@@ -142,6 +170,12 @@ class Expectation:
             return None
         return QuantisedRun(self.program, self.policy, self.backend, self.quantised, seed, gain)
 
+    def _rounding(self, seed: int, gain: float, hold: bool) -> Draw:
+        if gain != 1 or (self.truth.outcomes and not hold):
+            return Draw(self.program, self.policy, self.backend, seed, gain)
+        deviations: dict[int, Tensor] = self.memo.kept(("deviations", *self._variant), dict)
+        return SteadyDraw(self.program, self.policy, self.backend, seed, deviations)
+
     def _baseline(self, hold: bool, keeps_range: bool = False) -> SoundRun:
         def run() -> SoundRun:
             baseline = self._quantising() or Baseline(self.program, self.policy, self.backend)
@@ -159,8 +193,8 @@ class Expectation:
         def run() -> SoundRun | None:
             # Far from the user's seed, so that the noise is not a copy of inputs made from it.
             seed = (self.seed + 0x9E3779B9 * (index + 1)) % 2**63
-            draw = self._quantising(seed, gain) or Draw(self.program, self.policy, self.backend, seed, gain)
-            draw.keeps_range, draw.uncast = True, self.uncast
+            draw = self._quantising(seed, gain) or self._rounding(seed, gain, hold)
+            draw.keeps_range, draw.uncast, draw.narrow_sums = True, self.uncast, self.narrow_sums
             try:
                 return draw.beside(self.program, self.sample, outcomes, hold)
             except OpError as error:
@@ -168,4 +202,4 @@ class Expectation:
                     raise
                 return None
 
-        return self.memo.kept((index, gain, bool(outcomes), self.quantised), run)
+        return self.memo.kept((index, gain, bool(outcomes), *self._variant), run)

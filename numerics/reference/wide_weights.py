@@ -36,7 +36,12 @@ def is_kept(tensor: Tensor) -> bool:
 def widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     kept = _KEPT.get()
     if kept is None or tensor.dtype == dtype or not is_kept(tensor):
-        return tensor.to(dtype)
+        return _converted(tensor, dtype)
     if (wide := kept.get(tensor)) is None or write_count(wide):
-        kept[tensor] = wide = tensor.to(dtype)
+        kept[tensor] = wide = _converted(tensor, dtype)
     return wide
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch has vector code from float16 to float32 and from there on, but none for the whole way."""
+    return (tensor.float() if tensor.dtype == torch.float16 else tensor).to(dtype)

@@ -18,8 +18,9 @@ from numerics.model.program.sample import Sample
 from numerics.model.program.weights import Weights
 from numerics.model.runs import Run, Stopped
 from numerics.model.saved_graph import SavedGraph
+from numerics.policy.catalog.backends import BUILT_IN
 from numerics.policy.lookup import Policy
-from numerics.policy.rules import Site
+from numerics.policy.rules import FROM_TENSORRT, Site
 from numerics.runners.backends.base import Backend, CallableBackend, Job
 from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.backends.options import RuntimeFlags
@@ -74,6 +75,13 @@ class Runner:
     def candidate_name(self) -> str | None:
         shipped = self.backend if isinstance(self.backend, Candidate) else self.candidate
         return shipped.name if shipped else None
+
+    @property
+    def policy_name(self) -> str:
+        """What a policy's `backend` patterns are held against."""
+        name = self.backend.name
+        is_marked = name not in BUILT_IN and self.backend.facts.device == BUILT_IN["tensorrt"].device
+        return name + FROM_TENSORRT if is_marked else name
 
     @property
     def is_black_box(self) -> bool:

@@ -24,6 +24,8 @@ from numerics.reference.spreads.spread import rms, size_of
 
 _DRAWS = 1, 12
 """How many draws are looked at first, and before any failure is declared."""
+_DRAWS_IF_LARGE, _LARGE = (1, 3, 7, 12), 1 << 18
+"""A large 16-bit output is looked at twice in between, since its draws are dear and tell more."""
 _LEVELS = 16
 """Integers of this size may each be off by one level."""
 _MANY = 100
@@ -244,7 +246,7 @@ class OutputChecks:
         )
 
     def _samples(self, draws: int) -> list[Tensor]:
-        values = [run.outputs[self.name] for run in self._expectation.steady_runs(draws)]
+        values = [run.outputs[self.name] for run in self._expectation.noise_runs(draws)]
         truth = self.expected.value
         return [value.to(truth.dtype) for value in values if value.shape == truth.shape]
 
@@ -265,8 +267,11 @@ class OutputChecks:
         if found.nonfinite_mismatches or not found.max_abs_error:
             return Check(math.inf if found.nonfinite_mismatches else 0.0, ""), None
         many = found.elements >= _MANY
+        rounds: tuple[int, ...] = _DRAWS
         # In 16 bits, rounding the results is most of the error, and the baseline alone describes that.
-        for draws in ([0] if self.lineage.gate in HALVES and many else []) + list(_DRAWS):
+        if self.lineage.gate in HALVES and many:
+            rounds = 0, *(_DRAWS_IF_LARGE if found.elements >= _LARGE else _DRAWS)
+        for draws in rounds:
             noise = self._noise(truth, draws)
             if is_inexact(actual):
                 check = self._float_conformance(actual, truth, noise, draws)

@@ -31,6 +31,7 @@ from numerics.reference.judge.records import (
     Result,
     Unchecked,
 )
+from numerics.reference.judge.sums import narrow_sums_note
 from numerics.reference.judge.wider_runs import wider_run
 
 UNNAMED = Result("", "", "", None, INCONCLUSIVE, "capture", "")
@@ -55,9 +56,12 @@ def judge(
     if len(run.outputs) != len(names):
         return failing(result, f"it gave {len(run.outputs)} outputs, and the graph has {len(names)}", RUNTIME)
     expectation = replace(expectation, quantised=audit.format) if audit else expectation
+    expectation = replace(expectation, narrow_sums=False) if run.narrow_sums is False else expectation
     shown = {name: actual for name, actual in zip(names, run.outputs, strict=True) if actual is not None}
     outputs = [judge_output(name, expectation, actual, audit, gated) for name, actual in shown.items()]
     result = _with_outputs(result, outputs if gated else list(map(_ungated, outputs)))
+    if not audit and (run.narrow_sums or result.verdict != FAIL):
+        result = replace(result, notes=narrow_sums_note(expectation, run, outputs, shown))
     if run.changed_inputs:
         result = failing(
             result, f"it wrote to input {run.changed_inputs[0]}, which the graph only reads", RUNTIME

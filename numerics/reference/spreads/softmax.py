@@ -1,6 +1,7 @@
 """Softmax, its logarithms, and attention."""
 
 import math
+from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from numerics.reference.spreads.spread import Spread, WideCall, rounded, size_of, summed
 
 _LARGEST_BIAS = 128
+_IN_CACHE, _FEWEST_ROWS = 1 << 17, 16
+"""Where attention has more scores than this, its queries are taken a few at a time."""
+_NO_WEIGHT = 2.0**-40
 
 
 def _of_log_weights(shifted: Tensor, terms: int) -> Spread:
@@ -44,33 +48,69 @@ def attention(call: WideCall) -> list[Spread]:
     if key.ndim > 2 and query.ndim > 2 and key.shape[-3] not in (0, 1, query.shape[-3]):
         key, value = (item.repeat_interleave(query.shape[-3] // item.shape[-3], -3) for item in (key, value))
     scale = given["scale"] if given["scale"] is not None else 1 / math.sqrt(max(query.shape[-1], 1))
+    mask, size = given.get("attn_mask", given.get("attn_bias")), size_of(call.results[0])
+    queries, keys = query.shape[-2], key.shape[-2]
+    if given["is_causal"]:
+        seen = torch.ones(queries, keys, dtype=torch.bool).tril()
+        mask = (
+            seen if mask is None else mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
+        )
+    scores_per_query = max(math.prod(size.shape[:-2]) * keys, 1)
+    rows = max(_IN_CACHE // scores_per_query, _FEWEST_ROWS)
+    if queries <= rows:
+        return [_attended(query, key, value, mask, size, scale, call.block)]
+    if call.dtype == torch.float16:  # Float32 then has the range for every square below.
+        query, key, value, size = (item.float() for item in (query, key, value, size))
+        mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
+    masks = [
+        None if mask is None else mask.expand(*mask.shape[:-2], queries, keys)[..., start : start + rows, :]
+        for start in range(0, queries, rows)
+    ]
+    parts = [
+        _attended(some, key, value, own, sizes, scale, call.block)
+        for some, own, sizes in zip(query.split(rows, -2), masks, size.split(rows, -2), strict=True)
+    ]
+    amounts = ([getattr(part, field.name) for part in parts] for field in fields(Spread))
+    return [Spread(*(torch.cat(amount, -2).double() for amount in amounts))]
+
+
+def _attended(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, size: Tensor, scale: float, block: int
+) -> Spread:
+    """For some of the queries, whose results have this `size`."""
     scores, reach = query @ key.mT * scale, query.abs() @ key.abs().mT * abs(scale)
-    masked = masked_scores(scores, given.get("attn_mask", given.get("attn_bias")), given["is_causal"])
+    masked, sizes = masked_scores(scores, mask, causal=False), value.abs()
     weights = masked.softmax(-1).nan_to_num_(0)
-    size, sizes = size_of(call.results[0]), value.abs()
+    if weights.dtype == torch.float32:  # Their squares would be subnormal, which is slow.
+        torch.threshold_(weights, _NO_WEIGHT, 0)
 
     def bounded(error: Tensor | float) -> Tensor:
-        return (weights * error) @ sizes + (weights * error).sum(-1, keepdim=True) * size
+        errors = weights * error
+        return errors @ sizes + errors.sum(-1, keepdim=True) * size
 
     def independent(error: Tensor | float) -> Tensor:
-        squares = (weights * error).square()
+        squares = (weights * error).square_()
         return (squares @ sizes.square() + squares.sum(-1, keepdim=True) * size.square()).sqrt()
 
     # A mask of finfo.min over a whole row absorbs the scores exactly, in float64 as well.
-    biased = torch.where(masked.abs() < 2.0**60, masked.abs(), 0)
-    of_score = summed(query.shape[-1], reach, scores) + rounded(biased + 3)
+    biased = masked.abs()
+    biased = torch.where(biased < 2.0**60, biased, 0)
+    of_score = summed(query.shape[-1], reach, scores, block=block) + rounded(biased + 3)
     magnitude = weights @ sizes
     # The query may be scaled first, and then held in the output's dtype. A power of two scales it exactly.
     scaled = 0.0 if math.frexp(scale)[0] == 0.5 else (query.square() @ key.square().mT).sqrt() * abs(scale)
     # A score may be held in it before a bias is added, and again afterwards. A mask earns no such room.
-    held = torch.hypot(scores, biased * ((masked != scores) & (biased < _LARGEST_BIAS)))
+    is_biased = mask is not None and mask.dtype != torch.bool
+    held = (
+        scores.hypot(biased * ((masked != scores) & (biased < _LARGEST_BIAS))) if is_biased else scores.abs()
+    )
     of_weights = Spread(
         worst=bounded(of_score.worst),
         typical=independent(of_score.typical),
         inner=independent(1 + held + scaled),  # Scores and weights may be held in it too.
         products=bounded(reach) + magnitude,
     )
-    return [of_weights + summed(key.shape[-2], magnitude + size, size)]
+    return of_weights + summed(key.shape[-2], magnitude + size, size, block=block)
 
 
 def masked_scores(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

@@ -50,15 +50,19 @@ def rounded(magnitude: Amount) -> Spread:
     return Spread(magnitude, 0.5 * magnitude)
 
 
-def summed(terms: Amount, magnitude: Amount, value: Amount, run: int = _LONGEST_RUN) -> Spread:
-    """A sum of `terms` terms whose absolute values add up to `magnitude`.
+def summed(
+    terms: Amount, magnitude: Amount, value: Amount, run: int = _LONGEST_RUN, block: int = 1
+) -> Spread:
+    """A sum of `terms` terms whose absolute values add up to `magnitude`, added `block` at a time.
 
     Each addition errs by a share of its partial sum. Partial sums are about as large as the
     result, or as the root of the summed squares where signs cancel.
     """
     count = torch.as_tensor(terms, dtype=torch.float64).clamp(min=1)
-    partial = torch.hypot(magnitude * (2 / count).sqrt(), torch.as_tensor(abs(value), dtype=torch.float64))
-    return Spread(count.sqrt() * magnitude, 0.3 * count.clamp(max=run).sqrt() * partial)
+    dtype = value.dtype if isinstance(value, Tensor) else torch.float64
+    partial = torch.hypot(magnitude * (2 / count).sqrt(), torch.as_tensor(abs(value), dtype=dtype))
+    additions = (count / block).ceil() if block > 1 else count
+    return Spread(additions.sqrt() * magnitude, 0.3 * additions.clamp(max=run).sqrt() * partial)
 
 
 def drift_of_equal_terms(terms: float, mean: Tensor, deviation: Tensor) -> Spread:
@@ -77,6 +81,8 @@ class WideCall(NamedCall):
     results: tuple[Any, ...]
     dtype: torch.dtype
     """The dtype of the result that it stands in for."""
+    block: int = 1
+    """How many products its accumulator takes in for each rounding."""
 
     def again(self, /, **changes: Any) -> tuple[Any, ...]:
         """The results with some arguments changed."""

@@ -69,30 +69,30 @@ def product(call: WideCall) -> list[Spread]:
         terms = max(call.first.numel() // max(call.first.shape[1], 1), call.given["weight"].numel())
         sizes = _on(call, size_of, abs)
         pairs = zip(sizes, call.results, strict=True)
-        return [_product(terms, m, size_of(r), True) if r is not None else Spread() for m, r in pairs]
+        return [_product(call, terms, m, size_of(r), True) if r is not None else Spread() for m, r in pairs]
     given, magnitude, size = call.given, magnitudes(call)[0], size_of(call.results[0])
     if call.name == "convolution":
         weight, bias = given["weight"], given["bias"]
         transposed = given.get("transposed", "transpose" in str(call.op))
         terms = weight.numel() / max(weight.shape[1] * given["groups"] if transposed else weight.shape[0], 1)
         added = 0.0 if bias is None else size_of(bias).reshape(-1, *[1] * (weight.ndim - 2))
-        return [_product(terms, magnitude, size, transposed) + Spread(inner=added)]
+        return [_product(call, terms, magnitude, size, transposed) + Spread(inner=added)]
     if call.name not in _ONE_STEP:
         staged = call.name != "tensordot" and len(given.get("tensors", ())) != 2
-        return [_product(_counted(call), magnitude, size, staged)]
+        return [_product(call, _counted(call), magnitude, size, staged)]
     left = given[_LEFT[call.name]] if call.name in _LEFT else call.first
     addend = given["self"] * given["beta"] if call.name in _LEFT else given.get("bias")
-    spread = _product(left.shape[-1] if left.ndim else 1, magnitude, size, False)
+    spread = _product(call, left.shape[-1] if left.ndim else 1, magnitude, size, False)
     # A bias may be added after the product has been rounded.
     return [spread + Spread(inner=0.0 if addend is None else size_of(addend))]
 
 
-def _product(terms: Amount, magnitude: Tensor, size: Tensor, staged: bool) -> Spread:
+def _product(call: WideCall, terms: Amount, magnitude: Tensor, size: Tensor, staged: bool) -> Spread:
     """`staged` is for ops that PyTorch computes as several products, rounding each."""
     inner = 2 * magnitude / torch.as_tensor(terms).clamp(min=1).sqrt() if staged else 0.0
     # Kernels for a few rows do not work in blocks, and only share a long sum among a vector's lanes.
     run = max(_MATMUL_RUN, int(torch.as_tensor(terms).max()) // LANES)
-    return replace(summed(terms, magnitude, size, run), inner=inner, products=magnitude)
+    return replace(summed(terms, magnitude, size, run, call.block), inner=inner, products=magnitude)
 
 
 def pooled(call: WideCall) -> list[Spread]:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import fx
 
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.model.program.interpreter import Interpreter
-from numerics.model.program.nodes import info, op_of, site_of
+from numerics.model.program.nodes import float_dtypes, info, op_of, site_of
 from numerics.model.program.program import Program
 from numerics.policy.catalog.backends import PREFIXED
 from numerics.runners.backends import cpu
@@ -85,6 +86,8 @@ class Sim(Backend):
     ) -> None:
         """Unless `settled`, the device may still take any of its policy's choices."""
         self.name, self.device, self.settled, self._adjust, self._only = name, device, settled, adjust, only
+        if any(Path(file).stem == "tensorrt" for file in device.policy.files):
+            self.facts = replace(self.facts, device="tensorrt")
         self.is_inference_only = device.policy.is_given_onnx
         self.simulation: Simulation | None = None
         """That of the last run."""
@@ -101,15 +104,19 @@ class Sim(Backend):
     def alternatives(self, program: Program) -> dict[str, Backend]:
         if self.settled:
             return {}
-        dtypes = {site_of(node).dtype for node in program.ops()}
-        classes = {self.device.policy.class_of(site_of(node).op) for node in program.ops()}
-        classes |= {"softmax"} if "attention" in classes else set()
         policy = self.device.policy
+        uses = {
+            (policy.class_of(op_of(node)), dtype)
+            for node in program.ops()
+            for other in (node, *node.all_input_nodes)
+            for dtype in (site_of(node).dtype, *float_dtypes(other))
+        }
+        uses |= {("softmax", dtype) for kind, dtype in uses if kind == "attention"}
 
         def reaches(rule: Any) -> bool:
             kinds = {*rule.selectors.get("class", ()), *map(policy.class_of, rule.selectors.get("op", ()))}
-            has_kind = not kinds or kinds & classes or "composite" in classes
-            return bool(dtypes & set(rule.selectors.get("dtype", dtypes)) and has_kind)
+            classes = {kind for kind, dtype in uses if dtype in rule.selectors.get("dtype", [dtype])}
+            return bool(classes & {*kinds, "composite"} if kinds else classes)
 
         reached = {
             name for rule in policy.rules for name in rule.selectors.get("choice", ()) if reaches(rule)
@@ -150,7 +157,12 @@ class Sim(Backend):
             details.update(evidence=so_far.evidence, unmodelled=so_far.unmodelled)
             return outputs
 
-        return Compiled(run, details=details, unmodelled=lambda: so_far.unmodelled)
+        return Compiled(
+            run,
+            details=details,
+            unmodelled=lambda: so_far.unmodelled,
+            narrow_sums=lambda: simulation.narrow_sums,
+        )
 
 
 def _refuse_lacked_ops(program: Program) -> None:

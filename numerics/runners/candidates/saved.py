@@ -1,7 +1,9 @@
 """Outputs that were saved elsewhere: a file, or a folder with one for each sample."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from numerics.model.inputs.tensor_files import (
 )
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
-from numerics.policy.catalog.backends import Facts
+from numerics.policy.catalog.backends import BUILT_IN, Facts
 from numerics.runners.backends.build_request import BuildRequest
 from numerics.runners.candidates import trtexec
 from numerics.runners.candidates.base import OfflineCandidate
@@ -31,6 +33,8 @@ from numerics.runners.sessions.session import Session
 
 TIMINGS = "timings.json"
 """The file in which a command may report its times, beside its outputs."""
+_TENSORRT_RUNNER = re.compile(r"(trt|trtexec|tensorrt)(?![a-z])", re.IGNORECASE)
+"""Polygraphy's own are `trt-runner-N0-...` and `trtexec-runner-N0-...`."""
 
 
 class SavedOutputs(OfflineCandidate):
@@ -41,11 +45,16 @@ class SavedOutputs(OfflineCandidate):
     def __init__(self, spec: str, path: Path, runner: str | None = None) -> None:
         """`runner` is the start of the name of one of Polygraphy's runners."""
         self.name, self._path, self._runner = spec, path, runner
+        if (files := self._files()) and all(_is_tensorrts(file, runner) for file in files):
+            self.facts = replace(self.facts, device=BUILT_IN["tensorrt"].device)
+
+    def _files(self) -> list[Path]:
+        if not self._path.is_dir():
+            return [self._path]
+        return [path for path in files_in(self._path, SUFFIXES) if path.name != TIMINGS]
 
     def session(self, request: BuildRequest, samples: Iterable[Sample], timeout: float) -> Session:
-        files = [self._path]
-        if self._path.is_dir():
-            files = [path for path in files_in(self._path, SUFFIXES) if path.name != TIMINGS]
+        files = self._files()
         if not files:
             raise NumericsError(
                 f"{self._path} holds no {', '.join(SUFFIXES)} files. Name the folder of the saved outputs."
@@ -82,14 +91,22 @@ def outputs_in(path: Path, runner: str | None = None) -> Iterator[Run]:
             tensors, digits = trtexec.exported_outputs(content)
         yield _run(tensors, path, digits, is_ordered=False)
     else:
-        for iteration in _iterations(content, path, runner):
+        for iteration in _chosen_run(content, path, runner)[1]:
             yield _run(polygraphy.decoded(iteration, path), path)
 
 
 def _count(path: Path, runner: str | None) -> int:
     if path.suffix.lower() != JSON or trtexec.is_export(content := _parsed(path)):
         return 1
-    return len(_iterations(content, path, runner))
+    return len(_chosen_run(content, path, runner)[1])
+
+
+def _is_tensorrts(path: Path, runner: str | None) -> bool:
+    """Whether trtexec wrote the file, or a runner of Polygraphy's that is named for TensorRT."""
+    if path.suffix.lower() != JSON:
+        return False
+    content = _parsed(path)
+    return trtexec.is_export(content) or bool(_TENSORRT_RUNNER.match(_chosen_run(content, path, runner)[0]))
 
 
 def _parsed(path: Path) -> Any:
@@ -97,15 +114,16 @@ def _parsed(path: Path) -> Any:
         return json.loads(trtexec.as_json(decode(path.read_bytes())))
 
 
-def _iterations(content: Any, path: Path, runner: str | None) -> list[polygraphy.Iteration]:
+def _chosen_run(content: Any, path: Path, runner: str | None) -> tuple[str, list[polygraphy.Iteration]]:
+    """The name and the outputs of one of Polygraphy's runners."""
     with reading(path):
         runs = polygraphy.saved_runs(content)
     if not runs:
         raise NumericsError(
             f"{path} holds no outputs. Write it with Polygraphy's --save-outputs or trtexec's --exportOutput."
         )
-    exact = [results for name, results in runs if name == runner]
-    chosen = exact or [results for name, results in runs if name.startswith(runner or "")]
+    exact = [run for run in runs if run[0] == runner]
+    chosen = exact or [run for run in runs if run[0].startswith(runner or "")]
     if len(chosen) != 1:
         names = [name for name, _ in runs]
         raise NumericsError(

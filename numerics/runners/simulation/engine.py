@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._support.formats.floats import name_of
+from numerics._support.formats.floats import HALVES, name_of
 from numerics._support.formats.rounding import narrow
 from numerics._support.logs import is_verbose
 from numerics._support.tensors import map_tensors, results_of, tensors_in
@@ -25,7 +25,7 @@ from numerics._support.torch_internals import (
 )
 from numerics.model.program.locations import calling_line
 from numerics.policy.arithmetic import Arithmetic, gpu_name
-from numerics.policy.ops import families, family
+from numerics.policy.ops import PRODUCTS, families, family
 from numerics.policy.rules import Origin, Site
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.interception import SAME_EVERYWHERE, Interceptor, Use
@@ -38,6 +38,10 @@ _MADE_OF_OPS = families(
     "blackman_window hamming_window hann_window fft_fftfreq fft_rfftfreq conv_tbc celu ldexp mvlgamma"
 )
 """Like the `_foreach` ops, these only call other ops. Where a rule selects one, its parts are simulated."""
+_LAID_OUT_BY_FORM = ("matmul", "convolution", "softmax", "pointwise")
+"""Their floating kernels refuse a call, and lay out its result, whatever its values are."""
+_WORTH_KEEPING, _MOST_LAYOUTS = 1 << 12, 1 << 12
+_LAYOUTS: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
 
 class Simulation(Interceptor):
@@ -60,6 +64,8 @@ class Simulation(Interceptor):
         self.line: tuple[str | None, int | None] | None = None
         self.rules: Counter[Origin] = Counter()
         """How often each rule was used."""
+        self.narrow_sums = False
+        """Whether a product has had a 16-bit accumulator."""
         self.uses: dict[Use, tuple[Origin, ...]] = {}
 
     def compute(
@@ -91,6 +97,7 @@ class Simulation(Interceptor):
         self.rules.update(origins)
         call = OpCall(pure, args, inputs, dtype, how, self.gpu, self._generator)
         call = replace(call, how=self._adjust(call)) if self._adjust else call
+        self.narrow_sums |= kind in PRODUCTS and call.how.accumulate in HALVES
         if is_native(call, kind):
             return op(*args, **kwargs)
         try:
@@ -102,7 +109,7 @@ class Simulation(Interceptor):
                 traceback.print_exc()
             return result
         if pure is op:
-            return self._filled(_layout_of(call, kind), values, call)
+            return self._filled(_layout_for(call, kind, values), values, call)
         return self._filled(op(*args, **kwargs), values, replace(call, how=Arithmetic()))
 
     def _values(self, call: OpCall, kind: str | None) -> Any:
@@ -114,7 +121,8 @@ class Simulation(Interceptor):
             if isinstance(output, Tensor) and value is not None and output.numel() == value.numel():
                 if index and call.how.saved_statistics:
                     outputs[index] = output = output.to(getattr(torch, call.how.saved_statistics))
-                output.copy_(narrow(value, output.dtype).reshape(output.shape))
+                value = narrow(value, output.dtype) if value.dtype == torch.float64 else value
+                output.copy_(value.reshape(output.shape))
         return type(result)(outputs) if isinstance(result, list | tuple) else result
 
 
@@ -128,12 +136,19 @@ def is_native(call: OpCall, kind: str | None) -> bool:
     """Whether PyTorch's own kernel already does what the policy says."""
     how = call.how
     if call.dtype != call.working or how.narrow_to:
-        return False
+        return not how.narrow_to and _rounds_once(call)
     if kind == "pointwise":
         divides = call.name in ("div", "hardsigmoid", "hardswish")
         return not (how.function_ulp or how.rounds) and (how.divide == "true" or not divides)
     plain = how == Arithmetic(accumulate=name_of(call.dtype))
     return plain and (kind in ("matmul", "convolution") or not has_own_kernel(str(call.op)))
+
+
+def _rounds_once(call: OpCall) -> bool:
+    """Whether it is one operation on two 16-bit tensors, which PyTorch does in float32 and then rounds."""
+    is_plain = call.name in ("add", "sub", "mul") and not (call.kwargs or call.how.function_ulp)
+    operands = [value.dtype if isinstance(value, Tensor) else None for value in call.args]
+    return is_plain and call.working == torch.float32 and operands == [call.dtype] * 2
 
 
 def _on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -145,6 +160,23 @@ def _on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             op, args, kwargs, **{key: given[key].to(like) for key in ("mean", "rstd")}
         )
     return op(*args, **kwargs)
+
+
+def _layout_for(call: OpCall, kind: str | None, values: Any) -> Any:
+    """A result for `values` to fill. PyTorch's own kernel shows its layout once for each form of call."""
+    if kind not in _LAID_OUT_BY_FORM or not isinstance(values, Tensor) or values.numel() < _WORTH_KEEPING:
+        return _layout_of(call, kind)
+    arguments = map_tensors(
+        lambda tensor: (tensor.dtype, tensor.shape, tensor.stride()), (call.args, call.kwargs)
+    )
+    form = call.op, repr(arguments), torch.get_default_dtype()
+    if form in _LAYOUTS:
+        shape, strides, dtype = _LAYOUTS[form]
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    result = _layout_of(call, kind)
+    if isinstance(result, Tensor) and result.numel() == values.numel() and len(_LAYOUTS) < _MOST_LAYOUTS:
+        _LAYOUTS[form] = result.shape, result.stride(), result.dtype
+    return result
 
 
 def _layout_of(call: OpCall, kind: str | None) -> Any:

@@ -21,8 +21,10 @@ _WITHIN_ONE = frozenset(("sin", "cos", "tanh", "erf"))
 _LEVELS_OFF = frozenset(("tanh", "erf", "expm1"))
 _GAMMAS = frozenset(("digamma", "polygamma", "special_zeta"))
 _SIXTHS = frozenset(("hardsigmoid", "hardswish"))
+_TABULATED = frozenset((*FORMULAS, "exp", "log", "erf", "sin", "cos", "tanh", "rsqrt"))
 _BASES = {"log2": 2, "log10": 10}
 _MIXER = 0x9E3779B9 - 2**32
+_PATTERNS = 1 << 16
 
 
 def _scalar(value: Any) -> float | None:
@@ -30,7 +32,22 @@ def _scalar(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
+def _by_table(call: OpCall) -> Tensor | None:
+    """A function of a large 16-bit tensor, computed once for each value that the dtype has."""
+    values = call.first
+    if len(tensors_in((call.args, call.kwargs))) > 1 or not isinstance(values, Tensor):
+        return None
+    if values.dtype != call.dtype or values.itemsize != 2 or values.numel() <= 2 * _PATTERNS:
+        return None
+    every = torch.arange(_PATTERNS).to(torch.int16).view(values.dtype)
+    table = pointwise(replace(call, args=(every, *call.args[1:])))
+    places = values.view(torch.int16).flatten().int().bitwise_and_(_PATTERNS - 1)
+    return narrow(table, values.dtype).index_select(0, places)
+
+
 def pointwise(call: OpCall) -> Any:
+    if call.how.function_ulp and call.name in _TABULATED and (result := _by_table(call)) is not None:
+        return result
     if isinstance(call.first, Tensor) and not any(
         tensor.is_floating_point() for tensor in tensors_in(call.args)
     ):

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from numerics._support.formats.floats import name_of
 from numerics._support.formats.rounding import round_to
+from numerics._support.products import blocked_matmul, convolve
 from numerics.runners.simulation.kernels.call import OpCall
 from numerics.runners.simulation.summation import accumulator, reduce
 from numerics.runners.simulation.tensor_cores import accumulate_blocks, has_cores_for
@@ -65,10 +66,7 @@ def _multiply(call: OpCall, left: Tensor, right: Tensor) -> Tensor:
     if uses_blas(call):
         return left @ right
     if call.how.order is None and not _on_cores(call):
-        total = left[..., :0] @ right[..., :0, :]
-        for tiles in zip(left.split(_TILE, -1), right.split(_TILE, -2), strict=True):
-            total = (total + tiles[0] @ tiles[1]).to(accumulator(call.how)).to(total.dtype)
-        return total
+        return blocked_matmul(left, right, accumulator(call.how), _TILE)
     columns = right.mT.unsqueeze(-3)
     step = max(_PRODUCTS_AT_ONCE // columns.numel(), 1)
     return torch.cat([_dots(call, rows.unsqueeze(-2), columns) for rows in left.split(step, -2)], -2)
@@ -98,8 +96,10 @@ def matmul(call: OpCall) -> Tensor:
         product = reduce(product.movedim(0, -1), stepwise).to(product.dtype)
     if not addend:
         return product
-    product = call.rounded("bias", product if right.ndim > 1 else product[:, 0]) * call.given["alpha"]
-    return product + addend[0].to(product.dtype) * call.given["beta"] if call.given["beta"] else product
+    alpha, beta = call.given["alpha"], call.given["beta"]
+    product = call.rounded("bias", product if right.ndim > 1 else product[:, 0])
+    product = product if alpha == 1 else product * alpha
+    return product + addend[0].to(product.dtype) * beta if beta else product
 
 
 def convolution(call: OpCall) -> Tensor:
@@ -116,44 +116,10 @@ def convolution(call: OpCall) -> Tensor:
     elif uses_blas(call):
         result = call.run_in(call.working, input=values, weight=weight, bias=None)
     else:
-        result = _as_matmul(call, values, weight)
+        result = convolve(values, weight, given, partial(_multiply, call))
     if bias is None:
         return result
     return call.rounded("bias", result) + bias.to(result.dtype).reshape(-1, *[1] * (result.ndim - 2))
-
-
-def _as_matmul(call: OpCall, values: Tensor, weight: Tensor) -> Tensor:
-    given, dims, groups = call.given, weight.ndim - 2, call.given["groups"]
-    stride, padding, dilation, extra = (
-        list(given[key]) * (dims // len(given[key]))
-        for key in ("stride", "padding", "dilation", "output_padding")
-    )
-    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
-    edges = [(value, value) for value in padding]
-    if given["transposed"]:  # The same as a plain convolution over the input spread out with zeros.
-        spread = values.new_zeros(
-            *values.shape[:2], *((n - 1) * s + 1 for n, s in zip(values.shape[2:], stride, strict=True))
-        )
-        spread[tuple(slice(None, None, number) for number in (1, 1, *stride))] = values
-        values, stride = spread, [1] * dims
-        edges = [
-            (span - 1 - pad, span - 1 - pad + more)
-            for span, pad, more in zip(spans, padding, extra, strict=True)
-        ]
-        weight = (
-            weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, dims + 2)))
-        )
-    windows = F.pad(values, [edge for pair in reversed(edges) for edge in pair])
-    for dim in range(dims):
-        windows = windows.unfold(2 + dim, spans[dim], stride[dim])[..., :: dilation[dim]]
-    sizes = windows.shape[2 : 2 + dims]
-    patches = (
-        windows.unflatten(1, (groups, -1))
-        .movedim(2, 2 + dims)
-        .reshape(len(values), groups, math.prod(sizes), -1)
-    )
-    product = _multiply(call, patches, weight.reshape(groups, len(weight) // groups, -1).mT)
-    return product.mT.reshape(len(values), -1, *sizes)
 
 
 def keys_and_values(call: OpCall) -> list[Tensor]:

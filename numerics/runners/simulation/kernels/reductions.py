@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numerics._support.formats.rounding import narrow
 from numerics.runners.simulation.kernels.call import OpCall, as_rows
 from numerics.runners.simulation.moments import moments
 from numerics.runners.simulation.summation import divided, reduce, scan
 
 _PARTS = 2
+_IN_CACHE = 1 << 18
+"""A larger softmax is computed a few rows at a time."""
 
 
 def _rows(call: OpCall) -> Tensor:
@@ -72,11 +75,22 @@ def softmax(call: OpCall) -> Tensor | None:
     values, dim = call.first, call.given["dim"]
     if not values.ndim:
         return None
-    rows = values.to(call.working).movedim(dim, -1)
+    rows = values.movedim(dim, -1)
+    if rows.numel() <= _IN_CACHE:
+        return _softmax_of(call, rows).movedim(-1, dim)
+    result, length = rows.new_empty(rows.shape, dtype=call.dtype), rows.shape[-1]
+    parts = (tensor.reshape(-1, length).split(max(_IN_CACHE // length, 1)) for tensor in (rows, result))
+    for part, place in zip(*parts, strict=True):
+        place.copy_(narrow(_softmax_of(call, part), result.dtype))
+    return result.movedim(-1, dim)
+
+
+def _softmax_of(call: OpCall, rows: Tensor) -> Tensor:
+    rows = rows.to(call.working)
     shifted = rows - (top := rows.amax(-1, keepdim=True))
     weights = shifted.exp()
     sums = call.rounded("log_sum", reduce(weights, call.how, call.generator).to(call.working))[..., None]
     result = weights / sums if call.name == "softmax" else shifted - call.rounded("log_sum", sums.log())
     if "_safe_softmax" in str(call.op):
         result = result.masked_fill(top == -math.inf, 0)
-    return result.movedim(-1, dim)
+    return result
