@@ -43,12 +43,25 @@ def blocks_of(tensors: Sequence[Tensor]) -> list[Block]:
 
 
 def with_sharing(copies: Sequence[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
-    """The copies, of which two are one object, or overlap, where the originals are or do."""
-    shared, first = list(copies), dict[int, int]()
+    """The copies, of which two are one object, overlap or are expanded where the originals do so."""
+    shared, first = list(map(_expanded_as, copies, originals)), dict[int, int]()
     for block in (other for other in blocks_of(originals) if _has_several(other, originals)):
         for index, view in block.laid_out(copies).items():
             shared[index] = view
     return [shared[first.setdefault(id(original), index)] for index, original in enumerate(originals)]
+
+
+def _expanded_as(copy: Tensor, original: Tensor) -> Tensor:
+    if (
+        original.layout != torch.strided
+        or original.is_nested
+        or original.is_contiguous()
+        or 0 not in original.stride()
+    ):
+        return copy
+    return (
+        copy[tuple(slice(None if step else 1) for step in original.stride())].clone().expand(original.shape)
+    )
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:

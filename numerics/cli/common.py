@@ -100,6 +100,16 @@ PerOp = Annotated[
 Waive = Annotated[
     list[str] | None, typer.Option(metavar="ITEM", help="Accept one unchecked claim, as the report names it.")
 ]
+Explore = Annotated[
+    int | None, typer.Option(metavar="N", help="Then make up to N further calls that try to break it.")
+]
+Ranges = Annotated[
+    list[str] | None,
+    typer.Option("--range", metavar="'NAME=LOW:HIGH'", help="As x=0:255 or x.shape[1]=1:4096. Repeat it."),
+]
+Found = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write each smallest failing call, for --samples DIR.")
+]
 Modules = Annotated[
     list[str] | None,
     typer.Option("--module", metavar="NAME", help="Of a program or a pipeline, judge only this. Repeat it."),
@@ -118,6 +128,9 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "policy": (PolicyName, None),
     "per_op": (PerOp, False),
     "waive": (Waive, None),
+    "explore": (Explore, None),
+    "ranges": (Ranges, None),
+    "found": (Found, None),
     "modules": (Modules, None),
     "tokens": (Tokens, None),
     "seed": (Seed, None),

@@ -28,9 +28,14 @@ _CARRIED = (
     "policy",
     "per_op",
     "waive",
+    "explore",
+    "ranges",
+    "modules",
+    "tokens",
     "seed",
     "timeout",
 )
+_REPEATED = "metrics", "ranges", "modules"
 
 
 def after_compare(comparison: Comparison, options: Options) -> list[Text]:
@@ -120,7 +125,7 @@ def _command(name: str, options: Options, **changes: Any) -> str:
     words = ["numerics", name, options["target"]]
     for key, value in ({key: options.get(key) for key in _CARRIED} | changes).items():
         for item in value if isinstance(value, list | tuple) else [value]:
-            flag = "--metric" if key == "metrics" else f"--{key.replace('_', '-')}"
+            flag = f"--{key.replace('_', '-')}".removesuffix("s" if key in _REPEATED else "")
             words += [] if item is None or item is False else [flag] if item is True else [flag, str(item)]
     return shlex.join(words)
 

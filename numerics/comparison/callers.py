@@ -29,6 +29,7 @@ from numerics.runners.backends.dynamo import FELL_BACK
 from numerics.runners.backends.training import for_training
 from numerics.runners.candidates.base import OfflineCandidate
 from numerics.runners.runner import Runner
+from numerics.runners.sessions.isolated import WorkerSession
 from numerics.runners.sessions.session import FileAuditor, Session
 
 
@@ -64,6 +65,9 @@ class Caller(contextlib.ExitStack):
         # A backend is handed the model's state with each call. A file has to keep its own.
         is_file = runner.candidate is not None
         return self._calls.made_up(last, ProbeKind(is_file, carries_state=is_file and last.has_state))
+
+    def expect(self, samples: Sequence[Sample]) -> None:
+        """Hear of the next calls, which take the place of the target's. Some of them may not be made."""
 
     def close(self) -> None:
         super().close()
@@ -134,13 +138,28 @@ class ModelCaller(Caller):
         self._program: Program | None = None
         self._count = 0
         """The calls since the program last changed, which is how a recording counts them."""
+        self._coming: list[Sample] | None = None
+
+    def expect(self, samples: Sequence[Sample]) -> None:
+        if isinstance(self._backend, OfflineCandidate):
+            self.close()
+            self._coming = list(samples)
+
+    def _session_for(self, sample: Sample, program: Program) -> Session:
+        if self._coming is not None and (sample not in self._coming or not self._session):
+            self.expect(self._coming if sample in self._coming else [sample])
+        if isinstance(self._session, WorkerSession) and self._backend.wraps and not can_travel(sample):
+            self.close()
+        self._session = self._session or self.enter_context(self._open(program, sample))
+        while self._coming and (left_out := self._coming.pop(0)) is not sample:
+            self._session.run(left_out)
+        return self._session
 
     def _run(self, call: Call, reference: Reference, timed: bool) -> Run | Stopped:
         expectation = reference.prepared_for(self.runner).expectation
         program = expectation.program
         self._program, self._count = program, self._count + 1 if program is self._program else 0
-        self._session = self._session or self.enter_context(self._open(program))
-        run = self._session.run(call.sample, timed)
+        run = self._session_for(call.sample, program).run(call.sample, timed)
         is_whole = self._exclusions == CompileExclusions()
         if isinstance(run, Run) and run.uncompiled and is_whole and any(program.ops()):
             reasons = "".join(f" (graph break: {reason})" for reason in run.details["break_reasons"][:1])
@@ -166,10 +185,12 @@ class ModelCaller(Caller):
             ].value
         )
 
-    def _open(self, program: Program) -> Session:
+    def _open(self, program: Program, sample: Sample) -> Session:
         runner, calls = self.runner, self._calls
         request = build_request(runner, calls, program, self._exclusions)
         if isinstance(self._backend, OfflineCandidate):
+            if self._coming is not None:
+                return self._backend.session(request, list(self._coming), runner.timeout)
             extra = [
                 call.sample for call in self.made_up(calls.first) if isinstance(call.reference, Reference)
             ]
@@ -178,7 +199,7 @@ class ModelCaller(Caller):
                 request, itertools.chain(given, extra) if extra else given, runner.timeout
             )
         may_travel = calls.samples.can_travel if calls.samples else can_travel(request.target.sample)
-        return runner.open_callable(request, calls.first.source.eager, may_travel)
+        return runner.open_callable(request, calls.first.source.eager, may_travel and can_travel(sample))
 
 
 def open_caller(runner: Runner, calls: Calls) -> Caller:

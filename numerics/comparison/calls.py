@@ -149,9 +149,9 @@ class Calls:
         source = self._own_first.source
         if source.is_saved_graph or not source.eager:
             return True
-        again = self._outputs_on(self._after(self._own_first, self.target.sample, 0))
+        again = self.outputs_on(self._after(self._own_first, self.target.sample, 0))
         return not self._own_first.has_state and same_outputs(
-            list((again or {}).values()), list((self._outputs_on(self.target) or {}).values())
+            list((again or {}).values()), list((self.outputs_on(self.target) or {}).values())
         )
 
     def made_up(self, last: Reference | None, kind: ProbeKind) -> list[Call]:
@@ -186,7 +186,7 @@ class Calls:
                 yield again
         if index not in self._changes and not self.request.keeps_inputs:
             found = changes_of(
-                target, lambda sample: self._outputs_on(replace(target, sample=sample)), self.request.seed
+                target, lambda sample: self.outputs_on(replace(target, sample=sample)), self.request.seed
             )
             self._changes[index] = list(found)
         for change in self._changes.get(index, ()):
@@ -201,6 +201,10 @@ class Calls:
                 call = Call(change.name, target.sample, NoReferenceError("reference", reason))
             yield replace(call, inputs=change.inputs)
 
+    def alone(self, like: Reference, sample: Sample) -> Reference:
+        """That of one more call, from the state that the model was given in."""
+        return self._beside(like, replace(self.target, sample=sample), recaptures=True)
+
     def _beside(self, like: Reference, target: Target, recaptures: bool) -> Reference:
         """From the state that the model was given in, and on the programs of `like` if they hold."""
         if like.source.is_saved_graph:
@@ -212,7 +216,8 @@ class Calls:
                     return Reference(
                         like.source.at(target, eager), quietly, self.request.memos, None, like.serves
                     )
-        return Reference.open(target, self.request, eager)
+        refusal = None if like.source.target.keeps_memory else like.source.rejection
+        return Reference.open(target, self.request, eager, refusal)
 
     def _eager_run(self, target: Target) -> EagerRun:
         try:
@@ -220,7 +225,7 @@ class Calls:
         except CaptureError as error:
             raise NoReferenceError("capture", str(error)) from error
 
-    def _outputs_on(self, target: Target) -> Mapping[str, Tensor] | None:
+    def outputs_on(self, target: Target) -> Mapping[str, Tensor] | None:
         """What the uncast model gives and writes to its inputs. None if it refuses the sample."""
         try:
             if isinstance(target.model, SavedGraph):

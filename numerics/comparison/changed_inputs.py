@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from numerics._support.tensors import identical, is_inexact
 from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.flat import input_names
+from numerics.model.inputs.domains import Domain, changing_together
 from numerics.model.program.sample import Sample
 from numerics.model.target import Target
 from numerics.reference.judge.measure import measure
@@ -21,8 +21,6 @@ from numerics.reference.judge.measure import measure
 CHANGED = "a call with changed inputs"
 _PLAINLY, _AT_ALL = 0.1, 1e-5
 """The relative L2 by which a change should move an output, and below which it has not moved it."""
-_ALONE = 8
-"""Beyond this many inputs, those whose names differ only in numbers change together, as a cache's do."""
 Outputs = Mapping[str, Tensor]
 Variant = Callable[[Any], Any]
 
@@ -44,11 +42,8 @@ def changes_of(target: Target, outputs_on: Callable[[Sample], Outputs | None], s
     sample, before = target.sample, outputs_on(target.sample)
     leaves = tree_flatten((sample.args, dict(sample.kwargs)))[0]
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    tensors = {
-        name: place
-        for name, place in zip(input_names(target), places, strict=True)
-        if leaves[place].layout == torch.strided and leaves[place].numel() and not leaves[place].is_quantized
-    }
+    domains = {at: Domain.of(name, leaves[at]) for name, at in zip(input_names(target), places, strict=True)}
+    tensors = {domain.name: place for place, domain in domains.items() if domain.kind != "fixed"}
     if before is None:
         return
 
@@ -62,30 +57,19 @@ def changes_of(target: Target, outputs_on: Callable[[Sample], Outputs | None], s
 
     def tried(chosen: Iterable[int]) -> Iterator[dict[int, Variant]]:
         generator = torch.Generator().manual_seed(seed)
-        rows = {place: _variants(leaves[place], generator) for place in chosen}
+        rows = {place: _variants(leaves[place], domains.get(place), generator) for place in chosen}
         for rank in range(max(map(len, rows.values()), default=0)):
             yield {place: row[rank] for place, row in rows.items() if rank < len(row)}
 
-    values = [
-        place
-        for place in tensors.values()
-        if not _is_mask(leaves[place]) and (is_inexact(leaves[place]) or _are_ids(leaves[place]))
-    ]
+    values = [place for place, domain in domains.items() if domain.kind in ("real", "ids")]
     if len(values) > 1 and (together := best(itertools.islice(tried(values), 2)))[0] >= 0:
         yield Change(CHANGED, (), together[1])
     constants = dict(_constants(target))
-    for names in (*_groups(list(tensors)), *([name] for name in constants)):
+    for names in (*changing_together(tensors), *([name] for name in constants)):
         move, changed = best(tried((tensors | constants)[name] for name in names))
         name = CHANGED if len(tensors) == 1 and names[0] in tensors else f"a call with another {names[0]}"
         if move > _AT_ALL or (move < 0 and names[0] in tensors):
             yield Change(name, tuple(names), changed if move > 0 else None, names[0] in constants)
-
-
-def _groups(names: list[str]) -> list[list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(re.sub(r"\d+", "", name) if len(names) > _ALONE else name, []).append(name)
-    return list(groups.values())
 
 
 def _constants(target: Target) -> Iterator[tuple[str, int]]:
@@ -132,9 +116,9 @@ def _move(before: Outputs, after: Outputs | None) -> float:
     return max(moves, default=0.0)
 
 
-def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
+def _variants(value: Any, domain: Domain | None, generator: torch.Generator) -> list[Variant]:
     """Other values for one input, the likeliest to be valid first."""
-    if not isinstance(value, Tensor):
+    if domain is None:
         if isinstance(value, bool):
             return [operator.not_]
         return (
@@ -161,13 +145,13 @@ def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
     def rolled(tensor: Tensor) -> Tensor:
         return tensor.flatten().roll(1).reshape(tensor.shape)
 
-    if _is_mask(value):
+    if domain.kind == "mask":
         return [_toggled, rolled, *([jittered] if is_inexact(value) else [])]
     if is_inexact(value):
         # Each also moves the extremes and the mean, which a trace may have baked in.
         return [jittered, lambda tensor: tensor * 0.75, lambda tensor: rolled(jittered(tensor)), drawn]
     halved, raised = (lambda tensor: tensor.long() // 2), (lambda tensor: tensor.long() + 1)
-    if _are_ids(value):
+    if domain.kind == "ids":
         return [rolled, halved]
     if value.numel() == 1:
         return [halved, raised]
@@ -177,21 +161,6 @@ def _variants(value: Any, generator: torch.Generator) -> list[Variant]:
 def _last_halved(tensor: Tensor) -> Tensor:
     values = tensor.long().flatten()
     return torch.cat([values[:-1], values[-1:] // 2]).view(tensor.shape)
-
-
-def _is_mask(tensor: Tensor) -> bool:
-    """Whether it holds only 0 and 1, or only 0 and a fill. One float, or floats that are all 0, are none."""
-    if tensor.is_complex() or (
-        tensor.is_floating_point() and (tensor.numel() == 1 or not tensor.float().any())
-    ):
-        return False
-    values = tensor.float()
-    return bool(((values == 0) | (values == 1)).all() or ((values == 0) | (values <= -1e4)).all())
-
-
-def _are_ids(tensor: Tensor) -> bool:
-    """Offsets and positions are sorted, and their order is their meaning."""
-    return len(tensor.long().unique()) > 2 and not torch.equal(tensor.long(), tensor.long().sort().values)
 
 
 def _toggled(mask: Tensor) -> Tensor:

@@ -40,6 +40,8 @@ class RunnerResult:
     """Whether it was called as the model is, and not through the captured graph."""
     calls: Calls
     """All of them, as it took them."""
+    found: tuple[Sample, ...] = ()
+    """The explored calls that fail, each after those that it needs."""
 
 
 class Checker(contextlib.AbstractContextManager["Checker"]):

@@ -12,6 +12,7 @@ from numerics.comparison.calls import MAX_CACHED_CALLS, Calls
 from numerics.comparison.caveats import unclassified, unused_waivers, warnings_for
 from numerics.comparison.check import blank_result
 from numerics.comparison.checker import Checker, RunnerResult
+from numerics.comparison.exploring.explorer import explored
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Options, Request
 from numerics.comparison.samples import Samples, given_samples
@@ -40,7 +41,8 @@ def compare(
 
     `model` is a module, a function, an exported program or any target that the command takes. The options
     are `dtype`, `autocast`, `device`, `gradients`, `policy`, `per_op`, `candidate`, `build`, `samples`,
-    `metrics`, `waive`, `seed` and `timeout`. What is left out comes from `[tool.numerics]`.
+    `metrics`, `waive`, `explore`, `ranges`, `found`, `modules`, `tokens`, `seed` and `timeout`. What is left
+    out comes from `[tool.numerics]`.
 
     Bad input raises `NumericsError`. A backend that fails to run gives an inconclusive result.
     """
@@ -85,6 +87,7 @@ def run_comparison(
         if visit and is_quantised and len(calls) <= MAX_CACHED_CALLS:  # Its diagnosis makes them all again.
             calls = calls.only(range(len(calls)))
         outcomes, pairs = _check_all(calls, request.runners, case)
+        outcomes = [explored(outcome, request.seed, request.found) for outcome in outcomes]
         comparison = replace(
             comparison,
             verdict=worst_verdict(outcome.result.verdict for outcome in outcomes),

@@ -1,12 +1,13 @@
 """What the failing samples have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from numerics.comparison.samples import Samples
 from numerics.reference.judge.records import FAIL, PASS
 
 _LISTED = 5
+_TILES = 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024
 
 
 def pattern_of(verdicts: Sequence[str], samples: Samples, names: Sequence[str]) -> str | None:
@@ -39,7 +40,7 @@ def _separating(
         return f"they alone have {name} = {min(bad)}"
     if min(bad) > max(good) or max(bad) < min(good):
         return f"they alone have {name} " + (f">= {min(bad)}" if min(bad) > max(good) else f"<= {max(bad)}")
-    for step in (2, 4, 8, 16, 32, 64):  # Kernels work in tiles, and go wrong in a last one that is not full.
+    for step in _TILES:
         if all(size % step for size in bad) and not any(size % step for size in good):
             return f"they alone have a {name} that is no multiple of {step}"
     repeated = len(bad) < len(failing) and len(bad) <= _LISTED
@@ -67,4 +68,20 @@ def _place_in_order(failing: Sequence[int], passing: Sequence[int]) -> str | Non
             if failing == [0]
             else f"only the calls up to sample {max(failing)} fail"
         )
+    return None
+
+
+def size_rule(bad: Set[int], good: Set[int]) -> str | None:
+    """What tells some sizes from the others, such as `not a multiple of 32`. None where nothing plain does."""
+    if len(bad) == 1 or not good:
+        return None
+    if min(bad) > max(good) or max(bad) < min(good):
+        return f"{min(bad):,} or more" if min(bad) > max(good) else f"{max(bad):,} or less"
+    if len(good) == 1:
+        return f"not {min(good):,}"
+    for least in sorted({1, min(bad)}):  # Kernels go wrong in a last tile that is not full.
+        for step in _TILES:
+            if all(size % step for size in bad) and not any(size % step for size in good if size >= least):
+                rule = f"not a multiple of {step}" if step > 2 else "odd"
+                return rule if least <= step else f"{least:,} or more, and {rule}"
     return None

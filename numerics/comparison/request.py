@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from numerics._support.errors import NumericsError, unknown
@@ -12,9 +13,12 @@ from numerics._support.logs import Progress, quietly
 from numerics._support.memory import explaining_memory
 from numerics._support.settings import load_settings
 from numerics._support.time_limits import stage, time_limit
+from numerics.comparison.exploring.found import checked_folder
+from numerics.comparison.exploring.ranges import parse_ranges
 from numerics.comparison.targets import is_onnx, read_onnx
 from numerics.model.capture.autocast import active_autocast
 from numerics.model.capture.training import with_gradients
+from numerics.model.inputs.domains import Span
 from numerics.model.program.state import contained
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.target import Target
@@ -60,6 +64,12 @@ class Options(TypedDict, total=False):
     metrics: Iterable[str] | str | None
     waive: Iterable[str] | str | None
     """Unchecked claims to accept, such as `output:pooler_output`."""
+    explore: int | None
+    """After the samples, makes up to so many further calls that try to break what is judged."""
+    ranges: Mapping[str, tuple[float, float]] | Iterable[str] | None
+    """What an input may hold, by its name, or how large it may be, by one such as `x.shape[1]`."""
+    found: str | os.PathLike[str] | None
+    """A folder for each smallest failing call, which `samples` replays."""
     modules: Iterable[str] | str | None
     """Of a program or a pipeline, the components to judge."""
     tokens: int | None
@@ -81,6 +91,9 @@ class Request:
     samples: Any = None
     metrics: tuple[Metric, ...] = ()
     waive: tuple[str, ...] = ()
+    explore: int = 0
+    ranges: Mapping[str, Span] = field(default_factory=dict)
+    found: Path | None = None
     modules: tuple[str, ...] = ()
     tokens: int | None = None
     """The decoding steps to judge, if that was said."""
@@ -132,6 +145,12 @@ class Request:
                 "Quantise it with your own tool, and give the result as a candidate, with no backend "
                 "unless it is an ONNX file."
             )
+        ranges, found = parse_ranges(options.get("ranges")), options.get("found")
+        if (ranges or found) and options.get("explore") is None:
+            name = "a range" if ranges else "--found"
+            raise NumericsError(
+                f"{name} is for the calls that are explored. Add --explore 200, or explore=200."
+            )
         waivers = _names(options.get("waive"))
         runners = tuple(
             Runner(
@@ -162,6 +181,9 @@ class Request:
             samples=options.get("samples"),
             metrics=parse_metrics(options.get("metrics")),
             waive=waivers,
+            explore=_count("explore", options.get("explore")) or 0,
+            ranges=ranges,
+            found=checked_folder(Path(found)) if found else None,
             modules=_names(options.get("modules")),
             tokens=_count("tokens", options.get("tokens")),
             per_op=bool(options.get("per_op")),

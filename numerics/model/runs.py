@@ -67,6 +67,8 @@ class Stopped:
     """Whether the backend would have left the whole program to PyTorch."""
     spoils_device: bool = False
     """Whether the GPU's context is lost to its process."""
+    has_crashed: bool = False
+    """Whether its process died."""
     lacks_backward: bool = False
     is_absent: bool = False
     """Whether outputs that come from elsewhere have none for this call."""

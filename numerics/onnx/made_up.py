@@ -1,6 +1,5 @@
 """Valid inputs for a model that comes with none."""
 
-import re
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -10,6 +9,7 @@ from torch import Tensor
 from numerics._support.errors import TargetError, summarize, unknown
 from numerics._support.tensors import tensors_in
 from numerics._support.time_limits import is_out_of_time
+from numerics.model.inputs.domains import Domain
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import seeded
 from numerics.onnx.model import OnnxModel, torch_dtype_of
@@ -91,20 +91,10 @@ def _drawn(model: OnnxModel, known: dict[str, int], batch: int, length: int, pos
 
 
 def _values(value: ir.Value, shape: list[int], length: int, positive: bool) -> Tensor:
-    name, dtype = str(value.name).lower(), torch_dtype_of(value) or torch.float32
-    if "mask" in name:
-        return torch.ones(shape, dtype=dtype)
-    if dtype.is_floating_point or dtype.is_complex:
-        return (torch.rand(shape) + 0.5 if positive or len(shape) < 2 else torch.randn(shape)).to(dtype)
-    if dtype == torch.bool:
-        return torch.rand(shape) < 0.5 if len(shape) > 1 else torch.zeros(shape, dtype=dtype)
-    if re.search("len(gth)?s?$", name):
-        return torch.full(shape, length, dtype=dtype)
-    if "position" in name and shape:
-        return torch.arange(shape[-1], dtype=dtype).expand(shape).clone()
-    if rows := _rows_looked_up(value):
-        return torch.randint(rows, shape).to(dtype)
-    return torch.randint(256 if dtype == torch.uint8 else 2, shape).add(len(shape) < 2).to(dtype)
+    dtype = torch_dtype_of(value) or torch.float32
+    return Domain.declared(str(value.name), dtype, len(shape), _rows_looked_up(value)).drawn(
+        shape, length, positive
+    )
 
 
 def _rows_looked_up(value: ir.Value) -> int | None:

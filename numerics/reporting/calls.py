@@ -19,11 +19,25 @@ def call_lines(result: Result) -> list[Text]:
     if result.made_up:
         calls = "; ".join(f"{row.name}: {row.verdict}" for row in result.made_up)
         lines.append(field("made up", f"{calls} (held to conformance only)"))
+    lines += _explored_lines(result)
     if result.metrics:
         lines.append(
             field("metrics", ", ".join(f"{name} {number(v, 4)}" for name, v in result.metrics.items()))
         )
     return [*lines, *_break_lines(result.details), *(field("note", note) for note in result.notes)]
+
+
+def _explored_lines(result: Result) -> list[Text]:
+    if not result.explored:
+        return []
+    skipped = f", of which the model or the build refused {result.skipped:,}" if result.skipped else ""
+    lines = [field("explored", counted(result.explored, "call") + skipped)]
+    for found in result.found:
+        lines += [
+            field("found", f"it fails when {found.inputs}"),
+            *([field("", found.file)] if found.file else []),
+        ]
+    return lines
 
 
 def _sample_lines(samples: Sequence[SampleResult], whole: str) -> list[Text]:
@@ -58,10 +72,14 @@ def _break_lines(details: Mapping[str, Any]) -> list[Text]:
 
 def resolution_lines(result: Result) -> list[Text]:
     """What a pass would have seen, and how to look closer. Any other verdict has no such lines."""
-    if result.verdict != PASS or not result.resolution:
+    if result.verdict != PASS:
         return []
-    seen = f"an error from about {number(result.resolution, 2)} in relative L2; a smaller fault may pass"
+    seen = f"an error from about {number(result.resolution or 0, 2)} in relative L2; a smaller fault may pass"
     ways = [] if result.ops else ["--per-op judges each op on its own inputs"]
+    ways += [] if result.explored else ["--explore 200 tries other values, sizes and layouts"]
     if not result.candidate and (result.dtype not in FORMATS or is_wider("float32", result.dtype)):
         ways.insert(0, "--dtype float32 shows a fault in the graph with far less noise")
-    return [field("sees", seen), *([field("closer", "; ".join(ways))] if ways else [])]
+    return [
+        *([field("sees", seen)] if result.resolution else []),
+        *([field("closer", "; ".join(ways))] if ways else []),
+    ]

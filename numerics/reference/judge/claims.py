@@ -10,7 +10,7 @@ from numerics.model.program.outputs import dotted, is_gradient, is_returned, lab
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, PRECISION, Result, Unchecked
 
 PRECISION_CLAIM, OPS_CLAIM, PATH_CLAIM, GRADIENTS_CLAIM = "precision", "ops", "path", "gradients"
-LATER_CALLS_CLAIM, AUTOCAST_CLAIM = "later-calls", "autocast"
+LATER_CALLS_CLAIM, AUTOCAST_CLAIM, EXPLORE_CLAIM = "later-calls", "autocast", "explore"
 
 
 def output_claim(name: str) -> str:

@@ -112,6 +112,16 @@ class SampleResult:
 
 
 @dataclass(frozen=True)
+class Found:
+    """The smallest explored call that shows one fault."""
+
+    inputs: str
+    """In words, with their shapes."""
+    reason: str
+    file: str | None = None
+
+
+@dataclass(frozen=True)
 class StepResult:
     """One step of decoding, fed the truth's tokens."""
 
@@ -160,6 +170,12 @@ class Result:
     blame: str | None = None
     """For a failure: `export`, `runtime` or `precision`."""
     unchecked: tuple[Unchecked, ...] = ()
+    explored: int = 0
+    """How many calls were explored, with those `skipped` since the model or the build refused them."""
+    skipped: int = 0
+    found: tuple[Found, ...] = ()
+    margin: float | None = None
+    """How many times larger the floating inputs can be, where exploration met a limit."""
     module: str | None = None
     """The component, for a program or a pipeline."""
     decoding: tuple[StepResult, ...] = ()

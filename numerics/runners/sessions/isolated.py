@@ -68,7 +68,7 @@ class Remote(contextlib.ExitStack):
         except RemoteError as error:
             return Stopped(stages[-1], str(error))
         except WorkerLostError as error:
-            return Stopped(stages[-1], str(error), error.at_limit)
+            return Stopped(stages[-1], str(error), error.at_limit, has_crashed=True)
         if isinstance(outcome, Stopped) and outcome.spoils_device:
             self.worker.close()
         return outcome

@@ -1,0 +1,1 @@
+"""`--explore`: from one harmless sample, the calls that break what is judged."""
