@@ -175,7 +175,11 @@ class ModelCaller(Caller):
         if not self.runner.is_probed:
             return []
         if isinstance(backend, OfflineCandidate):  # It takes all its calls at once, before the last is known.
-            return self._calls.made_up(None, ProbeKind(recaptures=True)) if self._calls.is_stateless else []
+            if self._calls.is_stateless:
+                return self._calls.made_up(None, ProbeKind(recaptures=True))
+            return (
+                self._calls.made_up(self._calls.first, ProbeKind(True, True)) if len(self._calls) == 1 else []
+            )
         return self._calls.made_up(last, ProbeKind(True, True, backend.casts or backend.takes_arguments))
 
     def _gate(self, program: Program) -> float:

@@ -201,11 +201,19 @@ class Calls:
                 call = Call(change.name, target.sample, NoReferenceError("reference", reason))
             yield replace(call, inputs=change.inputs)
 
-    def alone(self, like: Reference, sample: Sample) -> Reference:
-        """That of one more call, from the state that the model was given in."""
-        return self._beside(like, replace(self.target, sample=sample), recaptures=True)
+    def alone(self, like: Reference, sample: Sample, traces: bool) -> Reference:
+        """That of one more call, from the state that the model was given in.
 
-    def _beside(self, like: Reference, target: Target, recaptures: bool) -> Reference:
+        With `traces`, a graph that is made anew is traced, in a tenth of the time of an export.
+        """
+        traces = traces and not isinstance(self.target.model, ExportedProgram)
+        return self._beside(
+            like, replace(self.target, sample=sample), True, "none was made" if traces else None
+        )
+
+    def _beside(
+        self, like: Reference, target: Target, recaptures: bool, refusal: str | None = None
+    ) -> Reference:
         """From the state that the model was given in, and on the programs of `like` if they hold."""
         if like.source.is_saved_graph:
             return like.following(target)
@@ -216,8 +224,11 @@ class Calls:
                     return Reference(
                         like.source.at(target, eager), quietly, self.request.memos, None, like.serves
                     )
-        refusal = None if like.source.target.keeps_memory else like.source.rejection
-        return Reference.open(target, self.request, eager, refusal)
+        if refusal := refusal or like.source.rejection:
+            with contextlib.suppress(CaptureError, NoReferenceError):
+                source = Source(target, self.request.precision, self.request.seed, eager, refusal)
+                return Reference(source, memos=self.request.memos)
+        return Reference.open(target, self.request, eager)
 
     def _eager_run(self, target: Target) -> EagerRun:
         try:

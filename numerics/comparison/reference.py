@@ -162,15 +162,8 @@ class Reference:
         return {key: prepared.expectation.baseline() for key, prepared in self._prepared.items()}
 
     @classmethod
-    def open(
-        cls, target: Target, request: Request, eager: EagerRun | None = None, refusal: str | None = None
-    ) -> "Reference":
-        """`refusal` is the exporter's of another call, which spares asking it again."""
+    def open(cls, target: Target, request: Request, eager: EagerRun | None = None) -> "Reference":
         try:
-            if refusal:
-                return cls(
-                    Source(target, request.precision, request.seed, eager, refusal), memos=request.memos
-                )
             source = open_source(target, request.precision, request.seed, request.progress, eager=eager)
             try:
                 return cls(source, request.progress, request.memos)

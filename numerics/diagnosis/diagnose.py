@@ -21,6 +21,7 @@ from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Options, Request
 from numerics.comparison.targets import given_target, is_onnx, require_onnx
 from numerics.diagnosis.deploy.repro import data_path, inputs_path, with_repro_note
+from numerics.diagnosis.explored import with_found_calls
 from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.quantised.diagnose import is_quantised
 from numerics.diagnosis.records import FILE, Diagnosis
@@ -91,15 +92,18 @@ def run_diagnosis(
     request, make_file = _towards_files(target, request, fix, repro)
     found: list[Diagnosis] = []
 
-    def visit(calls: Calls, outcomes: Sequence[RunnerResult]) -> None:
-        worst = max(outcomes, key=lambda outcome: outcome.result.severity)
-        verify = Verifier(worst.calls, case, None if is_onnx(fix) else fix and fix.parent)
+    def diagnosed(worst: RunnerResult, verify: Verifier) -> Diagnosis:
         diagnosis = diagnose_result(Failure(worst, verify, limits, repro, fix, tell))
         if diagnosis.fix and diagnosis.fix.policy and diagnosis.fix.deployed_by == FILE and not is_onnx(fix):
             from numerics.diagnosis.onnx.writing import with_fixed_file
 
             diagnosis = with_fixed_file(diagnosis, worst, verify, None)
-        found.append(_with_written_fix(diagnosis, worst, verify, fix) if fix else diagnosis)
+        return _with_written_fix(diagnosis, worst, verify, fix) if fix else diagnosis
+
+    def visit(calls: Calls, outcomes: Sequence[RunnerResult]) -> None:
+        worst = max(outcomes, key=lambda outcome: outcome.result.severity)
+        verify = Verifier(worst.calls, case, None if is_onnx(fix) else fix and fix.parent)
+        found.append(with_found_calls(worst, verify, diagnosed))
 
     comparison = run_comparison(target, request, case, visit, make_file)
     blank = Diagnosis(case, comparison.policy, request.seed, comparison.verdict, comparison.results[:1])

@@ -191,6 +191,7 @@ class CheckNumerics:
 
 
 def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
+    from numerics.diagnosis.explored import with_found_calls
     from numerics.diagnosis.search.fixes import Verifier
     from numerics.diagnosis.search.limits import Limits
     from numerics.diagnosis.strategies import Failure, diagnose_result
@@ -198,4 +199,5 @@ def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
 
     with request.working():
         verify = Verifier(judged.calls, judged.result.case)
-        return diagnosis_lines(diagnose_result(Failure(judged, verify, Limits())), [])
+        found = with_found_calls(judged, verify, lambda *given: diagnose_result(Failure(*given, Limits())))
+        return diagnosis_lines(found, [])

@@ -62,7 +62,7 @@ def verdict_lines(diagnosis: Diagnosis) -> list[Text]:
             blamed = next(output for output in result.outputs if output.blame == result.blame)
             lines.append(field("reason", str(blamed.reason).partition("; ")[0]))
         is_quiet = len(result.samples) < 2 and all(row.verdict == PASS for row in result.made_up)
-        lines += [] if is_quiet and not result.metrics else call_lines(result)
+        lines += [] if is_quiet and not (result.metrics or result.explored) else call_lines(result)
     return lines
 
 

@@ -68,14 +68,18 @@ class Shrinker:
     def _needed_first(self, before: Sample | None) -> tuple[Sample, ...]:
         """No call if it fails on a new build too. Else the fewest after which it does."""
         trials, sample = self._trials, self._trials.space.sample
-        if not trials.is_called_as_the_model or not trials.can_restart:
+        longest = (sample, before) if before else (sample,)
+        if not trials.is_called_as_the_model:
             return ()
-        options = [(), (sample,), *([(before,), (sample, before)] if before and before is not sample else [])]
-        for earlier in options:
+        if not trials.can_restart:  # All that can be seen is whether the sample itself now fails.
+            return longest if self._fails(()) else ()
+        for earlier in dict.fromkeys([(), (sample,), longest[1:], longest]):
             if (finding := trials.afresh(self._edits, earlier)) and finding.failure:
-                self._most_compiles = trials.compiles + _COMPILES
-                return earlier
-        return options[-1]
+                break
+        if earlier and (finding := trials.afresh((), earlier)) and finding.failure:
+            self._edits, self._failure = (), finding.failure
+        self._most_compiles = trials.compiles + _COMPILES
+        return earlier
 
     def _fails(self, edits: Edits) -> bool | None:
         """Take these edits if they fail too. None if they make no valid call, or cost a compile too many."""
@@ -126,8 +130,10 @@ class Shrinker:
             if tried((below + min(sizes(True))) // 2) is None:
                 break
         least = min(sizes(True))
-        for size in (least + 1, 1 << least.bit_length()):
-            tried(size)
+        tried(least + 1)
+        if least > 2 and tried(power := 1 << least.bit_length()) is False:
+            for tile in _TILES[: least.bit_length() - 1]:
+                tried(power + tile)
         self._edits, self._failure = best
         return f"{edit.subject} is {size_rule(sizes(True), sizes(False)) or f'{min(sizes(True)):,}'}"
 

@@ -104,7 +104,7 @@ def _candidates(space: Space) -> Iterator[tuple[tuple[Axis, ...], bool]]:
         if size > 1 and len(axes) <= 6:  # Keys may outnumber queries.
             for axis in (axis for axis in axes if space.domains[axis[0]].kind == "real"):
                 found.setdefault((axis,), True)
-                found.setdefault(tuple(other for other in axes if other != axis), False)
+                found.setdefault(tuple(other for other in axes if other != axis), len(axes) == 3)
     return ((axes, is_further) for axes, is_further in found.items() if axes)
 
 
@@ -161,8 +161,9 @@ def size_edits(dimensions: Sequence[Dimension], model: Any) -> list[Edit]:
         near = sorted((n for n in limits if 2 < n <= most), key=lambda n: (n < own, abs(math.log(n / own))))
         configured = [size for n in near[:_CONFIGURED] for size in (n + 1, n)]
         powers = [2**bits + side for side in (1, -1, 0) for bits in range(5, 17) if 2**bits > own]
-        plain = [own + 1, min(10 * own, most), 1, 2 * own, most, own - 1, 3, own // 2, 2, 7, 3 * own + 2]
-        chosen = dict.fromkeys([*ends, *in_turns([plain, configured, powers[:16]])])
+        first = [own + 1, min(10 * own, most), 1]
+        plain = [most, 2 * own, own - 1, 3, own // 2, 2, 7, 3 * own + 2]
+        chosen = dict.fromkeys([*ends, *first, *in_turns([plain, configured, powers[:16]])])
         return [dimension.at(size) for size in chosen if size != own and dimension.allows(size)]
 
     return list(in_turns(list(map(sizes, dimensions))))

@@ -5,7 +5,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
+
 from numerics._support.errors import NumericsError, OpError, is_out_of_memory
+from numerics._support.formats.floats import FORMATS, HALVES
+from numerics._support.tensors import is_inexact
 from numerics._support.time_limits import is_out_of_time
 from numerics.comparison.callers import open_caller
 from numerics.comparison.calls import Call, Calls
@@ -14,7 +18,6 @@ from numerics.comparison.checker import RunnerResult
 from numerics.comparison.exploring.space import Edits, Space, Step, words_for
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.model.program.interpreter import Interpreter
-from numerics.model.program.nodes import info
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
 from numerics.reference.expectation import Expectation
@@ -63,6 +66,9 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
             blank_result(judged.result.case, runner, judged.result.dtype), applied=judged.result.applied
         )
         self._caller.expect([])
+        self._traces = self._caller.carries_state or (
+            backend.facts.is_eager and not runner.policy.has("apply")
+        )
         self._layout: object = None
         self.made = self.skipped = self.refused = self.compiles = 0
         self.doubt: str | None = None
@@ -137,7 +143,7 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
 
     def _call(self, sample: Sample) -> Call:
         like = self._first if sample.shapes == self.space.sample.shapes else self._like
-        own = self._calls.alone(like, sample)
+        own = self._calls.alone(like, sample, self._traces)
         if _lost_outputs(own) - self._lost:
             raise NoReferenceError("reference", "the model itself gives NaN or inf")
         self._like = own if own.source.original is not self._first.source.original else self._like
@@ -201,9 +207,14 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
 
 
 def _lost_outputs(reference: Reference) -> set[str]:
-    """Those in which the model gives NaN or inf, in its own dtype."""
-    eager, program = reference.source.eager, reference.source.original
-    dtypes = dict(zip(program.output_names, (info(node).dtypes[0] for node in program.outputs), strict=True))
-    values = [(name, truth.value.to(dtypes.get(name))) for name, truth in reference.truth.outputs.items()]
-    values += eager.outputs.items() if eager else ()
-    return {name for name, value in values if value.itemsize > 1 and not bool(value.isfinite().all())}
+    """Those in which the model gives NaN or inf. That of a model in 16 bits is taken in float32."""
+    eager, dtype = reference.source.eager, reference.source.original.dtype
+    largest = FORMATS["float32" if dtype in HALVES else dtype].max
+    values = [(name, truth.value) for name, truth in reference.truth.outputs.items()]
+    values += eager.outputs.items() if eager and dtype not in HALVES else ()
+    wide = ((name, value) for name, value in values if is_inexact(value) and value.itemsize > 2)
+    return {
+        name
+        for name, value in wide
+        if not bool((value.abs() <= min(largest, torch.finfo(value.dtype).max)).all())
+    }

@@ -4,13 +4,14 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tomlkit
 
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import RunnerResult, check_calls
+from numerics.comparison.exploring.explorer import explored
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Fix, FixedOp
 from numerics.diagnosis.search.plans import EAGER, Plan
@@ -36,9 +37,15 @@ class Verifier:
     """Where the fix's `extends` must hold from."""
     diagnosed: int = 0
     """The index of the sample that the search starts from."""
+    seed: int = 1
+    """It is added to the request's, so that a fix meets other calls than those that it was found on."""
+    broken: list[RunnerResult] = field(default_factory=list)
+    """The checks that passed on the samples, and failed on an explored call."""
 
     def check(self, runner: Runner) -> RunnerResult:
-        return check_calls(self.calls, runner, self.case)
+        judged = explored(check_calls(self.calls, runner, self.case), self.calls.request.seed + self.seed)
+        self.broken.extend([judged] if judged.found else [])
+        return judged
 
     def __call__(self, plan: Plan, minimal: bool, reference: Reference, runner: Runner) -> Fix:
         return self.checked(plan, minimal, reference, runner)[0]
