@@ -199,5 +199,7 @@ def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
 
     with request.working():
         verify = Verifier(judged.calls, judged.result.case)
-        found = with_found_calls(judged, verify, lambda *given: diagnose_result(Failure(*given, Limits())))
+        found = with_found_calls(
+            judged, verify, lambda one, check: diagnose_result(Failure(one, check, Limits()))
+        )
         return diagnosis_lines(found, [])

@@ -100,7 +100,7 @@ class _Explorer:
         room = self._count - min(3 * len(late), 3 * self._most_compiles, self._count // 2)
         for_margin = min(_MARGIN_CALLS, room // 3) * bool(self._trials.space.places("real"))
         self._spend(iter(singles), max(round(room * _ALONE), min(room - for_margin, 20)))
-        margin = (None, None)
+        margin: tuple[float | None, str | None] = None, None
         if Step.VALUES not in self._done and not self._needed:
             margin = find_margin(self._trials, self._dtype, self._attempt, min(for_margin, room - self.made))
         self._spend(self._combinations(reshapes=not late), room)

@@ -44,7 +44,7 @@ def find_margin(
     def holds(factor: float) -> bool | None:
         if is_run:
             finding = attempt((scaling(space, factor),))
-            return finding and finding.is_adequate and not finding.failure
+            return (finding.is_adequate and not finding.failure) if finding else None
         with contextlib.suppress(OpError):
             if expectation := expected(factor):
                 return gate_error(expectation, list(expectation.baseline().values()))[1]

@@ -57,7 +57,7 @@ def parse_ranges(given: Mapping[str, Any] | Iterable[str] | str | None) -> dict[
         return {str(name): _span(ends, f"{name}={ends!r}") for name, ends in given.items()}
     if not isinstance(given, Iterable | None):
         raise NumericsError(f"ranges is {given!r}. {_FORM}")
-    found = {}
+    found: dict[str, Span] = {}
     for text in map(str, [given] if isinstance(given, str) else given or ()):
         name, _, ends = text.rpartition("=")
         span = _span(ends.split(":") if name.strip() else None, text)

@@ -88,7 +88,7 @@ class Shrinker:
             return None
         if (finding := self._trials.attempt(edits)) and finding.failure:
             self._edits, self._failure = edits, finding.failure
-        return finding and finding.failure is not None
+        return finding.failure is not None if finding else None
 
     def _with(self, edit: Edit) -> Callable[[float], bool | None]:
         place = next(at for at, other in enumerate(self._edits) if other.change is edit.change)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -182,7 +181,7 @@ def _numbers_in(model: Any) -> Iterator[int]:
             *(v for part in settings.values() if type(part) is dict for v in part.values()),
         ]
         with contextlib.suppress(AttributeError):
-            function: types.FunctionType = getattr(holder, "forward", holder)
+            function: Any = getattr(holder, "forward", holder)
             values += [*function.__code__.co_consts, *(function.__defaults__ or ())]
         values += [
             size

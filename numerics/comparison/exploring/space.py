@@ -77,12 +77,10 @@ class Space:
         sizing = _upstream(program, _sets_a_size)
         for place, node in enumerate(program.placeholders):
             domain, rows = self.domains[place], _rows_looked_up(node, program)
-            kind = (
-                "ids" if rows and domain.kind in ("integer", "mask") and domain.dtype != torch.bool else None
-            )
+            is_lookup = rows and domain.kind in ("integer", "mask") and domain.dtype != torch.bool
             self.domains[place] = replace(
                 domain,
-                kind=kind or domain.kind,
+                kind="ids" if is_lookup else domain.kind,
                 rows=rows,
                 limits=self.ranges.values.get(place),
                 sets_sizes=node in sizing,

@@ -188,10 +188,10 @@ def _reals(domain: Domain, sample: Tensor) -> Iterator[Row]:
             ("rows that start with", (..., 0)),
             ("rows that end in", (..., -1)),
         ):
-            first.append((f"has {where} {special}", lambda x, *_, i=index, v=special: _at(x, i, v), 0))  # type: ignore[misc]
+            first.append((f"has {where} {special}", lambda x, *_, i=index, v=special: _at(x, i, v), 0))
         first.append(
             (f"has rows whose first half is {special}", lambda x, *_, v=special: _padded(x, 0.5, v), 0)
-        )  # type: ignore[misc]
+        )
     yield from in_turns([_ORDERED if domain.limits else [], [*first, *later], inside])
 
 
@@ -240,7 +240,7 @@ def _integers(domain: Domain, sample: Tensor) -> Iterator[Row]:
         return (low + _uniform(rows, generator) * (high - low + 1)).floor()
 
     if domain.kind == "positions" and domain.rows:
-        yield "ends at the last row of its table", lambda x, *_: x + (domain.rows - 1 - x.max()), 0  # type: ignore[operator]
+        yield "ends at the last row of its table", lambda x, *_: x + (domain.rows - 1 - x.max()), 0
     elif domain.rows:
         yield "holds the last id of its table", lambda x, d, _, g: _outlier(x, d, d.rows - 1, g), 0  # type: ignore[operator]
         yield "holds ids from all of its table", spread, 0
