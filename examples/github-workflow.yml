@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/numerics.yml, and set POLICY and MODEL.
+# Copy this to .github/workflows/numerics.yml, and set the variables under env to what you ship.
 name: numerics
 
 on:
@@ -12,7 +12,10 @@ permissions:
 
 env:
   POLICY: numerics.toml
-  MODEL: models.py:build
+  MODEL: model.py:make
+  SAMPLES: model.py:samples
+  DTYPE: float16
+  BACKEND: inductor
 
 jobs:
   precision:
@@ -45,12 +48,23 @@ jobs:
 
       - name: Lint the model and its lowerings
         run: >-
-          numerics lint "$MODEL" --policy "$POLICY" --dtype float16
-          --backend inductor --backend onnxruntime --github --sarif numerics.sarif
+          numerics lint "$MODEL" --policy "$POLICY" --dtype "$DTYPE"
+          --backend "$BACKEND" --github --sarif numerics.sarif
 
-      - name: Compare the compiled model with float64
+      # Where it fails, the step summary has the culprit and a fix, and the culprit's line is annotated.
+      - name: Hold what ships against float64, on the samples and on calls that try to break it
         if: ${{ !cancelled() }}
-        run: numerics compare "$MODEL" --policy "$POLICY" --backend inductor
+        run: >-
+          numerics diagnose "$MODEL" --policy "$POLICY" --dtype "$DTYPE" --backend "$BACKEND"
+          --samples "$SAMPLES" --explore 100 --search-time 600 --found found --json numerics.json
+
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: numerics
+          path: |
+            numerics.json
+            found
 
       - uses: github/codeql-action/upload-sarif@v4
         if: ${{ !cancelled() && hashFiles('numerics.sarif') != '' }}

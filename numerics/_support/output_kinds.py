@@ -10,6 +10,7 @@ from typing import Any
 
 ONNX_MARK = "numerics.output"
 """The key, in an ONNX file's `metadata_props`, of the name of its kind."""
+MARKDOWN_MARK = "<!-- written by torch-numerics -->"
 _HEAD_BYTES = 65536
 
 
@@ -78,6 +79,12 @@ def inputs_of(graph: Path) -> Kind:
 
 REPORT = Kind("JSON report", _is_report)
 PAGE = Kind("HTML report", _has(r"style-src 'unsafe-inline'\">\s*<title>(Diagnosis of|Numerics:) "))
+MARKDOWN = Kind(
+    "Markdown summary",
+    lambda path: (
+        _has(r"\A\s*## Numerics")(path) and path.read_bytes().rstrip().endswith(MARKDOWN_MARK.encode())
+    ),
+)
 SARIF = Kind("SARIF log", lambda path: _json(path)["runs"][0]["tool"]["driver"]["name"] == "torch-numerics")
 BASELINE = Kind("lint baseline", lambda path: _json(path)["kind"] == "lint-baseline")
 POLICY = Kind("policy", _has(r"\A(\xef\xbb\xbf)?(\s|#.*\n|(description|extends) *=.*\n)*schema *= *\d"))

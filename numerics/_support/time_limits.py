@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib
+import math
 import signal
 import threading
 import time
@@ -25,6 +26,10 @@ class OutOfTimeError(NumericsError):
 
 class _Interrupt(BaseException):
     """It is no `Exception`, so that the stage's own code does not take it for a failure and go on."""
+
+
+class DeadlineReached(BaseException):
+    """The time for a whole piece of work is up. It unwinds as Ctrl-C does."""
 
 
 def _imports_under_way() -> int:
@@ -52,6 +57,9 @@ class _Watchdog(threading.Thread):
         super().__init__(name="numerics-timeout", daemon=True)
         self.seconds, self.done = seconds, threading.Event()
         self.stage: _Stage | None = None
+        self.deadline, self._is_due = math.inf, False
+        self.imports = 0
+        """Those that were under way when the deadline was set."""
         self.signals = _SIGNAL is not None and threading.current_thread() is threading.main_thread()
         self._watched = threading.get_ident()
 
@@ -59,6 +67,9 @@ class _Watchdog(threading.Thread):
         last = time.monotonic()
         while not self.done.wait(_TICK):
             passed, last = time.monotonic() - last, time.monotonic()
+            if last >= self.deadline and _imports_under_way() <= self.imports:
+                self.deadline, self._is_due = last + _AGAIN_SECONDS, True
+                self._interrupt(DeadlineReached)
             if (current := self.stage) is None:
                 continue
             if _imports_under_way() > current.outer_imports and current.importing < IMPORT_SECONDS:
@@ -67,16 +78,19 @@ class _Watchdog(threading.Thread):
             current.spent += passed
             if current.spent > current.limit + current.interrupts * _AGAIN_SECONDS and current is self.stage:
                 current.interrupts += 1
-                self._interrupt()
+                self._interrupt(_Interrupt)
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, kind: type[BaseException]) -> None:
         if self.signals and _SIGNAL:  # It also ends a sleep or a blocking read.
             signal.pthread_kill(self._watched, _SIGNAL)
         else:
-            thread, error = ctypes.c_ulong(self._watched), ctypes.py_object(_Interrupt)
+            thread, error = ctypes.c_ulong(self._watched), ctypes.py_object(kind)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
 
     def on_signal(self, *_: object) -> None:
+        is_due, self._is_due = self._is_due, False
+        if is_due and self.deadline < math.inf:
+            raise DeadlineReached
         if self.stage and self.stage.interrupts:
             raise _Interrupt
 
@@ -127,6 +141,19 @@ def stage(name: str, error: Callable[[str], Exception] = OutOfTimeError, least: 
         watchdog.stage = None
     if current.interrupts:  # Even if it went on: what it gave then is not what it would have given.
         raise error(current.reason()) from OutOfTimeError(current.reason())
+
+
+@contextlib.contextmanager
+def deadline(seconds: float | None) -> Iterator[None]:
+    """Within a `time_limit`, raise `DeadlineReached` after so many seconds, wherever the work then is."""
+    if seconds is None or (watchdog := _WATCHDOG.get()) is None:
+        yield
+        return
+    watchdog.imports, watchdog.deadline = _imports_under_way(), time.monotonic() + seconds
+    try:
+        yield
+    finally:
+        watchdog.deadline = math.inf
 
 
 def is_out_of_time(error: BaseException) -> bool:

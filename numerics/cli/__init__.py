@@ -16,7 +16,7 @@ from numerics._support.logs import is_verbose
 from numerics._support.memory import explaining_memory
 from numerics._support.time_limits import OutOfTimeError
 from numerics._version import __version__
-from numerics.cli import backends, compare, coverage, diagnose, lint, policy, probe, shapes
+from numerics.cli import backends, compare, coverage, diagnose, diff, lint, policy, probe, shapes
 from numerics.cli.common import BAD_INPUT, EXIT_STATUS
 from numerics.reporting.text import console, safe
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(compare.compare)
 app.command()(diagnose.diagnose)
+app.command()(diff.diff)
 app.command()(lint.lint)
 app.command()(probe.probe)
 app.command()(coverage.coverage)

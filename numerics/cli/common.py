@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,8 +13,12 @@ import typer
 from rich.text import Text
 
 from numerics._support.logs import LOG
-from numerics._support.output_kinds import REPORT, Kind
+from numerics._support.output_kinds import MARKDOWN, REPORT, Kind
 from numerics._support.outputs import claim
+from numerics.reporting.annotations import Place, result_annotations
+from numerics.reporting.documents import document, write_document
+from numerics.reporting.markdown import report_markdown
+from numerics.reporting.publishing import is_on_github, publish
 from numerics.reporting.text import console
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -87,6 +92,10 @@ Seed = Annotated[int | None, typer.Option(metavar="N", help="Seeds the factory. 
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="For each stage. 600 by default.")]
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", callback=output(REPORT), help="Also write JSON.")
+]
+Markdown = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", callback=output(MARKDOWN), help="Also write a summary for a reviewer."),
 ]
 Verbose = Annotated[
     bool,
@@ -170,6 +179,17 @@ def importing() -> Iterator[None]:
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
+
+
+def report(
+    kind: str, content: Any, json: Path | None, markdown: Path | None, origin: Place | None = None
+) -> None:
+    """Write the files of a comparison or a diagnosis. `origin` is where its model is made."""
+    write_document(json, kind, content)
+    if markdown or is_on_github() or "GITHUB_STEP_SUMMARY" in os.environ:
+        publish(report_markdown(whole := document(kind, content)), markdown)
+        for line in result_annotations(whole, origin) if is_on_github() else ():
+            print(line)
 
 
 def show(lines: Iterable[Text]) -> None:

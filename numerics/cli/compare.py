@@ -10,7 +10,6 @@ from numerics.cli import common
 from numerics.cli.next_steps import after_compare
 from numerics.cli.progress import working
 from numerics.reporting.comparison import comparison_lines
-from numerics.reporting.documents import write_document
 from numerics.reporting.text import safe
 
 
@@ -25,6 +24,7 @@ def compare(
         Path | None, typer.Option(metavar="DIR", help="Store the backends' outputs, for replay:DIR.")
     ] = None,
     json: common.Json = None,
+    markdown: common.Markdown = None,
     verbose: common.Verbose = False,
     **options: Any,
 ) -> None:
@@ -49,5 +49,5 @@ def compare(
             draws.save(folder.save)
     common.show([*comparison_lines(comparison), *([safe(""), safe(folder.summary())] if folder else [])])
     common.show(after_compare(comparison, context.params))
-    write_document(json, "compare", comparison)
+    common.report("compare", comparison, json, markdown, call.origin)
     raise typer.Exit(common.EXIT_STATUS[comparison.verdict])

@@ -14,7 +14,6 @@ from numerics.cli.next_steps import after_diagnose
 from numerics.cli.progress import StepLines, working
 from numerics.diagnosis.records import Diagnosis
 from numerics.reporting.diagnosis import finding_lines, suspect_lines, verdict_lines
-from numerics.reporting.documents import write_document
 
 _INTERRUPTED = 130
 
@@ -65,6 +64,7 @@ def diagnose(
     ] = None,
     inputs: common.Inputs = None,
     json: common.Json = None,
+    markdown: common.Markdown = None,
     verbose: common.Verbose = False,
     **options: Any,
 ) -> None:
@@ -100,7 +100,7 @@ def diagnose(
         from numerics.reporting.page import diagnosis_page
 
         write_output(html, PAGE, diagnosis_page(diagnosis))
-    write_document(json, "diagnose", diagnosis)
+    common.report("diagnose", diagnosis, json, markdown, call.origin)
     common.show([] if report.latest else verdict_lines(diagnosis))
     common.show([*finding_lines(diagnosis, take_written()), *after_diagnose(diagnosis, context.params)])
     raise typer.Exit(_INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])

@@ -23,14 +23,35 @@ _STAGE = re.compile(r"\S+: \w+")
 LOG_SECONDS, _VERBOSE_SECONDS = 15.0, 5.0
 
 
+class _Pace:
+    """Says how long a counted piece of work will still take, at the pace of its steps so far."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[str, tuple[int, float]] = {}
+
+    def __call__(self, step: str) -> str:
+        if not (count := _COUNT.search(step)):
+            return step
+        done, kind, now = int(count[1]), _COUNT.sub("", step), time.monotonic()
+        first, start = self._firsts.get(kind, (done, now))
+        if done <= first:
+            self._firsts[kind] = done, start if done == first else now
+            return step
+        left = (int(count[2]) - done + 1) * (now - start) / (done - first)
+        time_left = f"{left / 60:.0f} min" if left >= 120 else f"{math.ceil(left)} s"
+        return f"{step}, {'up to' if 'at most' in count[0] else 'about'} {time_left} left"
+
+
 class StepLines:
     """For -v: each kind of step when it first comes up, and from then on now and then."""
 
     def __init__(self) -> None:
         self._shown: dict[str, float] = {}
+        self._paced = _Pace()
 
     def __call__(self, step: str) -> None:
         kind, now = _COUNT.sub("", step).rstrip("0123456789"), time.monotonic()
+        step = self._paced(step)
         if now - self._shown.get(kind, -math.inf) >= _VERBOSE_SECONDS:
             self._shown[kind] = now
             print(f"numerics: {safe(step).plain}", file=sys.stderr)
@@ -44,13 +65,14 @@ class _Heartbeat(StepLines, contextlib.AbstractContextManager["_Heartbeat"]):
     """A thread writes the lines, so that they also come during one long compile."""
 
     def __init__(self, file: IO[str], first: str) -> None:
+        super().__init__()
         self._file, self._step, self._start = file, first, time.monotonic()
         self._done, self._thread = threading.Event(), threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
 
     def __call__(self, step: str) -> None:
         if not (_STAGE.fullmatch(step) and _COUNT.search(self._step)):
-            self._step = step
+            self._step = self._paced(step)
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
@@ -64,6 +86,7 @@ class _Heartbeat(StepLines, contextlib.AbstractContextManager["_Heartbeat"]):
 
 class _Bar(StepLines, contextlib.AbstractContextManager["_Bar"]):
     def __init__(self, file: IO[str], first: str) -> None:
+        super().__init__()
         columns = (
             SpinnerColumn(),
             BarColumn(20),
@@ -84,7 +107,7 @@ class _Bar(StepLines, contextlib.AbstractContextManager["_Bar"]):
             return
         else:
             task.total = None
-        task.description = safe(step).plain
+        task.description = safe(self._paced(step)).plain
 
     def __exit__(self, *_: object) -> None:
         self._bar.stop()

@@ -11,10 +11,10 @@ import pytest
 
 from numerics._support.errors import NumericsError
 from numerics._support.ledger import guarding_files
-from numerics._support.output_kinds import PAGE, REPORT
+from numerics._support.output_kinds import MARKDOWN, PAGE, REPORT
 from numerics._support.outputs import claim
 
-REPORTS = {"json": REPORT, "html": PAGE}
+REPORTS = {"json": REPORT, "html": PAGE, "markdown": MARKDOWN}
 """The kind of file that each `--numerics-NAME` writes."""
 _UNLESS_NAMED = ("cpu", "cuda")
 
@@ -46,6 +46,7 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption("--numerics-policy", metavar="P", help="a shipped policy or a TOML file")
     group.addoption("--numerics-json", metavar="FILE", help="write the results as JSON")
     group.addoption("--numerics-html", metavar="FILE", help="write the results as one offline page")
+    group.addoption("--numerics-markdown", metavar="FILE", help="write a summary for a reviewer")
     group.addoption("--numerics-record", metavar="DIR", help="store the backends' outputs, for replay:DIR")
     group.addoption("--numerics-cache", metavar="DIR", help="keep what the backends compile, for later runs")
     group.addoption(

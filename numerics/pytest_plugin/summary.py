@@ -1,6 +1,8 @@
 """Collecting the rows of a run, in the one process that reports."""
 
+import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -9,6 +11,7 @@ from numerics._support.errors import NumericsError
 from numerics._support.outputs import write_output
 from numerics.pytest_plugin import options, transport
 from numerics.pytest_plugin.cases import split_id
+from numerics.reporting.publishing import is_on_github, publish
 
 Row = dict[str, Any]
 _DIED = "the pytest worker died"
@@ -22,6 +25,8 @@ class Summary:
         self._rows: dict[str, list[Row]] = defaultdict(list)
         self._unanswered: dict[str, Row | None] = {}
         """For each test under way, the row that stands for it until it has a result."""
+        self._places: dict[int, Row] = {}
+        """The file and the line of each result's test, by the row's id."""
         self._problems: list[str] = []
         self._written: list[str] = []
 
@@ -33,6 +38,8 @@ class Summary:
             self._rows[kind].append(row)
             if kind == "results":
                 self._unanswered[report.nodeid] = None
+                file, line, _ = report.location
+                self._places[id(row)] = {"file": str(self._config.rootpath / file), "line": (line or 0) + 1}
         if report.when not in ("setup", "call", "teardown"):  # The xdist worker died, and sent nothing.
             self._crashed(report.nodeid)
         elif report.failed and (blank := self._unanswered.get(report.nodeid)) and blank["name"]:
@@ -72,27 +79,39 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == pytest.ExitCode.OK and any(file["unmatched"] for file in self.files()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        for name, kind in options.REPORTS.items():
-            if path := options.output_path(self._config, f"numerics_{name}"):
-                try:
-                    write_output(path, kind, self._rendered(name))
-                    self._written.append(str(path))
-                except NumericsError as error:
-                    self._problems.append(str(error))
-                    session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        for name in options.REPORTS:
+            path = options.output_path(self._config, f"numerics_{name}")
+            try:
+                if path or (
+                    name == "markdown" and self._rows["results"] and "GITHUB_STEP_SUMMARY" in os.environ
+                ):
+                    self._write(name, path)
+                    self._written += [str(path)] if path else []
+            except NumericsError as error:
+                self._problems.append(str(error))
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
-    def _rendered(self, kind: str) -> str:
+    def _write(self, name: str, path: Path | None) -> None:
         import json
 
-        from numerics.reporting.documents import document
         from numerics.reporting.grid import grid_page
+        from numerics.reporting.markdown import report_markdown
+
+        whole = self._document()
+        if name == "markdown":
+            publish(report_markdown(whole), path)
+        elif path:
+            text = grid_page(whole) if name == "html" else json.dumps(whole, indent=2, allow_nan=False) + "\n"
+            write_output(path, options.REPORTS[name], text)
+
+    def _document(self) -> Row:
+        from numerics.reporting.documents import document
 
         chosen = options.choices(self._config)
         content = {"policy": chosen.policy, "results": self.results(), "known_failure_files": self.files()}
         if self.tests() or options.questions(self._config):
             content["tests"] = self.tests()
-        whole = document("pytest", content, chosen.seed)
-        return grid_page(whole) if kind == "html" else json.dumps(whole, indent=2, allow_nan=False) + "\n"
+        return document("pytest", content, chosen.seed)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for problem in self._problems:
@@ -104,6 +123,13 @@ class Summary:
             is_tallied = "portability" in options.questions(self._config)  # With the tests', below.
             for text in suite_lines(results, self.files(), portability=not is_tallied):
                 terminalreporter.write_line(text.plain)
+            if is_on_github():
+                from numerics.reporting.annotations import result_annotations
+
+                for line in result_annotations(
+                    {"results": [row | self._places.get(id(row), {}) for row in results]}
+                ):
+                    terminalreporter.write_line(line)
         for question in options.questions(self._config) if self.tests() else ():
             from numerics.pytest_plugin.portability.report import verdict_lines
 

@@ -18,6 +18,7 @@ SCHEMAS = {
     "compare": 1,
     "coverage": 1,
     "diagnose": 1,
+    "diff": 1,
     "lint": 1,
     "policy-check": 1,
     "policy-diff": 1,

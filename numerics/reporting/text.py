@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WORKFLOW_COMMAND = re.compile(r"(?m)(^\s*:(?=:)|#(?=#\[))(.)")
+"""GitHub Actions would obey a line that starts with `::`, or that holds `##[`."""
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 
 
@@ -17,7 +19,8 @@ def console(stderr: bool = False) -> Console:
 
 
 def safe(text: object, style: str = "") -> Text:
-    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text)), style)
+    printable = _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+    return Text(_WORKFLOW_COMMAND.sub(r"\1\\\2", printable), style)
 
 
 def verdict(word: str) -> Text:

@@ -1,0 +1,205 @@
+"""What changed between two JSON reports: verdicts, errors, cases and versions."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from numerics._support.errors import NumericsError, counted
+from numerics._support.formats.floats import FORMATS
+from numerics._support.ledger import note_read
+from numerics.reporting.documents import SCHEMAS
+from numerics.reporting.text import field, number, safe, verdict
+
+Row = Mapping[str, Any]
+_KINDS = "compare", "pytest", "diagnose", "shapes"
+_VERDICTS = "pass", "inconclusive", "fail"
+_FACTOR = 2
+"""Two sound runs seldom differ by more in their error."""
+_FEW = 32
+"""The error of fewer elements than this is large or small by luck."""
+_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Change:
+    """One case that is not as it was."""
+
+    kind: str
+    """`verdict`, `error`, `vanished` or `new`."""
+    case: str
+    backend: str
+    dtype: str
+    module: str | None
+    old: str | float | None
+    new: str | float | None
+    """Verdicts, or for `error` relative L2 errors."""
+    fails: bool
+    reason: str
+
+    @property
+    def title(self) -> str:
+        return f"{' '.join(filter(None, (self.case, self.module)))} on {self.backend}, {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """What `numerics diff` found. Changes that fail come first."""
+
+    verdict: str
+    changes: tuple[Change, ...]
+    versions: Mapping[str, Mapping[str, str | None]]
+    """The `old` and the `new` version of each package in which the reports differ."""
+    unchanged: int
+    notes: tuple[str, ...]
+
+
+def read_report(path: Path) -> Row:
+    note_read(path)
+    remedy = "Give a file that compare's --json or pytest's --numerics-json wrote."
+    try:
+        report = json.loads(path.read_bytes())
+        if report["kind"] not in _KINDS:
+            raise NumericsError(f"{path} is a report of {report['kind']}, which holds no errors. {remedy}")
+        if report["schema"] > SCHEMAS[report["kind"]]:
+            raise NumericsError(f"{path} is from a later release. Upgrade torch-numerics to read it.")
+        for row in _by_case(report).values():
+            _VERDICTS.index(row["verdict"]), dict(report["versions"]), list(_moves(row, row))
+    except OSError as error:
+        raise NumericsError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise NumericsError(f"{path} is not a whole JSON report. {remedy}") from None
+    return report  # type: ignore[no-any-return]
+
+
+def difference(old: Row, new: Row) -> Difference:
+    before, after = _by_case(old), _by_case(new)
+    if not before:
+        raise NumericsError(
+            "the old report holds no results to compare. Give one of a run that checked some."
+        )
+    changes = [
+        Change(found[0], *key[:4], *found[1:])
+        for key in {**before, **after}
+        if (found := _change(before.get(key), after.get(key)))
+    ]
+    versions = {
+        name: {"old": old["versions"].get(name), "new": new["versions"].get(name)}
+        for name in sorted({*old["versions"], *new["versions"]})
+        if old["versions"].get(name) != new["versions"].get(name)
+    }
+    notes = tuple(
+        f"the {key} was {old.get(key)}, and is now {new.get(key)}."
+        for key in ("seed", "policy")
+        if old.get(key) != new.get(key)
+    )
+    return Difference(
+        "fail" if any(change.fails for change in changes) else "pass",
+        tuple(sorted(changes, key=lambda change: not change.fails)),
+        versions,
+        len({**before, **after}) - len(changes),
+        notes,
+    )
+
+
+def _by_case(report: Row) -> dict[tuple[Any, ...], Row]:
+    rows, counts = {}, Counter[tuple[Any, ...]]()
+    for row in report["results"]:
+        key = row["case"], label_of(row), row["dtype"], row.get("module")
+        counts[key] += 1
+        rows[(*key, counts[key])] = row
+    return rows
+
+
+def label_of(row: Row) -> str:
+    """A result's backend, with the file that ran on it."""
+    file, backend = row.get("candidate"), row["backend"]
+    return f"{file} on {backend}" if file and not backend.startswith(file) else str(backend)
+
+
+def _change(old: Row | None, new: Row | None) -> tuple[str, Any, Any, bool, str] | None:
+    if old is None or new is None:
+        was, now = (row and row["verdict"] for row in (old, new))
+        return (
+            ("vanished", was, now, True, "it was not checked")
+            if old
+            else ("new", was, now, False, f"it is new: {now}")
+        )
+    was, now = old["verdict"], new["verdict"]
+    if was != now:
+        # A failure that could not be checked again has not been mended.
+        is_worse = now != "pass"
+        return (
+            "verdict",
+            was,
+            now,
+            is_worse,
+            f"{was} became {now}" + (f": {new['reason']}" if new.get("reason") else ""),
+        )
+    if now == "pass" and (lost := _outputs(old).keys() - _outputs(new).keys()):
+        return "vanished", was, now, True, f"its {min(lost)} was not checked"
+    for name, first, second, noise in _moves(old, new):
+        if math.isfinite(first) != math.isfinite(second) or (
+            abs(second - first) > noise
+            and (max(first, second) > _FACTOR * min(first, second) or now == "fail")
+        ):
+            words = (
+                f"the relative L2{f' of {name}' * bool(name)} went from {number(first)} to {number(second)}"
+            )
+            return "error", first, second, True, f"{words}, and its noise is {number(noise)}"
+    return None
+
+
+def _outputs(row: Row) -> dict[str, Row]:
+    return {output["name"]: output for output in row.get("outputs") or ()}
+
+
+def _moves(old: Row, new: Row) -> Iterator[tuple[str, float, float, float]]:
+    """The two errors and the noise of each output, of each sample, and of the whole."""
+    least = FORMATS[old["dtype"]].roundoff if old["dtype"] in FORMATS else 0.0
+    noises = [least]
+    for name, was in _outputs(old).items():
+        if (now := _outputs(new).get(name)) and was["measurement"] and now["measurement"]:
+            key = "resolution" if was["measurement"]["elements"] < _FEW else "baseline_relative_l2"
+            own = float(was.get(key) or was.get("baseline_relative_l2") or 0)
+            noises.append(max(least, own if math.isfinite(own) else 0))
+            yield (
+                name,
+                float(was["measurement"]["relative_l2"]),
+                float(now["measurement"]["relative_l2"]),
+                noises[-1],
+            )
+    yield "", float(old["relative_l2"]), float(new["relative_l2"]), max(noises)
+    for was, now in zip(old.get("samples") or (), new.get("samples") or (), strict=False):
+        yield was["name"], float(was["relative_l2"]), float(now["relative_l2"]), max(noises)
+
+
+def summary_of(found: Difference) -> str:
+    return f"{counted(len(found.changes), 'case')} changed, and {found.unchanged:,} did not"
+
+
+def version_texts(found: Difference) -> list[str]:
+    return [
+        f"{name} {pair['old'] or 'absent'} to {pair['new'] or 'absent'}"
+        for name, pair in found.versions.items()
+    ]
+
+
+def difference_lines(found: Difference) -> list[Text]:
+    lines = [verdict(found.verdict) + safe(f": {summary_of(found)}")]
+    lines += [field("versions", ", ".join(version_texts(found)) or "the same")]
+    lines += [field("note", note) for note in found.notes]
+    for change in found.changes[:_SHOWN]:
+        lines += [
+            Text(),
+            safe(change.title, "bold red" if change.fails else "bold"),
+            field(change.kind, change.reason),
+        ]
+    if len(found.changes) > _SHOWN:
+        lines.append(safe(f"and {len(found.changes) - _SHOWN:,} more, listed by --json"))
+    return lines
