@@ -9,6 +9,7 @@ import typer
 from numerics.cli import common
 from numerics.cli.next_steps import after_compare
 from numerics.cli.progress import working
+from numerics.cli.scripts import Arguments
 from numerics.reporting.comparison import comparison_lines
 from numerics.reporting.documents import write_document
 from numerics.reporting.text import safe
@@ -18,6 +19,7 @@ from numerics.reporting.text import safe
 def compare(
     context: typer.Context,
     target: common.Target,
+    arguments: Arguments = None,
     backend: common.Backends = None,
     candidate: common.Candidates = None,
     inputs: common.Inputs = None,
@@ -32,11 +34,12 @@ def compare(
     with working("importing torch") as progress:
         from numerics.comparison.compare import run_comparison
         from numerics.comparison.request import Request
-        from numerics.comparison.targets import load_target
+        from numerics.comparison.targets import load_target, with_arguments
         from numerics.runners.recording.folder import Folder
         from numerics.runners.recording.random_inputs import RandomInputs
         from numerics.runners.recording.recorder import replayed
 
+        target = context.params["target"] = with_arguments(target, arguments)
         request = Request.of(backend, progress, candidate=candidate, **options)
         backends = [runner.backend for runner in request.runners]
         folder = Folder.checked(record, [other.label for other in backends]) if record else None

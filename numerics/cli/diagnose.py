@@ -12,7 +12,9 @@ from numerics._support.outputs import write_output
 from numerics.cli import common
 from numerics.cli.next_steps import after_diagnose
 from numerics.cli.progress import StepLines, working
+from numerics.cli.scripts import Arguments
 from numerics.diagnosis.records import Diagnosis
+from numerics.reporting.comparison import component_lines
 from numerics.reporting.diagnosis import finding_lines, suspect_lines, verdict_lines
 from numerics.reporting.documents import write_document
 
@@ -27,7 +29,9 @@ class _Report:
         self.latest: Diagnosis | None = None
 
     def tell(self, so_far: Diagnosis) -> None:
-        lines = [] if self.latest else verdict_lines(so_far)
+        if self.latest and self.latest.results[0].module != so_far.results[0].module:
+            self.latest, self._has_suspects = None, False
+        lines = [] if self.latest else verdict_lines(_titled(so_far))
         lines += [] if self._has_suspects or so_far.fix else suspect_lines(so_far.culprits)
         self.latest, self._has_suspects = so_far, self._has_suspects or bool(so_far.steps)
         if lines:
@@ -35,10 +39,19 @@ class _Report:
                 common.show(lines)
 
 
+def _titled(diagnosis: Diagnosis) -> Diagnosis:
+    """With one result, which for a program is that of a component with its name in the title."""
+    results = diagnosis.results
+    result = next((one for one in results if one.verdict == diagnosis.verdict), results[0])
+    case = f"{diagnosis.case}  {result.module}" if result.module else diagnosis.case
+    return replace(diagnosis, case=case, results=(result,))
+
+
 @common.with_options()
 def diagnose(
     context: typer.Context,
     target: common.Target,
+    arguments: Arguments = None,
     backend: common.Backend = None,
     candidate: common.Candidate = None,
     fix: Annotated[
@@ -72,13 +85,14 @@ def diagnose(
     with working("importing torch") as progress:
         with common.importing():
             from numerics.comparison.request import Request
-            from numerics.comparison.targets import is_onnx, load_target
+            from numerics.comparison.targets import is_onnx, load_target, with_arguments
             from numerics.diagnosis.diagnose import claim_files, run_diagnosis
             from numerics.diagnosis.search.limits import Limits
 
             if not is_onnx(target):  # It brings in Dynamo, which an export would import at a higher cost.
                 import numerics.model.casts.patching.patch  # noqa: F401
 
+        target = context.params["target"] = with_arguments(target, arguments)
         request = Request.of(backend, progress, candidate=candidate, **options)
         limits = Limits.of(memory_budget, search_time, trials)
         if repro and not is_onnx(repro) and any(map(is_onnx, (target, candidate, fix))):
@@ -96,11 +110,15 @@ def diagnose(
             if fix and not is_onnx(fix) and diagnosis.fix and diagnosis.fix.verified:
                 write_output(fix, POLICY_FIX, diagnosis.fix.policy)
                 diagnosis = replace(diagnosis, written=(str(fix),))
+    titled = _titled(diagnosis)
     if html:
         from numerics.reporting.page import diagnosis_page
 
-        write_output(html, PAGE, diagnosis_page(diagnosis))
+        write_output(html, PAGE, diagnosis_page(titled))
     write_document(json, "diagnose", diagnosis)
-    common.show([] if report.latest else verdict_lines(diagnosis))
-    common.show([*finding_lines(diagnosis, take_written()), *after_diagnose(diagnosis, context.params)])
+    if titled.results[0].module:
+        common.show(component_lines(diagnosis.results))
+    elif not report.latest:
+        common.show(verdict_lines(diagnosis))
+    common.show([*finding_lines(titled, take_written()), *after_diagnose(titled, context.params)])
     raise typer.Exit(_INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])

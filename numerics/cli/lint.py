@@ -15,11 +15,13 @@ from numerics.cli.progress import working
 from numerics.reporting.documents import plain, write_document
 from numerics.reporting.text import safe
 
+_ONE_MODEL = "--fix rewrites one PyTorch model. Give one factory, .pt2 file or hf:NAME."
 Targets = Annotated[
     list[str],
     typer.Argument(
         metavar="TARGET...",
-        help="file.py:factory, package.module:factory, hf:NAME, or a .pt2, .onnx, .mlir or TorchScript file.",
+        help="file.py:factory, package.module:factory, hf:NAME, run:SCRIPT.py, "
+        "or a .pt2, .onnx, .mlir or TorchScript file.",
     ),
 ]
 Sarif = Annotated[
@@ -57,6 +59,7 @@ def lint(
     sarif: Sarif = None,
     github: Github = None,
     inputs: common.Inputs = None,
+    modules: common.Modules = None,
     seed: common.Seed = None,
     timeout: common.Timeout = None,
     json: common.Json = None,
@@ -71,21 +74,24 @@ def lint(
     from numerics.reporting.sarif import write_sarif
 
     if fix and (len(targets) > 1 or is_saved_graph(targets[0])):
-        raise NumericsError("--fix rewrites one PyTorch model. Give one factory, .pt2 file or hf:NAME.")
+        raise NumericsError(_ONE_MODEL)
     fixed = None
     note_read(*targets, *filter(None, (baseline, inputs)))
     with working() as progress:
         linter = Linter(backend, dtype, policy, seed, timeout, baseline, progress)
         if fix:
             from numerics.linting.passes.fix import fix_program
+            from numerics.model.target import Target
 
             call = linter.load(targets[0], inputs)
-            linter.add_model(call, targets[0])
+            if not isinstance(call, Target):
+                raise NumericsError(_ONE_MODEL)
+            linter.add(call, targets[0], modules or ())
             names = [destination.backend for destination in linter.destinations]
             with time_limit(linter.timeout):
                 fixed = fix_program(call, linter.dtype, linter.policy, linter.seed, fix, names, progress)
         else:
-            linter.add_targets(targets, inputs)
+            linter.add_targets(targets, inputs, modules or ())
     report = linter.report(accept_all=write_baseline is not None)
     common.show(lint_lines(report))
     if fixed:

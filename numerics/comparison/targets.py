@@ -4,7 +4,8 @@ import contextlib
 import importlib.util
 import inspect
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,54 @@ from numerics.model.inputs.input_files import with_inputs
 from numerics.model.program.state import seeded
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.target import Target
+from numerics.model.watching.components import WatchedProgram
+from numerics.model.watching.names import is_pipeline
+from numerics.model.watching.pipelines import load_pipeline, names_pipeline, run_pipeline
+from numerics.model.watching.scripts import run_script
 
-_FORMS = "file.py:factory, package.module:factory, model.pt2, model.onnx or hf:NAME"
+_FORMS = "file.py:factory, package.module:factory, model.pt2, model.onnx, hf:NAME or run:SCRIPT.py"
 
 
-def load_target(spec: str, seed: int = 0, inputs: Path | None = None) -> Target:
-    """Build the target under `seed`. The file `inputs` replaces its own inputs."""
+def load_target(spec: str, seed: int = 0, inputs: Path | None = None) -> Target | WatchedProgram:
+    """Build the target, or run it, under `seed`. The file `inputs` replaces its own inputs."""
+    if not _is_program(spec):
+        return _load_model(spec, seed, inputs)
+    if inputs:
+        raise TargetError(f"{spec} is judged on the calls that it makes, so it takes no --inputs.")
+    return _run_program(spec, (), {}, seed)
+
+
+def with_arguments(spec: str, arguments: Sequence[str] | None) -> str:
+    """The target, with the words that followed it on the command line."""
+    if arguments and not spec.startswith("run:"):
+        raise TargetError(f'"{arguments[0]}" follows the target, and only run:SCRIPT.py takes arguments.')
+    return f"{spec} {shlex.join(arguments)}" if arguments else spec
+
+
+def refuse_modules(modules: Sequence[str], case: str) -> None:
+    if modules:
+        raise TargetError(f"{case} is one model, with no components to choose from. Leave out --module.")
+
+
+def _is_program(spec: str) -> bool:
+    return spec.startswith("run:") or (spec.startswith("hf:") and names_pipeline(spec.removeprefix("hf:")))
+
+
+def _run_program(program: Any, args: Any, kwargs: Any, seed: int) -> WatchedProgram:
+    """A script or a pipeline by its name, or a pipeline itself."""
+    args, kwargs = ((), args) if isinstance(args, Mapping) and not kwargs else (args, kwargs)
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    with _seeding(seed):
+        if not isinstance(program, str):
+            return run_pipeline(program, args, kwargs or {})
+        if program.startswith("hf:"):
+            return run_pipeline(load_pipeline(program.removeprefix("hf:")), args, kwargs or {})
+        if args or kwargs:
+            raise TargetError(f"a script takes its arguments in the target, as in '{program} --steps 3'.")
+        return run_script(program.removeprefix("run:"))
+
+
+def _load_model(spec: str, seed: int, inputs: Path | None = None) -> Target:
     with _seeding(seed):
         if spec.startswith("hf:"):
             from numerics.model.huggingface import load_pretrained
@@ -42,7 +85,7 @@ def load_target(spec: str, seed: int = 0, inputs: Path | None = None) -> Target:
 
 def is_onnx(spec: object) -> bool:
     named = os.fspath(spec) if isinstance(spec, str | os.PathLike) else ""
-    return named.lower().endswith(".onnx") and not named.startswith(("cmd:", "hf:"))
+    return named.lower().endswith(".onnx") and not named.startswith(("cmd:", "hf:", "run:"))
 
 
 def require_onnx(path: str | os.PathLike[str]) -> None:
@@ -57,19 +100,26 @@ def read_onnx(path: str | os.PathLike[str]) -> SavedGraph:
     return OnnxTarget.read(Path(path), os.fspath(path))
 
 
-def given_target(model: Any, args: Any = (), kwargs: Any = None, seed: int = 0) -> Target:
+def given_target(model: Any, args: Any = (), kwargs: Any = None, seed: int = 0) -> Target | WatchedProgram:
     """What a Python caller means. The model may be any target that the command takes."""
+    has_no_arguments = isinstance(args, tuple | list) and not args and not kwargs
+    if isinstance(model, WatchedProgram):
+        if not has_no_arguments:
+            raise TargetError("a watched program is judged on the calls that it made. Give it no arguments.")
+        return model
+    if is_pipeline(model) or (isinstance(model, str) and _is_program(model)):
+        return _run_program(model, args, kwargs, seed)
     if not isinstance(model, str | os.PathLike):
         return Target.checked(model, args, kwargs)
-    loaded = load_target(os.fspath(model), seed)
-    if isinstance(args, tuple | list) and not args and not kwargs:
+    loaded = _load_model(os.fspath(model), seed)
+    if has_no_arguments:
         return loaded
     return replace(loaded, sample=Target.checked(loaded.model, args, kwargs).sample, others=())
 
 
 def load_varied(spec: str, keywords: Mapping[str, Any], seed: int = 0) -> Target:
     """Build a factory's target under `seed`, with `keywords` passed to the factory."""
-    if spec.startswith("hf:") or spec.lower().endswith(".pt2") or ":" not in spec:
+    if spec.startswith(("hf:", "run:")) or spec.lower().endswith(".pt2") or ":" not in spec:
         raise TargetError(
             f'"{spec}" has no factory to pass {", ".join(keywords)} to. '
             "Write a function that takes it and returns (model, args), and name that as file.py:factory."

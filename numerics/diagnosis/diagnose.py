@@ -20,6 +20,7 @@ from numerics.comparison.checker import RunnerResult
 from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Options, Request
 from numerics.comparison.targets import given_target, is_onnx, require_onnx
+from numerics.diagnosis.components import diagnose_components
 from numerics.diagnosis.deploy.repro import data_path, inputs_path, with_repro_note
 from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.quantised.diagnose import is_quantised
@@ -30,6 +31,7 @@ from numerics.diagnosis.strategies import Failure, diagnose_result
 from numerics.model.program.locations import calling_line
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.target import Target, case_name
+from numerics.model.watching.components import WatchedProgram
 from numerics.reference.judge.records import FAIL, PASS
 from numerics.runners.backends.registry import BackendLike
 
@@ -59,7 +61,8 @@ def diagnose(
         claim_files(path, None)
         with request.loading(case_name(model)):
             target = given_target(model, args, kwargs, request.seed)
-        target = replace(target, origin=target.origin or calling_line())
+        if isinstance(target, Target):
+            target = replace(target, origin=target.origin or calling_line())
         return run_diagnosis(target, request, case or case_name(model), limits, path)
 
 
@@ -79,7 +82,7 @@ def claim_files(fix: Path | None, repro: Path | None) -> None:
 
 
 def run_diagnosis(
-    target: Target,
+    target: Target | WatchedProgram,
     request: Request,
     case: str,
     limits: Limits,
@@ -88,12 +91,30 @@ def run_diagnosis(
     tell: Listener = lambda _: None,
 ) -> Diagnosis:
     """`fix` and `repro` are the files to write."""
+    folder = None if is_onnx(fix) else fix and fix.parent
+    diagnose_model = functools.partial(_diagnose_model, case, limits, folder)
+    if isinstance(target, WatchedProgram):
+        return diagnose_components(target, request, case, diagnose_model, fix, repro, tell)
+    return diagnose_model(target, request, fix, repro, tell)
+
+
+def _diagnose_model(
+    case: str,
+    limits: Limits,
+    folder: Path | None,
+    target: Target,
+    request: Request,
+    fix: Path | None,
+    repro: Path | None,
+    tell: Listener,
+) -> Diagnosis:
+    """`folder` is where a policy of the fix will lie."""
     request, make_file = _towards_files(target, request, fix, repro)
     found: list[Diagnosis] = []
 
     def visit(calls: Calls, outcomes: Sequence[RunnerResult]) -> None:
         worst = max(outcomes, key=lambda outcome: outcome.result.severity)
-        verify = Verifier(worst.calls, case, None if is_onnx(fix) else fix and fix.parent)
+        verify = Verifier(worst.calls, case, folder)
         diagnosis = diagnose_result(Failure(worst, verify, limits, repro, fix, tell))
         if diagnosis.fix and diagnosis.fix.policy and diagnosis.fix.deployed_by == FILE and not is_onnx(fix):
             from numerics.diagnosis.onnx.writing import with_fixed_file

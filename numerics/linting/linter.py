@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numerics._support.errors import NumericsError
+from numerics._support.errors import NumericsError, TargetError
 from numerics._support.formats.floats import float_name
 from numerics._support.settings import load_settings
 from numerics._support.time_limits import stage, time_limit
@@ -32,6 +32,7 @@ from numerics.policy.suppressions import Suppression
 
 if TYPE_CHECKING:
     from numerics.model.target import Target
+    from numerics.model.watching.components import WatchedProgram
 
 
 def lint(
@@ -44,6 +45,7 @@ def lint(
     policy: PolicyLike = None,
     baseline: str | os.PathLike[str] | None = None,
     case: str | None = None,
+    modules: Iterable[str] | str | None = None,
     seed: int | None = None,
     timeout: float | None = None,
 ) -> LintReport:
@@ -52,18 +54,20 @@ def lint(
     `model` is a module, a function, an exported program, a TorchScript module or graph, or any target of the
     command, such as the path of an ONNX file. With `backend`, one or a list, what the backend lowers the
     model to is linted too. `dtype` casts a copy of the model first. The findings in the file `baseline`
-    do not count. What is left out comes from `[tool.numerics]`.
+    do not count. `modules` chooses among a program's components.
+    What is left out comes from `[tool.numerics]`.
 
     Bad input raises `NumericsError`. The report is true only for a pass.
     """
     linter = Linter(backend, dtype, policy, seed, timeout, None if baseline is None else Path(baseline))
+    names = [modules] if isinstance(modules, str) else list(modules or ())
     if isinstance(model, str | os.PathLike):
-        linter.add_targets([os.fspath(model)])
+        linter.add_targets([os.fspath(model)], None, names)
     else:
         from numerics.linting.model_graphs import call_of
         from numerics.model.target import case_name
 
-        linter.add_model(call_of(model, args, kwargs), case or case_name(model))
+        linter.add(call_of(model, args, kwargs, linter.seed), case or case_name(model), names)
     return linter.report()
 
 
@@ -96,25 +100,29 @@ class Linter:
         self._used: set[Suppression] = set()
         self._fingerprints = Fingerprints()
 
-    def add_targets(self, targets: Iterable[str], inputs: Path | None = None) -> None:
+    def add_targets(
+        self, targets: Iterable[str], inputs: Path | None = None, modules: Sequence[str] = ()
+    ) -> None:
         saved = {target: is_saved_graph(target) for target in targets}
         for target in (target for target, is_saved in saved.items() if is_saved):
             check_present(target)
+            if modules:
+                raise NumericsError(f"{target} is one graph, with no components. Leave out --module.")
         for target, is_saved in saved.items():
             if is_saved:
                 with without_collector():
                     self._add_saved(target, inputs)
             else:
-                self.add_model(self.load(target, inputs), target)
+                self.add(self.load(target, inputs), target, modules)
 
-    def load(self, target: str, inputs: Path | None) -> "Target":
+    def load(self, target: str, inputs: Path | None) -> "Target | WatchedProgram":
         self._progress("importing torch")
         from numerics.comparison.targets import load_target
 
         if ":" not in target and not target.lower().endswith(".pt2"):
             raise NumericsError(
                 f'"{target}" is not a target. Write one of: file.py:factory, package.module:factory, '
-                "hf:NAME, or a .pt2, .onnx, .mlir or TorchScript file."
+                "hf:NAME, run:SCRIPT.py, or a .pt2, .onnx, .mlir or TorchScript file."
             )
         if any(destination.facts.lowering for destination in self.destinations):
             from numerics.linting.lowering import warm_lowering
@@ -139,7 +147,33 @@ class Linter:
                 )
         self._keep(target, found, from_source=False)
 
-    def add_model(self, call: "Target", target: str) -> None:
+    def add(self, call: "Target | WatchedProgram", target: str, modules: Sequence[str] = ()) -> None:
+        """A model, or each graph of a program's components."""
+        from numerics.comparison.targets import refuse_modules
+        from numerics.model.program.state import contained
+        from numerics.model.target import Target
+        from numerics.model.watching.graphs import graphs_of
+
+        if isinstance(call, Target):
+            refuse_modules(modules, target)
+            self._keep(target, self._found_in(call, target), from_source=not target.lower().endswith(".pt2"))
+            return
+        with contained(self.seed), time_limit(self.timeout):
+            graphs = list(graphs_of(call, modules, self.dtype, self.seed))
+        found: dict[str, list[Found]] = {}
+        for component, graph in graphs:
+            name = f"{target} ({component})" if component else target
+            if isinstance(graph, str):
+                self._unchecked.append(Unchecked(name, None, None, graph))
+                continue
+            try:
+                found.setdefault(name, []).extend(self._found_in(graph, name))
+            except TargetError as error:
+                self._unchecked.append(Unchecked(name, None, None, str(error)))
+        for name, own in found.items():
+            self._keep(name, own, from_source=True)
+
+    def _found_in(self, call: "Target", target: str) -> list[Found]:
         from numerics.linting.lowering import lowered
         from numerics.linting.model_graphs import ModelGraphs
         from numerics.model.capture.capture import CaptureError
@@ -176,7 +210,7 @@ class Linter:
                 else:
                     self._graphs.append(Linted(target, form, backend, graph.op_count))
                     found += check_lowering(Scope(graph, self.policy, destination, scope), target, own)
-        self._keep(target, found, from_source=not target.lower().endswith(".pt2"))
+        return found
 
     def _check(
         self, graph: Graph, target: str, destination: Destination, author: str | None

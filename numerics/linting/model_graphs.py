@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from numerics._support.formats.precision import Precision
+from numerics.comparison.targets import given_target
 from numerics.linting.readers.exported import read_exported, read_program
 from numerics.linting.readers.torchscript import is_script, read_script
 from numerics.linting.view import Graph
@@ -15,14 +16,15 @@ from numerics.model.capture.capture import CaptureError
 from numerics.model.program.program import Program
 from numerics.model.source import Source, open_source
 from numerics.model.target import Target
+from numerics.model.watching.components import WatchedProgram
 from numerics.policy.lookup import Policy
 
 
-def call_of(model: Any, args: Any, kwargs: Any) -> Target:
+def call_of(model: Any, args: Any, kwargs: Any, seed: int) -> Target | WatchedProgram:
     """A TorchScript graph cannot be called, and the linter does not need to."""
     if isinstance(model, torch.Graph):
         return replace(Target.checked(torch.nn.Identity(), args, kwargs), model=model)
-    return Target.checked(model, args, kwargs)
+    return given_target(model, args, kwargs, seed)
 
 
 class ModelGraphs:

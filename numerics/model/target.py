@@ -54,6 +54,8 @@ class Target:
     """Set if its backward is run too."""
     caveats: tuple[str, ...] = ()
     """What a verdict on it must warn of, about how it was loaded."""
+    uncast_inputs: frozenset[str] = frozenset()
+    """The inputs that a cast to 16 bits leaves as they are, such as a timestep."""
 
     @classmethod
     def checked(cls, model: Any, args: Any = (), kwargs: Any = None) -> "Target":

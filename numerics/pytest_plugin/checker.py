@@ -18,13 +18,14 @@ from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Options, Request
 from numerics.comparison.targets import given_target
 from numerics.model.target import Target
+from numerics.model.watching.components import WatchedProgram
 from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
 from numerics.pytest_plugin.cases import case_of, suite_case
 from numerics.pytest_plugin.portability.plugin import CASE_FINDINGS
 from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment
 from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
 from numerics.reference.judge.claims import GRADIENTS_CLAIM
-from numerics.reference.judge.records import FAIL, PASS, Result
+from numerics.reference.judge.records import BETWEEN, FAIL, PASS, Result
 from numerics.reference.memo import Memos
 from numerics.reporting.claims import open_items
 from numerics.reporting.comparison import result_lines
@@ -138,7 +139,7 @@ class CheckNumerics:
         raise AssertionError(as_plain(lines))
 
     def _compare(
-        self, target: Target, request: Request, case: str
+        self, target: Target | WatchedProgram, request: Request, case: str
     ) -> tuple[Result, flags.Answers, Callable[[], list[Any]]]:
         """The result, the answers about the case itself, and a way to go on to a diagnosis."""
         config, suite = self._item.config, self._suite is not None
@@ -150,9 +151,10 @@ class CheckNumerics:
 
         def visit(calls: Calls, judged: Sequence[RunnerResult]) -> None:
             worst = max(judged, key=lambda outcome: outcome.result.severity)
-            diagnoses.append(functools.cache(functools.partial(_diagnosis, request, worst)))
-            if calls.samples and worst.result.verdict == FAIL and config.getoption("numerics_diagnose"):
-                diagnoses[0]()  # The samples are gone once the comparison ends.
+            if worst.result.verdict == FAIL:
+                diagnoses.append(functools.cache(functools.partial(_diagnosis, request, worst)))
+                if calls.samples and config.getoption("numerics_diagnose"):
+                    diagnoses[-1]()  # The samples are gone once the comparison ends.
             if questions and case not in answered:
                 answered[case] = flags.answer(config, calls.first, request, case, questions, eager=suite)
 
@@ -162,7 +164,9 @@ class CheckNumerics:
         for warning in comparison.warnings:
             warnings.warn(warning, stacklevel=3)
         result = max(comparison.results, key=lambda found: found.severity)
-        result = result if result.candidate else replace(result, backend=self.backend)
+        result = (
+            result if result.candidate or result.module == BETWEEN else replace(result, backend=self.backend)
+        )
         unknown = dict.fromkeys(questions, Assessment(UNKNOWN, reason=result.reason))
         answers = answered.get(case, flags.Answers(unknown))
         for question in asked:
@@ -172,7 +176,7 @@ class CheckNumerics:
             details = plain(answers.findings["portability"])
             row = {"id": self._item.nodeid, "accepted": None, "portability": details.pop("verdict")}
             transport.post(self._item, "tests", row | details)
-        return result, answers, lambda: diagnoses[0]()
+        return result, answers, lambda: [line for diagnosis in diagnoses for line in diagnosis()]
 
     def _noted(self, result: Result, answers: flags.Answers, listed: list[known.Known]) -> Notes:
         """A flag excuses only a suite case. The user's own model must work, whatever eager makes of it."""

@@ -26,15 +26,26 @@ def call_lines(result: Result) -> list[Text]:
     return [*lines, *_break_lines(result.details), *(field("note", note) for note in result.notes)]
 
 
+def step_cells(result: Result) -> list[str]:
+    """For a component's row: how many of its calls were judged, and the worst of them."""
+    if not result.samples:
+        return ["-", "-"]
+    return [f"{len(result.samples)} of {result.details['calls']}", _worst(result.samples).name]
+
+
+def _worst(samples: Sequence[SampleResult]) -> SampleResult:
+    def severity(row: SampleResult) -> tuple[int, float]:
+        error = math.inf if math.isnan(row.relative_l2) else row.relative_l2
+        return (PASS, INCONCLUSIVE, FAIL).index(row.verdict), error
+
+    return max(samples, key=severity)
+
+
 def _sample_lines(samples: Sequence[SampleResult], whole: str) -> list[Text]:
     verdicts = [sample.verdict for sample in samples]
     words = {FAIL: "fail", INCONCLUSIVE: "are inconclusive"}
     counts = [f"{verdicts.count(v)} of {len(samples)} {word}" for v, word in words.items() if v in verdicts]
-    verdict = next(name for name in (FAIL, INCONCLUSIVE, PASS) if name in verdicts)
-    worst = max(
-        (sample for sample in samples if sample.verdict == verdict),
-        key=lambda row: math.inf if math.isnan(row.relative_l2) else row.relative_l2,
-    )
+    worst = _worst(samples)
     shapes = " ".join(str(list(shape)) for shape in worst.shapes)
     fine = f"all {len(samples)} {'are within tolerance' if whole == FAIL else 'pass'}"
     return [field("samples", f"{', '.join(counts) or fine}; the worst is {worst.name}, of {shapes}")]

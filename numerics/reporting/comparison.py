@@ -1,15 +1,24 @@
 """A comparison on the terminal."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
 
 from numerics._support.errors import counted
 from numerics._support.formats.floats import FLOATS
-from numerics.reference.judge.records import FAIL, PASS, RUNTIME, Comparison, OpResult, OutputResult, Result
-from numerics.reporting.calls import call_lines, resolution_lines
+from numerics.reference.judge.records import (
+    FAIL,
+    INCONCLUSIVE,
+    PASS,
+    RUNTIME,
+    Comparison,
+    OpResult,
+    OutputResult,
+    Result,
+)
+from numerics.reporting.calls import call_lines, resolution_lines, step_cells
 from numerics.reporting.claims import claim_lines, open_items
 from numerics.reporting.text import field, number, percent, safe, source, table, verdict
 
@@ -20,8 +29,7 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
     results = comparison.results
     title = f"  {results[0].dtype} against float64, policy {comparison.policy}, seed {comparison.seed}"
     lines = [safe(comparison.case, "bold") + safe(title), Text()]
-    header = ("backend", "verdict", "basis", "ran in", "cosine", "rel L2", "max abs", "max ulp", "tolerance")
-    lines += table(header, map(_row, results))
+    lines += _table(results)
     if comparison.pairs:
         rows = [
             (f"{p.first} / {p.second}", number(p.cosine, 7), number(p.relative_l2), number(p.max_abs_error))
@@ -29,6 +37,8 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
         ]
         lines += [Text(), *table(("against each other", "cosine", "rel L2", "max abs"), rows)]
     for result in results:
+        if result.module and _is_plain_pass(result):
+            continue
         has_more = (
             result.reason or result.unchecked or result.ops or result.applied or "total_ops" in result.details
         )
@@ -43,6 +53,30 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
     if comparison.warnings:
         lines += [Text(), *warning_lines(comparison.warnings)]
     return lines
+
+
+def component_lines(results: Sequence[Result]) -> list[Text]:
+    """A row for each component of a program, and why any is inconclusive."""
+    lines = [Text(), *_table(results)]
+    for result in results:
+        if result.verdict == INCONCLUSIVE or (result.verdict == PASS and result.unchecked):
+            lines += [Text(), *result_lines(result)]
+    return lines
+
+
+def _table(results: Sequence[Result]) -> list[Text]:
+    header = ("backend", "verdict", "basis", "ran in", "cosine", "rel L2", "max abs", "max ulp", "tolerance")
+    if not results[0].module:
+        return table(header, map(_row, results))
+    rows = ([result.module, *_row(result), *step_cells(result)] for result in results)
+    scope = "Arithmetic between the components is looked at only for NaN and overflow."
+    return [*table(("component", *header, "calls judged", "worst"), rows), Text(scope, "dim")]
+
+
+def _is_plain_pass(result: Result) -> bool:
+    """Whether its row says all that is needed."""
+    has_more = result.unchecked or result.ops or result.applied or result.notes or result.metrics
+    return result.verdict == PASS and result.basis == "measured" and not has_more
 
 
 def warning_lines(warnings: tuple[str, ...]) -> list[Text]:
@@ -60,7 +94,8 @@ def _row(result: Result) -> list[object]:
 def result_lines(result: Result) -> list[Text]:
     """Why one backend got its verdict."""
     stage = "" if result.stage == "compare" else f" at stage {result.stage}"
-    lines = [verdict(result.verdict) + safe(f" {result.label}, {result.dtype}{stage}")]
+    component = f" {result.module}," if result.module else ""
+    lines = [verdict(result.verdict) + safe(f"{component} {result.label}, {result.dtype}{stage}")]
     failed = sorted((o for o in result.outputs if o.verdict == FAIL), key=lambda o: -o.tolerance_used)
     lines += meaning_lines(result)
     if result.reason and not failed and not open_items(result):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from numerics._support.formats.floats import HALVES
 from numerics._support.formats.precision import AS_IS, Precision
 from numerics._support.overlaps import with_sharing
 from numerics._support.tensors import copy_of, named_leaves
@@ -97,9 +98,14 @@ class Copier:
         except Exception:  # Locks and handles hold no numbers, so they can be shared.
             return value
 
-    def sample(self, sample: Sample) -> Sample:
+    def inputs(self, sample: Sample, uncast: Collection[int] = ()) -> list[Tensor]:
+        """Copies of the sample's tensors. Those at the places `uncast` are not narrowed."""
+        kept = uncast if self._precision.dtype in HALVES else ()
+        return [self.tensor(part, place not in kept).detach() for place, part in enumerate(sample.tensors)]
+
+    def sample(self, sample: Sample, uncast: Collection[int] = ()) -> Sample:
         leaves, layout = tree_flatten((sample.args, dict(sample.kwargs)))
-        tensors = iter(with_sharing([self.tensor(part).detach() for part in sample.tensors], sample.tensors))
+        tensors = iter(with_sharing(self.inputs(sample, uncast), sample.tensors))
         copies = [next(tensors) if isinstance(leaf, Tensor) else self.value(leaf) for leaf in leaves]
         return Sample(*tree_unflatten(copies, layout))
 

@@ -43,6 +43,16 @@ def copy_model(target: Target, copier: Copier) -> tuple[Any, dict[str, nn.Module
     return model, {"": _Function(model, list(copier.modules.values())), **dict(itertools.chain(*referred))}
 
 
+def copied_sample(target: Target, copier: Copier) -> Sample:
+    """A copy of the arguments, for a model that `copier` has cast."""
+    return copier.sample(target.sample, _uncast_places(target))
+
+
+def _uncast_places(target: Target) -> list[int]:
+    names = input_names(target) if target.uncast_inputs else ()
+    return [place for place, name in enumerate(names) if name in target.uncast_inputs]
+
+
 def with_assigned(target: Target, function: Callable[..., Any], made_from: Any) -> Iterator[tuple[str, Any]]:
     """Call `function`. Gives each leaf of its result, and each tensor that it put into an argument.
 
@@ -85,7 +95,7 @@ class Flat(nn.Module):
         # Held in closures, since torch.export takes a module's attributes for its state and resets them.
         returned: list[str] = []
         self.output_names = lambda: returned
-        inputs = tuple(copier.tensor(leaf).detach() for leaf in target.sample.tensors)
+        inputs = tuple(copier.inputs(target.sample, _uncast_places(target)))
         others = [Tensor if isinstance(leaf, Tensor) else copier.value(leaf) for leaf in leaves]
         self.inputs, self._others, self._call = (lambda: inputs), (lambda: others), (lambda: target)
         blocks = blocks_of(target.sample.tensors) if target.keeps_memory else []

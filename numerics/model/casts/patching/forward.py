@@ -75,9 +75,7 @@ def _forward(module: nn.Module, part: PatchPart, /, *args: Any, **kwargs: Any) -
         if isinstance(mode, Casting) and mode.rules == patch.rules:
             return _inside(mode, module, part, args, kwargs)
     if not part.name:
-        args, kwargs = mapped(
-            lambda tensor: tensor.to(patch.dtype) if tensor.dtype != patch.dtype else tensor, [args, kwargs]
-        )
+        args, kwargs = _narrowed([args, kwargs], patch.dtype)
     if part.is_plain:
         return _own(module, part, args, kwargs)
     mode = Casting(patch.rules, patch.dtype)
@@ -87,6 +85,17 @@ def _forward(module: nn.Module, part: PatchPart, /, *args: Any, **kwargs: Any) -
     if not torch.compiler.is_compiling() and patch.unmatched:
         patch.note(mode.matched, not part.name)
     return result
+
+
+def _narrowed(arguments: Any, dtype: torch.dtype) -> Any:
+    """A caller who has cast the data, and not a timestep or the like, gets what a cast model would."""
+    is_cast = any(tensor.dtype == dtype and tensor.dim() > 1 for tensor in floats_in(arguments))
+    return mapped(
+        lambda tensor: (
+            tensor if tensor.dtype == dtype or (is_cast and tensor.dim() < 2) else tensor.to(dtype)
+        ),
+        arguments,
+    )
 
 
 def _inside(mode: Casting, module: nn.Module, part: PatchPart, args: Any, kwargs: Any) -> Any:

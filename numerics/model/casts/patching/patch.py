@@ -1,11 +1,15 @@
 """`patch`: a copy of the user's module in a narrower dtype, with a fix in place."""
 
+import copy
+import operator
+import types
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from numerics._support.errors import NumericsError, PolicyError, nearest
 from numerics._support.formats.floats import FLOATS, float_name, name_of
@@ -19,36 +23,72 @@ from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import lineage
 from numerics.policy.rules import Rule, Site, backend_matches
+from numerics.policy.scopes import joined, scoped
 
 
-def patch(model: nn.Module, policy: PolicyLike, *, dtype: object = None, backend: str | None = None) -> Any:
+def patch(model: Any, policy: PolicyLike, *, dtype: object = None, backend: str | None = None) -> Any:
     """A copy of the uncast `model` in `dtype`, of the same class, in which the policy's `apply` rules hold.
 
     It takes any shape, and can be compiled and exported. `backend` turns on the rules that select one.
     A rule that matches nothing raises `NumericsError`, at the first call if the source does not show it.
+
+    `model` may also be a pipeline, a dict or another object that holds modules, by the rules' names for them.
     """
-    model = _checked(model)
     loaded = load_policy(policy)
+    if not (held := _held_by(model)):
+        return _patched(_checked(model), loaded, dtype, backend)
+    modules = {name: _checked(module) for name, module in held.items()}
+    paths = {name: list(dict(module.named_modules())) for name, module in modules.items()}
+    names = [joined(name, path) for name in paths for path in paths[name]]
+    for rule in loaded.rules:
+        if rule.role == "apply" and _holds(rule, backend) and not any(map(rule.selects_module, names)):
+            raise _no_such_module(rule, names)
+    whole = copy.copy(model)
+    for name, module in modules.items():
+        own = scoped(loaded, name, paths[name])
+        patched = _patched(module, own, dtype, backend)
+        if own.has("apply") and getattr(getattr(patched, "config", None), "force_upcast", False):
+            patched.register_to_config(force_upcast=False)  # Or its pipeline would cast it under the patch.
+        (operator.setitem if isinstance(whole, dict) else setattr)(whole, name, patched)
+    return whole
+
+
+def _held_by(holder: Any) -> dict[str, nn.Module]:
+    if isinstance(holder, nn.Module | types.FunctionType | types.ModuleType | ExportedProgram):
+        return {}
+    items = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    return {name: value for name, value in items.items() if isinstance(value, nn.Module)}
+
+
+def _no_such_module(rule: Rule, names: Iterable[str]) -> PolicyError:
+    close = nearest(rule.selectors["module"][0], names)
+    hint = f'Did you mean "{close}"?' if close else "Name it as named_modules() does."
+    return PolicyError(
+        f"{rule.origin} matches nothing ({rule.describe()}): the model has no such module. {hint}"
+    )
+
+
+def _patched(model: nn.Module, loaded: Policy, dtype: object, backend: str | None) -> nn.Module:
     narrow = Target(model, Sample(())).dtype() if dtype is None else float_name(dtype)
     layout = _Layout(model, [rule for rule in loaded.rules if _holds(rule, backend)], narrow)
     whole = Patch(layout.text, getattr(torch, narrow), layout.doubts())
     if eager := [str(rule.origin) for rule in layout.rules if rule.settings.get("eager")]:
         warnings.warn(
             f"{', '.join(eager)}: a module cannot say to run an op in eager; tell your compiler.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    copy = _Caster(narrow, layout.stored).model(model)
-    for name, module in copy.named_modules():
+    cast: nn.Module = _Caster(narrow, layout.stored).model(model)
+    for name, module in cast.named_modules():
         if part := layout.part(name, whole):
             install(module, part)
-    return copy
+    return cast
 
 
 def _checked(model: Any) -> nn.Module:
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise NumericsError(
-            f"patch takes an nn.Module with Python code, not a {type(model).__name__}. "
+            f"patch takes an nn.Module with Python code, or a pipeline, not a {type(model).__name__}. "
             "For a function or an exported program, use apply_policy."
         )
     if any(map(is_patched, model.modules())):
@@ -137,9 +177,7 @@ class _Layout:
                     f"{text}: it selects ONNX nodes, and the model is a module. Remove the rule."
                 )
             if not names:
-                close = nearest(rule.selectors["module"][0], self._modules)
-                hint = f'Did you mean "{close}"?' if close else "Name it as named_modules() does."
-                raise PolicyError(f"{text}: the model has no such module. {hint}")
+                raise _no_such_module(self.rules[place], self._modules)
             if not _is_for_ops(rule):
                 continue
             likely = [name for name in names if self._mentions(rule, name)]

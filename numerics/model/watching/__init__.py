@@ -1,0 +1,1 @@
+"""Watching a program run, to record the calls that its outermost modules get."""

@@ -1,0 +1,33 @@
+"""A policy for a whole program, as it holds for one of the program's modules."""
+
+import glob
+from collections.abc import Collection
+from dataclasses import replace
+
+from numerics.policy.lookup import Policy
+from numerics.policy.rules import Rule
+
+
+def joined(scope: str, path: str) -> str:
+    """The program's name for a part of the module that it calls `scope`."""
+    return ".".join(filter(None, (scope, path)))
+
+
+def scoped(policy: Policy, scope: str, paths: Collection[str]) -> Policy:
+    """The policy with its rules naming `paths`, the parts of the module `scope`, as that module does.
+
+    A rule for other modules is left out.
+    """
+    if not scope:
+        return policy
+    return replace(policy, rules=tuple(filter(None, (_scoped(rule, scope, paths) for rule in policy.rules))))
+
+
+def _scoped(rule: Rule, scope: str, paths: Collection[str]) -> Rule | None:
+    if "module" not in rule.selectors:
+        return rule
+    is_exact = "occurrence" in rule.selectors
+    own = rule if is_exact else replace(rule, selectors={**rule.selectors, "children": (False,)})
+    named = [path for path in paths if (own if path else rule).selects_module(joined(scope, path))]
+    modules = tuple(named if is_exact else map(glob.escape, named))
+    return replace(rule, selectors={**rule.selectors, "module": modules}) if named else None
