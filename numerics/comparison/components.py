@@ -82,7 +82,8 @@ def compare_component(
         blanks = (blank_result(case, runner, dtype) for runner in request.runners)
         results = tuple(stopped(blank, Stopped("capture", str(error))) for blank in blanks)
         comparison = Comparison(case, request.policy.name, request.seed, INCONCLUSIVE, results)
-    gaps = {f"{item}:{component.name}": reason for item, reason in component.gaps.items()} | program.gaps
+    gaps = {f"{item}:{component.name}": reason for item, reason in component.gaps.items()}
+    gaps |= program.gaps_for(request.modules)
     unchecked = [Unchecked(item, reason) for item, reason in gaps.items()]
     waivers = {runner.backend.label: runner.waivers for runner in request.runners}
     results = tuple(
@@ -137,7 +138,7 @@ def evidence_of(birth: Birth) -> str:
     when = f"after {birth.after}" if birth.after else "before any component is called"
     gives = "would give" if birth.is_simulated else "gives"
     end = f"it spoils {birth.reached}" if birth.reached else "nothing takes it out again"
-    return f"{when}, it {gives} {birth.what} in {birth.dtype} from finite operands, and {end}"
+    return f"{when}, it {gives} {birth.what} in {birth.dtype} from finite data, and {end}"
 
 
 def result_between(birth: Birth, case: str) -> Result:

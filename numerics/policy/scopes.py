@@ -1,11 +1,16 @@
 """A policy for a whole program, as it holds for one of the program's modules."""
 
 import glob
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields, replace
 
 from numerics.policy.lookup import Policy
 from numerics.policy.rules import Rule
+
+
+@dataclass(frozen=True)
+class ScopedPolicy(Policy):
+    """A policy whose rules name modules as one component does, and so not as its files do."""
 
 
 def joined(scope: str, path: str) -> str:
@@ -20,7 +25,20 @@ def scoped(policy: Policy, scope: str, paths: Collection[str]) -> Policy:
     """
     if not scope:
         return policy
-    return replace(policy, rules=tuple(filter(None, (_scoped(rule, scope, paths) for rule in policy.rules))))
+    return _with_rules(policy, filter(None, (_scoped(rule, scope, paths) for rule in policy.rules)))
+
+
+def in_scope_of(base: Policy, extension: Policy) -> Policy:
+    """A file that extends `base`, with the inherited rules in the scope that `base` has."""
+    if not isinstance(base, ScopedPolicy):
+        return extension
+    own = (rule for rule in extension.rules if rule.layer == len(extension.files) - 1)
+    return _with_rules(extension, (*base.rules, *own))
+
+
+def _with_rules(policy: Policy, rules: Iterable[Rule]) -> ScopedPolicy:
+    values = {field.name: getattr(policy, field.name) for field in fields(policy) if field.init}
+    return ScopedPolicy(**values | {"rules": tuple(rules)})
 
 
 def _scoped(rule: Rule, scope: str, paths: Collection[str]) -> Rule | None:

@@ -35,3 +35,8 @@ def is_compiled_function(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and (
         frame.f_code.co_name == "compile_wrapper"
     )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base

@@ -23,17 +23,19 @@ from numerics._support.torch_internals import (
     without_dispatch_modes,
     written_arguments,
 )
-from numerics.model.program.locations import calling_line
-from numerics.policy.ops import op_class
+from numerics._support.torch_internals.module_calls import base_of
+from numerics.model.program.locations import calling_frame, calling_line
+from numerics.policy.ops import family, op_class
 
 _CASTS = Tensor.float, Tensor.double, Tensor.to, Tensor.type
-_MOVES = "movement", "cast"
+_LAYERS = "matmul", "convolution", "norm"
+_MASKS = "where", "masked_fill", "index_put"
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass(eq=False)
 class Birth:
-    """An op outside any module that made NaN or inf of finite operands."""
+    """An op outside any module that made NaN or inf of finite data."""
 
     op: str
     dtype: str
@@ -49,7 +51,7 @@ class Birth:
     is_simulated: bool
     """Whether the program ran wider, and this is what the op gives on its operands in float16."""
     is_alive: bool = False
-    """Whether the latest value that came of it is spoiled. Masks and limits such as log(0) soon are not."""
+    """Whether the latest data that came of it is spoiled. Masks and limits such as log(0) soon are not."""
     reached: str | None = None
     """The call of a component that it spoiled."""
 
@@ -99,7 +101,11 @@ class Between(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.after: str | None = None
+        self.outside: dict[str, str] = {}
+        """A claim for each function that does a model's own arithmetic here, with its reason."""
         self._births: list[Birth] = []
+        self._data: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """The tensors that come of a component's outputs. An unused NaN in any other does no harm."""
         self._spoiled: dict[int, Birth] = {}
         """By the address of the memory. It counts only for a tensor that is not finite."""
         self._halves: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -120,6 +126,7 @@ class Between(DispatchMode):
     def passed_through(self, call: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Hear of a component's call."""
         self.after = call
+        self._data.update(dict.fromkeys(outputs))
         for birth in self._births_in(inputs):
             birth.is_alive = False
             birth.reached = birth.reached or (None if _is_finite(outputs) else call)
@@ -137,56 +144,73 @@ class Between(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         operands = tensors_in((args, kwargs))
-        if not isinstance(op, OpOverload) or is_tracing() or not all(map(is_dense, operands)):
+        if not (isinstance(op, OpOverload) and operands and all(map(is_dense, operands))) or is_tracing():
             return op(*args, **kwargs)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        moves = is_random or not operands or op_class(str(op)) in _MOVES
+        is_random, kind = torch.Tag.nondeterministic_seeded in op.tags, op_class(str(op))
+        computes = not is_random and kind != "movement"
         with without_dispatch_modes():
             inherited = self._births_in(operands)
             in_half = None if is_random else self._in_half(op, args, kwargs)
-            written = written_arguments(op, args, kwargs) if is_mutating(op) and not moves else ()
+            written = written_arguments(op, args, kwargs) if computes and kind != "cast" else ()
             kept = {id(tensor): tensor.clone() for tensor in tensors_in(written)}
         result = op(*args, **kwargs)
         with without_dispatch_modes():
-            before = map_tensors(lambda tensor: kept.get(id(tensor), tensor), (args, kwargs))
+            if any(tensor in self._data for tensor in operands):
+                self._data.update(dict.fromkeys(tensors_in(result)))
             if inherited:
-                self._pass_on(inherited, result, moves)
-            elif not (moves and op_class(str(op)) != "cast") and not _is_finite(result):
-                self._note_birth(op, before, result)
+                self._pass_on(op, inherited, result)
+            elif computes and not _is_finite(result):
+                self._note_birth(op, map_tensors(lambda one: kept.get(id(one), one), (args, kwargs)), result)
             if in_half is not None:
-                self._follow_half(op, operands, result, in_half, moves)
+                self._follow_half(op, operands, result, in_half)
+            if computes and kind != "cast":
+                self._note_own_arithmetic(kind, operands)
         return result
 
-    def _pass_on(self, births: Sequence[Birth], result: Any, moves: bool) -> None:
+    def _note_own_arithmetic(self, kind: str | None, operands: Sequence[Tensor]) -> None:
+        """A model's `forward` that was called directly, or a layer's weights that another method applies."""
+        frame = calling_frame()
+        weights = [one for one in operands if isinstance(base_of(one), nn.Parameter)]
+        is_layer = kind in _LAYERS and 0 < len(weights) < len(operands)
+        is_forward = frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module)
+        if is_layer or is_forward:
+            self.outside.setdefault(
+                f"outside:{frame.f_code.co_qualname.rpartition('<locals>.')[2]}",
+                f"a model's own arithmetic at {frame.f_code.co_filename}:{frame.f_lineno} ran outside any "
+                "module's call, so it was not recorded. Call the module as model(x), or judge that function",
+            )
+
+    def _pass_on(self, op: OpOverload, births: Sequence[Birth], result: Any) -> None:
         if not _is_finite(result):
             self._spoiled |= dict.fromkeys(map(_address, _floats(result)), births[0])
         for birth in births:
-            _update(birth, result, moves)
+            self._update(birth, op, result, result)
+
+    def _update(self, birth: Birth, op: OpOverload, values: Any, result: Any) -> None:
+        """A part that is cut from a spoiled tensor, or a test of one, says nothing of the rest."""
+        cuts = op_class(str(op)) == "movement" and not is_mutating(op) and family(str(op)) not in _MASKS
+        if _floats(values) and not (cuts and _is_finite(values)):
+            is_spoiled = _has_nan(values) or (birth.overflows and not _is_finite(values))
+            birth.is_alive = is_spoiled and any(tensor in self._data for tensor in tensors_in(result))
 
     def _note_birth(self, op: OpOverload, operands: tuple[Args, Kwargs], result: Any) -> None:
         numbers = [value for value in (*operands[0], *operands[1].values()) if isinstance(value, float)]
-        if not (_is_finite(operands) and all(map(math.isfinite, numbers))):
+        # An inf or a NaN that was not computed here, such as a table's, is at fault where it meets data.
+        is_clean = _is_finite(operands) and all(map(math.isfinite, numbers))
+        data = [tensor for tensor in tensors_in(operands) if tensor in self._data]
+        if not (is_clean or (data and _has_nan(result) and not _has_nan(data))):
             return
         wide = map_tensors(lambda tensor: tensor.double() if _floats(tensor) else tensor, operands)
-        is_cast = op_class(str(op)) == "cast"
-        birth = self._born(op, result, is_cast or _is_finite(_attempt(op, *wide)), is_simulated=False)
-        # Casting a model turns its masks of -1e9 into -inf, which counts only if it spoils something.
-        birth.is_alive &= not is_cast or any(tensor in self._halves for tensor in tensors_in(operands))
+        overflows = op_class(str(op)) == "cast" or _is_finite(_attempt(op, *wide))
+        birth = self._born(op, result, result, overflows)
         self._spoiled |= dict.fromkeys(map(_address, _floats(result)), birth)
 
-    def _born(self, op: OpOverload, result: Any, overflows: bool, is_simulated: bool) -> Birth:
-        what, first = "NaN" if _has_nan(result) else "inf", _floats(result)[0]
-        birth = Birth(
-            str(op),
-            name_of(first.dtype),
-            first.device.type,
-            *calling_line(),
-            self.after,
-            what,
-            overflows,
-            is_simulated,
-        )
-        _update(birth, result, moves=False)
+    def _born(self, op: OpOverload, values: Any, result: Any, overflows: bool) -> Birth:
+        """`values` are the op's `result`, or what that would be in float16."""
+        what, first = "NaN" if _has_nan(values) else "inf", _floats(values)[0]
+        place = str(op), name_of(first.dtype), first.device.type, *calling_line()
+        birth = Birth(*place, self.after, what, overflows, is_simulated=values is not result)
+        self._update(birth, op, values, result)
         self._births.append(birth)
         return birth
 
@@ -203,27 +227,17 @@ class Between(DispatchMode):
             return None
         return _attempt(op, *map_tensors(half, (args, kwargs)))
 
-    def _follow_half(
-        self, op: OpOverload, operands: Sequence[Tensor], result: Any, half: Any, moves: bool
-    ) -> None:
+    def _follow_half(self, op: OpOverload, operands: Sequence[Tensor], result: Any, half: Any) -> None:
         births = [birth for birth, _ in filter(None, map(self._halves.get, operands))]
         for birth in births:
-            _update(birth, half, moves)
+            self._update(birth, op, half, result)
         for ours, theirs in zip(tensors_in(half), tensors_in(result), strict=False):
             if _is_finite(ours) or not _is_finite(theirs):
                 self._halves.pop(theirs, None)
                 if ours.dtype == torch.float16 != theirs.dtype:
                     self._halves[theirs] = None
-            elif births:
-                self._halves[theirs] = births[0], ours
             else:
-                self._halves[theirs] = self._born(op, ours, overflows=True, is_simulated=True), ours
-
-
-def _update(birth: Birth, result: Any, moves: bool) -> None:
-    """A part that is cut from a spoiled tensor, or a test of one, says nothing of the rest."""
-    if _floats(result) and not (moves and _is_finite(result)):
-        birth.is_alive = _has_nan(result) or (birth.overflows and not _is_finite(result))
+                self._halves[theirs] = births[0] if births else self._born(op, ours, theirs, True), ours
 
 
 class _Upcasts(TorchFunctionMode):

@@ -113,11 +113,17 @@ class WatchedProgram:
     """The NaNs that arithmetic between the components made, or would make in float16."""
     gaps: dict[str, str] = field(default_factory=dict)
     """What the record of the whole program lacks."""
+    outside: dict[str, str] = field(default_factory=dict)
+    """The claims for a model's own arithmetic that ran outside every call."""
     is_complete: bool = False
     __name__ = "the watched program"
 
     def __repr__(self) -> str:
         return f"<calls of {', '.join(component.name for component in self.components) or 'no module'}>"
+
+    def gaps_for(self, names: Sequence[str]) -> dict[str, str]:
+        """What lies outside every component does not concern those that were asked for by name."""
+        return self.gaps | ({} if names else self.outside)
 
     def chosen(self, names: Sequence[str]) -> list[Component]:
         """The components of these names, and those inside them. With no names, all."""

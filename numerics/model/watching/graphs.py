@@ -42,7 +42,7 @@ def graphs_of(
         except TargetError as error:
             yield component.name, str(error)
         yield from ((component.name, component.gaps[gap]) for gap in _LOST_GRAPHS if gap in component.gaps)
-    yield from ((None, reason) for reason in program.gaps.values())
+    yield from ((None, reason) for reason in program.gaps_for(modules).values())
 
 
 def _targets(component: Component, dtype: str | None, seed: int) -> Iterator[Target]:

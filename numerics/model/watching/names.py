@@ -34,23 +34,22 @@ def is_pipeline(value: Any) -> bool:
 
 def name_of_module(module: nn.Module, frames: Iterable[types.FrameType]) -> Name:
     """From the variables of `frames`, outermost first. The largest model that holds the module names it."""
-    best: dict[int, tuple[int, int, str, nn.Module]] = {}
-    scopes = (scope for frame in frames for scope in (frame.f_locals, frame.f_globals))
-    variables = (
-        item for scope in {id(scope): scope for scope in scopes}.values() for item in list(scope.items())
-    )
-    held = (found for name, value in variables for found in _held(name, value, _VARIABLE, _DEPTH))
-    for order, (rank, name, root) in enumerate(itertools.chain(held, _held("self", module, _CLASS, 0))):
-        best[id(root)] = min(best.get(id(root), (_CLASS + 1, 0, name, root)), (rank, order, name, root))
-    names = []
-    for rank, order, name, root in best.values():
-        path = next((path for path, inner in root.named_modules() if inner is module), None)
-        if path is not None:
-            found = Name(name, path, rank in (_PIPELINE, _ATTRIBUTE))
-            names.append(
-                ((rank != _PIPELINE, rank == _CLASS, -len(path and path.split(".")), rank, order), found)
-            )
-    return min(names, key=lambda entry: entry[0])[1]
+    scopes = {id(scope): scope for frame in frames for scope in (frame.f_locals, frame.f_globals)}
+    held = [
+        (place, *found)
+        for place, scope in enumerate([*scopes.values(), {"self": module}])
+        for name, value in list(scope.items())
+        for found in _held(name, value, _VARIABLE, _DEPTH)
+    ]
+    held.sort(key=lambda entry: (entry[1] != _PIPELINE, entry[1] == _CLASS, entry[:2]))
+    roots = {id(root): (rank, name, root) for _, rank, name, root in reversed(held)}
+    names = [
+        (rank, Name(name, path, rank in (_PIPELINE, _ATTRIBUTE)))
+        for rank, name, root in roots.values()
+        for path, inner in root.named_modules()
+        if inner is module
+    ]
+    return max(names, key=lambda one: (one[0] == _PIPELINE, one[0] != _CLASS, len(one[1].path)))[1]
 
 
 def _held(name: str, value: Any, rank: int, depth: int) -> Iterator[tuple[int, str, nn.Module]]:

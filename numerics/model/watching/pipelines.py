@@ -46,7 +46,7 @@ def load_pipeline(name: str) -> Any:
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
     try:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(name, torch_dtype=torch.float32)
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(name).to(torch.float32)
     except Exception as error:
         raise TargetError(
             f"hf:{name} cannot be loaded: {summarize(error, 240)}. Load it in a script, and use run:."

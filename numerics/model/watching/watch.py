@@ -32,6 +32,7 @@ _LARGE_MODULE = 1 << 24
 _MOST_CALLS = {(False, False): 50, (False, True): 16, (True, False): 16, (True, True): 6}
 """By whether the module is large, and whether an object holds tensors, so that each call is captured."""
 _MOST_STATES, _MOST_COMPONENTS = 4, 256
+_NOT_THE_PROGRAM = __name__, intercepting.__module__, "runpy"
 _CONSTANTS = bool, int, float, str, type(None)
 
 
@@ -126,9 +127,7 @@ class _Recorder:
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._top:
-            frames += (
-                [] if frame.f_globals.get("__name__") in (__name__, intercepting.__module__) else [frame]
-            )
+            frames += [] if frame.f_globals.get("__name__") in _NOT_THE_PROGRAM else [frame]
             frame = frame.f_back
         return frames
 
@@ -210,7 +209,8 @@ class _Recorder:
                     component.gaps["state"] = (
                         f"it keeps state, and what {skipped} added to that was not recorded"
                     )
-        program.births, program.is_complete = self.between.lasting(), True
+        program.births, program.outside = self.between.lasting(), self.between.outside
+        program.is_complete = True
 
 
 def _given_up(component: Component, limit: str) -> RecordedCall:
@@ -245,10 +245,14 @@ def _state(module: nn.Module) -> object:
         if is_dense(value):
             return value.data_ptr(), value.dtype, value.shape, _writes(value)
         return (
-            repr(value) if isinstance(value, _CONSTANTS) else len(value) if isinstance(value, dict) else None
+            repr(value)
+            if isinstance(value, _CONSTANTS)
+            else len(value)
+            if isinstance(value, dict)
+            else type(value)
         )
 
-    attributes = (value for inner in module.modules() for value in vars(inner).values())
+    attributes = (value for inner in module.modules() for value in (inner, *vars(inner).values()))
     return active_autocast(), [mark(value) for value in (*_weights(module), *attributes)]
 
 
