@@ -32,7 +32,7 @@ Compare = Callable[[Target, Request, str], Comparison]
 def compare_components(program: WatchedProgram, request: Request, case: str, compare: Compare) -> Comparison:
     """One result for each component and backend."""
     parts = [
-        compare_component(program, component, request, case, compare)
+        compare_component(component, request, case, compare, claims_of(program, component, request))
         for component in chosen_components(program, request)
     ]
     results = (
@@ -66,8 +66,14 @@ def require_one(components: Sequence[Component], what: object) -> None:
         raise NumericsError(f"{what} is for one component. Choose among {names} with --module.")
 
 
+def claims_of(program: WatchedProgram, component: Component, request: Request) -> list[Unchecked]:
+    """What the record lacks, of the component and of the whole program."""
+    gaps = {f"{item}:{component.name}": reason for item, reason in component.gaps.items()}
+    return [Unchecked(*gap) for gap in (gaps | program.gaps_for(request.modules)).items()]
+
+
 def compare_component(
-    program: WatchedProgram, component: Component, request: Request, case: str, compare: Compare
+    component: Component, request: Request, case: str, compare: Compare, unchecked: Sequence[Unchecked] = ()
 ) -> Comparison:
     """A component that cannot be called again is inconclusive, and the others are judged all the same."""
     own = _request_for(component, request)
@@ -82,9 +88,6 @@ def compare_component(
         blanks = (blank_result(case, runner, dtype) for runner in request.runners)
         results = tuple(stopped(blank, Stopped("capture", str(error))) for blank in blanks)
         comparison = Comparison(case, request.policy.name, request.seed, INCONCLUSIVE, results)
-    gaps = {f"{item}:{component.name}": reason for item, reason in component.gaps.items()}
-    gaps |= program.gaps_for(request.modules)
-    unchecked = [Unchecked(item, reason) for item, reason in gaps.items()]
     waivers = {runner.backend.label: runner.waivers for runner in request.runners}
     results = tuple(
         concluded(named(result, component), unchecked, waivers.get(result.backend, request.waive))

@@ -1,6 +1,6 @@
 """One diagnosis, and one fix, for all the components of a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from numerics.comparison.compare import run_comparison
 from numerics.comparison.components import (
     births_of,
     chosen_components,
+    claims_of,
     compare_component,
     evidence_of,
     named,
@@ -29,7 +30,7 @@ from numerics.model.target import Target
 from numerics.model.watching.between import Birth
 from numerics.model.watching.components import Component, WatchedProgram
 from numerics.policy.scopes import joined
-from numerics.reference.judge.records import BETWEEN, FAIL, PASS, Comparison, worst_verdict
+from numerics.reference.judge.records import BETWEEN, FAIL, INCONCLUSIVE, PASS, Comparison, worst_verdict
 
 Diagnose = Callable[[Target, Request, Path | None, Path | None, Listener], Diagnosis]
 """Diagnoses one model, given the files to write for its fix and its repro."""
@@ -74,7 +75,9 @@ def diagnose_components(
         return whole
     if births:
         whole = whole.noting("no policy reaches the arithmetic between components. Mend that in its source.")
-    whole = replace(whole, fix=_one_fix(program, failed, request, case, is_whole=not births))
+    whole = replace(whole, fix=_one_fix(failed, request, case, is_whole=not births))
+    if whole.fix and whole.fix.verified:
+        whole = whole.noting(*_about_the_fix(whole, [component for component, _ in failed]))
     if fix and whole.fix and whole.fix.verified:
         write_output(fix, POLICY_FIX, whole.fix.policy)
         return replace(whole, written=(str(fix),))
@@ -82,6 +85,14 @@ def diagnose_components(
         advice = " For the components that have one, choose them with --module." * bool(whole.fix)
         return whole.noting(f"{fix} was not written, since there is no verified fix.{advice}")
     return whole
+
+
+def _about_the_fix(whole: Diagnosis, mended: Sequence[Component]) -> Iterator[str]:
+    if any(result.unchecked or result.verdict == INCONCLUSIVE for result in whole.results):
+        yield "the fix holds on the calls that were judged. Put it into the program, and judge that again."
+    if roots := [one.scope.partition(".")[0] for one in mended if one.scope == one.name.partition("#")[0]]:
+        held = ", ".join(f'"{root}": {root}' for root in dict.fromkeys(roots))
+        yield f"the fix names modules as the program does, so give patch the pipeline, or {{{held}}}."
 
 
 def _diagnosed(
@@ -104,7 +115,7 @@ def _diagnosed(
         found = _in_scope(diagnose(target, own, *files, so_far), component.scope)
         return Comparison(case, found.policy, found.seed, found.verdict, found.results)
 
-    comparison = compare_component(program, component, request, case, compare)
+    comparison = compare_component(component, request, case, compare, claims_of(program, component, request))
     return replace(found, verdict=comparison.verdict, results=comparison.results)
 
 
@@ -125,9 +136,7 @@ def _culprit(birth: Birth) -> Culprit:
     return Culprit(birth.op, BETWEEN, birth.file, birth.line, cause, False, evidence_of(birth), "")
 
 
-def _one_fix(
-    program: WatchedProgram, failed: Sequence[Part], request: Request, case: str, is_whole: bool
-) -> Fix | None:
+def _one_fix(failed: Sequence[Part], request: Request, case: str, is_whole: bool) -> Fix | None:
     """The fixes as one policy. It is verified if every failing component passes with that very text."""
     fixes = {component: part.fix for component, part in failed if part.fix}
     if not fixes:
@@ -139,9 +148,7 @@ def _one_fix(
     policy = policy_of(text, request.policy)
     fixed = replace(request.with_runners(policy=policy), policy=policy)
     after = [
-        compare_component(program, one, fixed, case, run_comparison).results[0]
-        if part.fix
-        else part.results[0]
+        compare_component(one, fixed, case, run_comparison).results[0] if part.fix else part.results[0]
         for one, part in failed
     ]
     worst = max(after, key=lambda result: result.severity)

@@ -155,7 +155,7 @@ class CheckNumerics:
                 diagnoses.append(functools.cache(functools.partial(_diagnosis, request, worst)))
                 if calls.samples and config.getoption("numerics_diagnose"):
                     diagnoses[-1]()  # The samples are gone once the comparison ends.
-            if questions and case not in answered:
+            if questions and case not in answered and isinstance(target, Target):
                 answered[case] = flags.answer(config, calls.first, request, case, questions, eager=suite)
 
         comparison = run_comparison(target, request, case, visit)

@@ -123,6 +123,10 @@ class Between(DispatchMode):
         first = {(birth.file, birth.line, birth.is_simulated): birth for birth in reversed(births)}
         return [birth for birth in births if birth in first.values()]
 
+    def is_spoiled(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether they hold NaN, or an inf that came of a component's outputs and so is no mask."""
+        return _has_nan(inputs) or not _is_finite([tensor for tensor in inputs if tensor in self._data])
+
     def passed_through(self, call: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Hear of a component's call."""
         self.after = call

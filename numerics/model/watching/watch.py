@@ -1,6 +1,7 @@
 """`watch`: recording the calls that a running program makes to its outermost modules."""
 
 import contextlib
+import math
 import sys
 import threading
 from collections import Counter
@@ -93,6 +94,7 @@ class _Recorder:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             seen = self._seen_as(module, has_weights)
             component = seen and self._component(seen, module)
+            is_spoiled = self.between.is_spoiled(inputs)
             copy, largest = Copier(device=None).sample(sample), peak(inputs)
         if not seen:
             return make()
@@ -105,7 +107,10 @@ class _Recorder:
                 self.between.passed_through(f"step {step} of {seen.name}", inputs, outputs)
                 before, seen.state = seen.state, _state(module)
                 seen.has_state |= step > 0 and before != seen.state  # A first call may fill a cache.
-                if component:
+                if component and component.calls and is_spoiled and peak(outputs) == math.inf:
+                    reason = f"at step {step} its inputs held NaN or inf already, and no such call was judged"
+                    component.gaps.setdefault("spoiled", reason)
+                elif component:
                     size, copy = sum(tensor.nbytes for tensor in inputs), replace(copy, name=f"step {step}")
                     call = RecordedCall(step, copy, _kind(copy), size, (largest, peak(outputs)))
                     self._keep(component, call, len(inputs) > len(sample.tensors))

@@ -123,6 +123,23 @@ def test_a_fix_for_one_component_is_extended_for_the_next(watched, tmp_path):
     assert ([row.verdict for row in found.results], found.fix.verified) == (["fail", "pass"], True)
 
 
+def test_a_float16_program_that_ends_in_nan_still_gets_a_fix():
+    class Step(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * x / x.abs().amax())
+
+    model, x = Step(8, 8).half().eval(), torch.randn(4, 8).half()
+    with pytest.raises(ValueError, match="black"), watch() as calls, torch.no_grad():  # noqa: PT012
+        for scale in (1, 2000, 1):
+            x = model(x * scale)
+        raise ValueError("a black picture")
+    found = diagnose(calls)
+    (result,) = found.results
+    assert [row.verdict for row in result.samples] == ["pass", "fail"]
+    assert {"spoiled:model", "exit"} <= {claim.item for claim in result.unchecked}
+    assert found.fix.verified
+
+
 def test_a_timestep_stays_uncast(watched):
     assert compare(watched[1], dtype="bfloat16", modules="first").verdict == "pass"
 
