@@ -57,6 +57,8 @@ def chosen_components(program: WatchedProgram, request: Request) -> list[Compone
     components = program.chosen(request.modules)
     if candidate := next(filter(None, (runner.candidate_name for runner in request.runners)), None):
         require_one(components, candidate)
+    if request.ranges:
+        require_one(components, "a range")
     return components
 
 

@@ -38,7 +38,7 @@ def in_scope_of(base: Policy, extension: Policy) -> Policy:
 
 def _with_rules(policy: Policy, rules: Iterable[Rule]) -> ScopedPolicy:
     values = {field.name: getattr(policy, field.name) for field in fields(policy) if field.init}
-    return ScopedPolicy(**values | {"rules": tuple(rules)})
+    return replace(ScopedPolicy(**values), rules=tuple(rules))
 
 
 def _scoped(rule: Rule, scope: str, paths: Collection[str]) -> Rule | None:

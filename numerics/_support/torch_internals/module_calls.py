@@ -22,12 +22,12 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
             return plain(module, *args, **kwargs)
         return interceptor(module, args, kwargs, lambda: plain(module, *args, **kwargs))
 
-    nn.Module.__call__ = call
+    nn.Module.__call__ = call  # type: ignore[method-assign]
     try:
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        nn.Module.__call__ = plain
+        nn.Module.__call__ = plain  # type: ignore[method-assign]
 
 
 def is_compiled_function(frame: FrameType) -> bool:

@@ -161,10 +161,8 @@ class _Recorder:
             self._names[str(seen.name)] -= 1
             return None
         copy = Copier(share=[nn.Parameter], compiled=True, device=None).model(module)
-        autocast = active_autocast()
-        component = Component(
-            name, str(seen.name), copy, autocast and name_of(autocast), calling_line(), gaps=gaps
-        )
+        autocast = name_of(dtype) if (dtype := active_autocast()) else None
+        component = Component(name, str(seen.name), copy, autocast, calling_line(), gaps=gaps)
         shared = (weight.detach() for weight in module.parameters() if is_dense(weight))
         self._shared[component] = [(weight, _writes(weight)) for weight in shared]
         seen.components.append(component)

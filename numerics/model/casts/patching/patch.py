@@ -46,7 +46,7 @@ def patch(model: Any, policy: PolicyLike, *, dtype: object = None, backend: str 
     whole = copy.copy(model)
     for name, module in modules.items():
         own = scoped(loaded, name, paths[name])
-        patched = _patched(module, own, dtype, backend)
+        patched: Any = _patched(module, own, dtype, backend)
         if own.has("apply") and getattr(getattr(patched, "config", None), "force_upcast", False):
             patched.register_to_config(force_upcast=False)  # Or its pipeline would cast it under the patch.
         (operator.setitem if isinstance(whole, dict) else setattr)(whole, name, patched)
