@@ -195,6 +195,7 @@ class CheckNumerics:
 
 
 def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
+    from numerics.diagnosis.explored import with_found_calls
     from numerics.diagnosis.search.fixes import Verifier
     from numerics.diagnosis.search.limits import Limits
     from numerics.diagnosis.strategies import Failure, diagnose_result
@@ -202,4 +203,7 @@ def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
 
     with request.working():
         verify = Verifier(judged.calls, judged.result.case)
-        return diagnosis_lines(diagnose_result(Failure(judged, verify, Limits())), [])
+        found = with_found_calls(
+            judged, verify, lambda one, check: diagnose_result(Failure(one, check, Limits()))
+        )
+        return diagnosis_lines(found, [])
