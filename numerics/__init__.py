@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from numerics.linting.passes.verify import verify_pass
     from numerics.model.casts.apply_policy import apply_policy
     from numerics.model.casts.patching.patch import patch
+    from numerics.model.watching.watch import watch
     from numerics.policy.load import load_policy
     from numerics.reference.judge.assert_close import assert_close
     from numerics.reference.judge.measure import measure
@@ -34,6 +35,7 @@ __all__ = [
     "patch",
     "simulate",
     "verify_pass",
+    "watch",
 ]
 
 _HOMES = {
@@ -47,6 +49,7 @@ _HOMES = {
     "patch": "model.casts.patching.patch",
     "simulate": "runners.simulation.simulate",
     "verify_pass": "linting.passes.verify",
+    "watch": "model.watching.watch",
 }
 
 

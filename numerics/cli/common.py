@@ -46,7 +46,8 @@ def _set_verbose(verbose: bool) -> bool:
 Target = Annotated[
     str,
     typer.Argument(
-        metavar="TARGET", help="file.py:factory, package.module:factory, model.pt2, model.onnx or hf:NAME."
+        metavar="TARGET",
+        help="file.py:factory, package.module:factory, model.pt2, model.onnx, hf:NAME or run:SCRIPT.py.",
     ),
 ]
 Backends = Annotated[

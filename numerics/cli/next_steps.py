@@ -10,7 +10,7 @@ from rich.text import Text
 
 from numerics._support.formats.floats import FLOATS, HALVES
 from numerics.diagnosis.records import Diagnosis
-from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Comparison, Result
+from numerics.reference.judge.records import BETWEEN, FAIL, INCONCLUSIVE, PASS, Comparison, Result
 from numerics.reporting.text import safe
 
 Options = Mapping[str, Any]
@@ -64,7 +64,7 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
         is_whole = (
             (result.candidate and not is_file) or options.get("gradients") or result.dtype not in FLOATS
         )
-        if options["repro"] or is_whole or not diagnosis.culprits:
+        if options["repro"] or is_whole or not diagnosis.culprits or result.module == BETWEEN:
             return lines
         why = "for a case to report, run"
         if fix and fix.verified:
@@ -83,7 +83,12 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
         return []
     if not diagnosis.written:
         return _next("to write the fix, run", _command("diagnose", options, fix=_unused("fix.toml")))
-    words = ["model", *["args"] * (fix.deployed_by == "apply_policy"), json.dumps(diagnosis.written[0])]
+    is_pipeline = result.module and str(options["target"]).startswith("hf:")
+    words = [
+        "pipeline" if is_pipeline else "model",
+        *["args"] * (fix.deployed_by == "apply_policy"),
+        json.dumps(diagnosis.written[0]),
+    ]
     if options.get("autocast") or options["dtype"] or fix.deployed_by == "patch":
         words += [f"{'autocast' if options.get('autocast') else 'dtype'}={json.dumps(result.dtype)}"]
     return _next("to deploy the fix, use the module", f"numerics.{fix.deployed_by}({', '.join(words)})")

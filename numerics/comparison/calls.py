@@ -107,11 +107,12 @@ class Calls:
         if self._kept:
             yield from self._kept
             return
-        yield Call("sample 0", self.target.sample, last := self._own_first, 0)
+        name = self.samples.names[0] if self.samples else "sample 0"
+        yield Call(name, self.target.sample, last := self._own_first, 0)
         for index in range(1, len(self)):
             assert self.samples is not None
             self.request.progress(f"sample {index + 1} of {len(self)}")
-            call = self.following(last, self.samples[index], f"sample {index}", index)
+            call = self.following(last, self.samples[index], self.samples.names[index], index)
             last = call.reference if isinstance(call.reference, Reference) else last
             yield call
 

@@ -1,6 +1,7 @@
 """`compare`: a model on several backends, each against the float64 truth."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,13 +13,15 @@ from numerics.comparison.calls import MAX_CACHED_CALLS, Calls
 from numerics.comparison.caveats import unclassified, unused_waivers, warnings_for
 from numerics.comparison.check import blank_result
 from numerics.comparison.checker import Checker, RunnerResult
+from numerics.comparison.components import compare_components
 from numerics.comparison.exploring.explorer import explored
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Options, Request
 from numerics.comparison.samples import Samples, given_samples
-from numerics.comparison.targets import given_target
+from numerics.comparison.targets import given_target, refuse_modules
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.target import Target, case_name
+from numerics.model.watching.components import WatchedProgram
 from numerics.reference.judge.gradients import vanishing
 from numerics.reference.judge.judge import stopped
 from numerics.reference.judge.measure import measure
@@ -53,13 +56,16 @@ def compare(
 
 
 def run_comparison(
-    target: Target,
+    target: Target | WatchedProgram,
     request: Request,
     case: str,
     visit: Callable[[Calls, Sequence[RunnerResult]], None] | None = None,
     make_file: Callable[[Calls], SavedGraph] | None = None,
 ) -> Comparison:
     """`visit` may put the calls and each backend's runs to further use. `make_file` gives the candidate."""
+    if isinstance(target, WatchedProgram):
+        return compare_components(target, request, case, functools.partial(run_comparison, visit=visit))
+    refuse_modules(request.modules, case)
     comparison = Comparison(case, request.policy.name, request.seed, INCONCLUSIVE, ())
     with request.working(), contextlib.ExitStack() as stack:
         samples = None

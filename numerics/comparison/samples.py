@@ -47,6 +47,7 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._rows: list[tuple[range, list[Any], Any]] = []
         self.shapes: list[tuple[tuple[int, ...], ...]] = []
+        self.names: list[str] = []
         self.families: list[Family] = []
         """That of each sample."""
         self.can_travel = True
@@ -58,6 +59,7 @@ class Samples(contextlib.AbstractContextManager["Samples"], Sequence[Sample]):
     def _take(self, samples: Iterable[Sample], by_shape: bool) -> None:
         known: dict[str, Family] = {}
         for index, sample in enumerate(samples):
+            self.names.append(sample.name or f"sample {index}")
             self._caveats |= dict.fromkeys(sample.caveats)
             leaves, layout = tree_flatten((sample.args, dict(sample.kwargs)))
             others = [
@@ -129,6 +131,6 @@ def given_samples(given: Any, call: Target, target: str, seed: int) -> Iterator[
         )
     for index, value in enumerate(given):
         try:
-            yield Target.checked(call.model, value).sample
+            yield value if isinstance(value, Sample) else Target.checked(call.model, value).sample
         except TargetError as error:
             raise TargetError(f"sample {index}: {error}") from None

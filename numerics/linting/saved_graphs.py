@@ -24,7 +24,7 @@ _SCRIPTS = (".pt", ".pth", ".ts", ".jit", ".torchscript")
 
 def is_saved_graph(target: str) -> bool:
     path = Path(target)
-    if target.startswith("hf:") or path.suffix.lower() == ".pt2":
+    if target.startswith(("hf:", "run:")) or path.suffix.lower() == ".pt2":
         return False
     is_named = path.suffix.lower() in (*_FORMATS, *_SCRIPTS) and ".py:" not in target
     return is_named or _is_script(path)

@@ -10,7 +10,10 @@ _SHOWN = 4
 
 
 def coverage_lines(coverage: Coverage) -> list[Text]:
-    lines = [safe(coverage.case, "bold") + safe(f"  {coverage.backend}, {coverage.dtype}")]
+    if coverage.components:
+        return [line for part in coverage.components for line in (Text(), *coverage_lines(part))][1:]
+    title = f"{coverage.case}  {coverage.module}" if coverage.module else coverage.case
+    lines = [safe(title, "bold") + safe(f"  {coverage.backend}, {coverage.dtype}")]
     if coverage.segments is None:
         return [*lines, verdict(coverage.verdict) + safe(f" {coverage.reason}")]
     lines += [

@@ -58,3 +58,6 @@ class Coverage:
     violations: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     backend_versions: Mapping[str, str] = field(default_factory=dict)
+    module: str | None = None
+    components: tuple["Coverage", ...] = ()
+    """For a program, that of each of its graphs, with the component as `module`."""

@@ -20,6 +20,7 @@ from numerics.diagnosis.search.plans import EAGER, FixRule, Plan
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.eager import run_eagerly
+from numerics.model.capture.flat import copied_sample
 from numerics.model.casts.apply_policy import apply_policy
 from numerics.model.casts.patching.patch import patch
 from numerics.model.source import Source, open_source
@@ -146,7 +147,7 @@ def _patched_result(reference: Reference, fixed: Runner, verify: Verifier) -> Re
         patched = _Patched(fixed.policy, name, bool(source.target.gradients))
         return verify.check(replace(fixed, backend=patched)).result
     model = patch(source.target.model, fixed.policy, dtype=source.dtype, backend=name)
-    sample = Copier(Precision(source.dtype)).sample(source.target.sample)
+    sample = copied_sample(source.target, Copier(Precision(source.dtype)))
     captured = open_source(replace(source.target, model=model, sample=sample, carried=()), AS_IS, fixed.seed)
     left = replace(fixed.policy, rules=tuple(r for r in fixed.policy.rules if not _widens(r)))
     return check(reference.expectation(captured.rewritten(left, name).program, left, name), fixed).result

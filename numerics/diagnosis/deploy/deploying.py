@@ -5,18 +5,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from numerics._support.errors import NumericsError, OpError
+from numerics._support.errors import NumericsError
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.deploy.editing.change import source_change
 from numerics.diagnosis.deploy.generation import generated, generates, token_drift
 from numerics.diagnosis.deploy.in_eager import patched_run, wide_share
-from numerics.diagnosis.deploy.loops import loop_progression
 from numerics.diagnosis.records import PATCH, Diagnosis, Drift, Progression
 from numerics.diagnosis.search.plans import EAGER, Plan
 from numerics.model.runs import Run
 from numerics.runners.backends.cpu import Cpu
 from numerics.runners.runner import Runner
-from numerics.runners.sessions.observations import ObservationError
 
 
 def with_deployment(
@@ -50,8 +48,6 @@ def with_deployment(
     mended, progression = fixed and replace(runner, policy=fixed.policy), None
     if is_cast and type(runner.backend) is Cpu and generates(source.target.model):
         progression = generated(reference, patched)
-    with contextlib.suppress(ObservationError, OpError):
-        progression = progression or loop_progression(reference, runner, mended)
     return replace(diagnosis, fix=fix, progression=progression or _by_position(reference, runner, mended))
 
 

@@ -22,6 +22,7 @@ from numerics.model.source import Rewritten
 from numerics.policy.load import load_policy
 from numerics.policy.lookup import Policy
 from numerics.policy.schema import shipped_policies
+from numerics.policy.scopes import in_scope_of
 from numerics.policy.views import to_toml
 from numerics.reference.judge.records import PASS
 from numerics.runners.runner import Runner
@@ -77,7 +78,7 @@ def policy_of(text: str, base: Policy) -> Policy:
     document["extends"] = _extends(base, None)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "fix.toml").write_text(tomlkit.dumps(document), encoding="utf-8")
-        return load_policy(path)
+        return in_scope_of(base, load_policy(path))
 
 
 def fixed_ops(rewritten: Rewritten) -> tuple[FixedOp, ...]:

@@ -19,7 +19,7 @@ from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import OnCpu
 from numerics.model.capture.effects import Effects, observe_call
-from numerics.model.capture.flat import copy_model, input_names
+from numerics.model.capture.flat import copied_sample, copy_model, input_names
 from numerics.model.program.state import seeded
 from numerics.model.target import Target
 
@@ -75,7 +75,7 @@ def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> Eage
 
         with Autocasting(precision, stored).running():
             effects = observe_call(
-                replace(target, sample=copier.sample(target.sample)), guarded, modules, model
+                replace(target, sample=copied_sample(target, copier)), guarded, modules, model
             )
         if guard.stopped:
             raise RuntimeError("the model went on after it was stopped")

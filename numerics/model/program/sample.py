@@ -18,6 +18,8 @@ class Sample:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
     """What a verdict must warn of, about how it and its fellows were read."""
+    name: str | None = None
+    """What a report calls it, in place of its number."""
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -7,6 +7,8 @@ from typing import Any
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 EXPORT, RUNTIME, PRECISION = "export", "runtime", "precision"
+BETWEEN = "(between)"
+"""The `module` of the result for a program's arithmetic between components, if that makes a NaN."""
 
 
 def worst_verdict(verdicts: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ from numerics._support.torch_internals.dynamo import (
 from numerics._support.worker_process import report
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.effects import observe_call
-from numerics.model.capture.flat import copy_model
+from numerics.model.capture.flat import copied_sample, copy_model
 from numerics.model.capture.gradients import thaw
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
@@ -136,7 +136,8 @@ class CallableSession(Session):
 
     def _own(self, sample: Sample) -> Sample:
         device = self._device(replace(self._request.target, sample=sample).has_cuda_inputs())
-        return Copier(self._request.precision, device=device).sample(sample)
+        copier = Copier(self._request.precision, device=device)
+        return copied_sample(replace(self._request.target, sample=sample), copier)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

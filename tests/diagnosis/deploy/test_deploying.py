@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from examples.models import RMSNorm
-from numerics import compare, diagnose, measure, patch
+from numerics import compare, diagnose
 from tests.doubles import honest
 
 BODIES = {
@@ -70,54 +70,6 @@ def test_no_diff_is_offered_that_would_not_work():
 
     fix = diagnose(Scaled().eval(), torch.randn(8) / 9, dtype="float16").fix
     assert (fix.source_change, fix.patched.adequate, fix.patched.size) == (None, True, 1)
-
-
-class Denoiser(nn.Module):
-    """Its values grow at each step, until the norm's square overflows on the fourth. Each calls it twice."""
-
-    def __init__(self):
-        super().__init__()
-        self.norm, self.mix = RMSNorm(16), nn.Linear(16, 16)
-
-    def forward(self, x):
-        for step in range(6):
-            plain, guided = (self.mix(self.norm(x * 4**step * 3 + prompt)) for prompt in (0, 1))
-            x = x - 0.3 * (plain + 2 * (guided - plain))
-        return x
-
-
-def test_a_denoising_loop_shows_the_step_at_which_it_goes_wrong(tmp_path):
-    model, x = Denoiser().eval(), torch.randn(4, 16)
-    found = diagnose(model, x, dtype="float16", fix=tmp_path / "fix.toml")
-    before, after = found.progression.before, found.progression.after
-    assert [each > 0.01 for each in before.errors] == [False] * 3 + [True] * 3
-    assert (len(after.errors), max(after.errors) < 0.01, before.has_tokens) == (6, True, False)
-    assert measure(patch(model, tmp_path / "fix.toml", dtype="float16")(x), model(x)).relative_l2 < 0.01
-
-
-def test_a_decoding_loop_shows_the_first_token_that_differs():
-    class Decoder(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.norm, self.head = nn.Embedding(50, 16), RMSNorm(16), nn.Linear(16, 50)
-
-        def forward(self, token):
-            tokens = []
-            for step in range(4):
-                scores = self.head(self.norm(self.embed(token) * (400 if step == 2 else 1)))
-                tokens.append(token := scores.argmax(-1))
-            return torch.stack(tokens, 1)
-
-    model, start = Decoder().eval(), torch.tensor([7])
-    progression = diagnose(model, start, dtype="float16").progression
-    change = progression.before.first_token
-    assert (change.step, change.expected, change.actual) == (2, model(start)[0, 2], model.head.bias.argmax())
-    assert (progression.after.has_tokens, progression.after.first_token) == (True, None)
-
-
-def test_blocks_with_weights_of_their_own_are_no_loop():
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), RMSNorm(8)) for _ in range(4))).eval()
-    assert diagnose(model, torch.randn(4, 8) * 900, dtype="float16").progression is None
 
 
 @pytest.mark.parametrize(("backend", "steps"), [("cpu", "generated token"), (honest, "position")])
