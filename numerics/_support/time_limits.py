@@ -144,9 +144,9 @@ def stage(name: str, error: Callable[[str], Exception] = OutOfTimeError, least: 
 
 
 @contextlib.contextmanager
-def deadline(seconds: float | None) -> Iterator[None]:
+def deadline(seconds: float) -> Iterator[None]:
     """Within a `time_limit`, raise `DeadlineReached` after so many seconds, wherever the work then is."""
-    if seconds is None or (watchdog := _WATCHDOG.get()) is None:
+    if (watchdog := _WATCHDOG.get()) is None:
         yield
         return
     watchdog.imports, watchdog.deadline = _imports_under_way(), time.monotonic() + seconds

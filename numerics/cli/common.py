@@ -22,7 +22,7 @@ from numerics.reporting.publishing import is_on_github, publish
 from numerics.reporting.text import console
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
-BAD_INPUT = 2
+BAD_INPUT, INTERRUPTED = 2, 130
 _YOUNG_OBJECTS = 20_000
 """Python's 700 has each graph that a trial builds scanned dozens of times."""
 

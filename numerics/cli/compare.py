@@ -1,6 +1,7 @@
 """`numerics compare`"""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,8 @@ from numerics.cli import common
 from numerics.cli.next_steps import after_compare
 from numerics.cli.progress import working
 from numerics.cli.scripts import Arguments
-from numerics.reporting.comparison import comparison_lines
+from numerics.reference.judge.records import INCONCLUSIVE, Comparison, Result, worst_verdict
+from numerics.reporting.comparison import comparison_lines, early_line
 from numerics.reporting.text import safe
 
 
@@ -47,10 +49,26 @@ def compare(
         draws = RandomInputs(target, replayed(backends), keep=folder is not None)
         with request.loading(target), draws if draws.has_work else contextlib.nullcontext():
             call = load_target(target, request.seed, inputs)
-        comparison = run_comparison(call, request, target)
+        heard: list[Result] = []
+
+        def tell(result: Result, is_finished: bool) -> None:
+            heard.append(result)
+            if is_finished and (result.module or len(heard) < len(backends)):
+                with progress.paused():
+                    common.show([early_line(result)])
+
+        try:
+            comparison = run_comparison(call, replace(request, tell=tell), target)
+        except KeyboardInterrupt:
+            if not heard:
+                raise
+            verdict = worst_verdict([INCONCLUSIVE, *(result.verdict for result in heard)])
+            comparison = Comparison(
+                target, request.policy.name, request.seed, verdict, tuple(heard), interrupted=True
+            )
         if folder and folder.runs:
             draws.save(folder.save)
     common.show([*comparison_lines(comparison), *([safe(""), safe(folder.summary())] if folder else [])])
     common.show(after_compare(comparison, context.params))
-    common.report("compare", comparison, json, markdown, call.origin)
-    raise typer.Exit(common.EXIT_STATUS[comparison.verdict])
+    common.report("compare", comparison, json, markdown, getattr(call, "origin", None))
+    raise typer.Exit(common.INTERRUPTED if comparison.interrupted else common.EXIT_STATUS[comparison.verdict])

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from numerics._support.ledger import take_written
-from numerics._support.output_kinds import PAGE, POLICY_FIX
+from numerics._support.output_kinds import PAGE
 from numerics._support.outputs import write_output
 from numerics.cli import common
 from numerics.cli.next_steps import after_diagnose
@@ -16,8 +16,6 @@ from numerics.cli.scripts import Arguments
 from numerics.diagnosis.records import Diagnosis
 from numerics.reporting.comparison import component_lines
 from numerics.reporting.diagnosis import finding_lines, suspect_lines, verdict_lines
-
-_INTERRUPTED = 130
 
 
 class _Report:
@@ -73,7 +71,7 @@ def diagnose(
         int | None, typer.Option(metavar="N", help="For confirming and shrinking. 16 to 256 by default.")
     ] = None,
     search_time: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Bound those trials by the clock.")
+        float | None, typer.Option(metavar="SECONDS", help="Bound the whole search by the clock.")
     ] = None,
     inputs: common.Inputs = None,
     json: common.Json = None,
@@ -86,7 +84,7 @@ def diagnose(
         with common.importing():
             from numerics.comparison.request import Request
             from numerics.comparison.targets import is_onnx, load_target, with_arguments
-            from numerics.diagnosis.diagnose import claim_files, run_diagnosis
+            from numerics.diagnosis.diagnose import claim_files, run_diagnosis, with_fix_so_far
             from numerics.diagnosis.search.limits import Limits
 
             if not is_onnx(target):  # It brings in Dynamo, which an export would import at a higher cost.
@@ -106,19 +104,16 @@ def diagnose(
         except KeyboardInterrupt:
             if report.latest is None:
                 raise
-            diagnosis = replace(report.latest, interrupted=True)
-            if fix and not is_onnx(fix) and diagnosis.fix and diagnosis.fix.verified:
-                write_output(fix, POLICY_FIX, diagnosis.fix.policy)
-                diagnosis = replace(diagnosis, written=(str(fix),))
+            diagnosis = with_fix_so_far(replace(report.latest, interrupted=True), fix)
     titled = _titled(diagnosis)
     if html:
         from numerics.reporting.page import diagnosis_page
 
         write_output(html, PAGE, diagnosis_page(titled))
-    common.report("diagnose", diagnosis, json, markdown, call.origin)
+    common.report("diagnose", diagnosis, json, markdown, getattr(call, "origin", None))
     if titled.results[0].module:
         common.show(component_lines(diagnosis.results))
     elif not report.latest:
         common.show(verdict_lines(diagnosis))
     common.show([*finding_lines(titled, take_written()), *after_diagnose(titled, context.params)])
-    raise typer.Exit(_INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])
+    raise typer.Exit(common.INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])

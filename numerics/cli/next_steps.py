@@ -39,7 +39,7 @@ _REPEATED = "metrics", "ranges", "modules"
 
 
 def after_compare(comparison: Comparison, options: Options) -> list[Text]:
-    if comparison.verdict == PASS:
+    if comparison.verdict == PASS or comparison.interrupted:
         return []
     result = next(other for other in comparison.results if other.verdict == comparison.verdict)
     options = {**options, **_only(result, options)}

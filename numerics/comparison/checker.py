@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from numerics._support.errors import NumericsError, OpError, summarize
+from numerics._support.errors import NumericsError, OpError, counted, summarize
 from numerics.comparison.callers import open_caller
 from numerics.comparison.calls import Call, Calls
 from numerics.comparison.check import CheckedCall, blank_result, check_reference
@@ -17,10 +17,10 @@ from numerics.model.capture.flat import input_names
 from numerics.model.program.outputs import is_returned
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
-from numerics.reference.judge.claims import concluded, with_declared
+from numerics.reference.judge.claims import FINISH_CLAIM, concluded, with_declared
 from numerics.reference.judge.judge import stopped
 from numerics.reference.judge.made_up import judge_made_up, unshown_influence
-from numerics.reference.judge.records import FAIL, INCONCLUSIVE, Result
+from numerics.reference.judge.records import FAIL, INCONCLUSIVE, Result, Unchecked
 from numerics.reference.judge.summary import Summary
 from numerics.runners.backends.base import CallableBackend
 from numerics.runners.runner import Runner
@@ -168,6 +168,15 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
             verdicts, names = [row.verdict for row in result.samples], list(input_names(self.calls.target))
             result = replace(result, pattern=pattern_of(verdicts, samples, names))
         return RunnerResult(result, self.runner, *self._worst, self._caller.carries_state, self.calls)
+
+    def so_far(self) -> Result:
+        """The result of a check that was stopped, which is never a pass."""
+        reason = f"it was stopped after {len(self._summary.given):,} of {counted(len(self.calls), 'sample')}"
+        if self._worst is None:
+            return stopped(
+                blank_result(self._case, self.runner, self.calls.first.source.dtype), Stopped("run", reason)
+            )
+        return concluded(self._summary.result(), [Unchecked(FINISH_CLAIM, reason)])
 
     def __exit__(self, *exception: object) -> None:
         self._caller.close()

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from numerics.comparison.calls import MAX_CACHED_CALLS, Calls
+from numerics.comparison.calls import MAX_CACHED_CALLS, Call, Calls
 from numerics.comparison.caveats import unclassified, unused_waivers, warnings_for
 from numerics.comparison.check import blank_result
 from numerics.comparison.checker import Checker, RunnerResult
@@ -93,7 +93,6 @@ def run_comparison(
         if visit and is_quantised and len(calls) <= MAX_CACHED_CALLS:  # Its diagnosis makes them all again.
             calls = calls.only(range(len(calls)))
         outcomes, pairs = _check_all(calls, request.runners, case)
-        outcomes = [explored(outcome, request.seed, request.found) for outcome in outcomes]
         comparison = replace(
             comparison,
             verdict=worst_verdict(outcome.result.verdict for outcome in outcomes),
@@ -115,17 +114,30 @@ def _check_all(
 ) -> tuple[list[RunnerResult], tuple[Pair, ...]]:
     """Each runner's result, and the runners against each other. A sample's truth serves them all."""
     pairs: dict[tuple[str, str], Pair] = {}
+    request, outcomes = calls.request, list[RunnerResult]()
+
+    def outputs_of(checker: Checker, call: Call, is_last: bool) -> dict[str, Any]:
+        outputs = checker.add(call, is_last).outputs()
+        if is_last:
+            outcomes.append(explored(checker.outcome(), request.seed, request.found))
+            request.tell(outcomes[-1].result, True)
+        return outputs
+
     with contextlib.ExitStack() as stack:
         checkers = [stack.enter_context(Checker(runner, calls, case)) for runner in runners]
-        for number, call in enumerate(calls.own(), start=1):
-            is_last = number == len(calls)
-            outputs = {checker.runner.label: checker.add(call, is_last).outputs() for checker in checkers}
-            # Two backends' noise in a gradient that is zero says nothing of either.
-            noise = vanishing(call.reference.truth) if isinstance(call.reference, Reference) else set()
-            for pair in _pairs(outputs, noise):
-                held = pairs.setdefault((pair.first, pair.second), pair)
-                pairs[pair.first, pair.second] = max(held, pair, key=lambda found: found.relative_l2)
-        return [checker.outcome() for checker in checkers], tuple(pairs.values())
+        try:
+            for number, call in enumerate(calls.own(), start=1):
+                outputs = {one.runner.label: outputs_of(one, call, number == len(calls)) for one in checkers}
+                # Two backends' noise in a gradient that is zero says nothing of either.
+                noise = vanishing(call.reference.truth) if isinstance(call.reference, Reference) else set()
+                for pair in _pairs(outputs, noise):
+                    held = pairs.setdefault((pair.first, pair.second), pair)
+                    pairs[pair.first, pair.second] = max(held, pair, key=lambda found: found.relative_l2)
+        except KeyboardInterrupt:
+            for checker in checkers[len(outcomes) :]:
+                request.tell(checker.so_far(), False)
+            raise
+    return outcomes, tuple(pairs.values())
 
 
 def _pairs(outputs: Mapping[str, Mapping[str, Any]], left_out: Collection[str]) -> Iterator[Pair]:

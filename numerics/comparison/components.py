@@ -78,7 +78,14 @@ def compare_component(
     component: Component, request: Request, case: str, compare: Compare, unchecked: Sequence[Unchecked] = ()
 ) -> Comparison:
     """A component that cannot be called again is inconclusive, and the others are judged all the same."""
-    own = _request_for(component, request)
+    waivers = {runner.backend.label: runner.waivers for runner in request.runners}
+
+    def whole(result: Result) -> Result:
+        return concluded(named(result, component), unchecked, waivers.get(result.backend, request.waive))
+
+    own = replace(
+        _request_for(component, request), tell=lambda result, ended: request.tell(whole(result), ended)
+    )
     try:
         with request.working():
             target = component.target(own.precision.dtype, own.seed)
@@ -90,11 +97,7 @@ def compare_component(
         blanks = (blank_result(case, runner, dtype) for runner in request.runners)
         results = tuple(stopped(blank, Stopped("capture", str(error))) for blank in blanks)
         comparison = Comparison(case, request.policy.name, request.seed, INCONCLUSIVE, results)
-    waivers = {runner.backend.label: runner.waivers for runner in request.runners}
-    results = tuple(
-        concluded(named(result, component), unchecked, waivers.get(result.backend, request.waive))
-        for result in comparison.results
-    )
+    results = tuple(map(whole, comparison.results))
     pairs = (replace(pair, first=f"{component.name}: {pair.first}") for pair in comparison.pairs)
     verdict = worst_verdict(result.verdict for result in results)
     return replace(comparison, verdict=verdict, results=results, pairs=tuple(pairs))

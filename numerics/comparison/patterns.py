@@ -72,14 +72,14 @@ def _place_in_order(failing: Sequence[int], passing: Sequence[int]) -> str | Non
 
 
 def size_rule(bad: Set[int], good: Set[int]) -> str | None:
-    """What tells some sizes from the others, such as `not a multiple of 32`. None where nothing plain does."""
+    """What tells some sizes from the others, such as `not a multiple of 32`, if anything plain does."""
     if len(bad) == 1 or not good:
         return None
     if min(bad) > max(good) or max(bad) < min(good):
         return f"{min(bad):,} or more" if min(bad) > max(good) else f"{max(bad):,} or less"
     if len(good) == 1:
         return f"not {min(good):,}"
-    for least in sorted({1, min(bad)}):  # Kernels go wrong in a last tile that is not full.
+    for least in sorted({1, min(bad)}):
         for step in _TILES:
             if all(size % step for size in bad) and not any(size % step for size in good if size >= least):
                 rule = f"not a multiple of {step}" if step > 2 else "odd"

@@ -25,6 +25,7 @@ from numerics.model.target import Target
 from numerics.policy.load import PolicyLike, load_policy
 from numerics.policy.lookup import Policy
 from numerics.reference.judge.metrics import Metric, parse_metrics
+from numerics.reference.judge.records import Result
 from numerics.reference.memo import Memos
 from numerics.reference.wide_on_gpu import wide_on_gpu
 from numerics.runners.backends.base import CallableBackend
@@ -88,6 +89,8 @@ class Request:
     policy: Policy
     seed: int
     progress: Progress
+    tell: Callable[[Result, bool], None] = lambda result, is_finished: None
+    """Hears of each runner's result once it is known, or once the work is interrupted."""
     samples: Any = None
     metrics: tuple[Metric, ...] = ()
     waive: tuple[str, ...] = ()

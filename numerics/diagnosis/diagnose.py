@@ -1,6 +1,7 @@
 """`diagnose`: from a failing comparison to its culprits and a verified fix."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from numerics._support.formats.precision import AS_IS
 from numerics._support.ledger import guarding_files
 from numerics._support.output_kinds import ONNX_FIX, ONNX_REPRO, POLICY_FIX, REPRO, REPRO_DATA, inputs_of
 from numerics._support.outputs import claim, write_output
+from numerics._support.time_limits import DeadlineReached, deadline
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.compare import run_comparison
@@ -53,8 +55,9 @@ def diagnose(
     """Compare on one backend or candidate and, if that fails, find the culprits and the smallest fix.
 
     `memory_budget` is the MiB of intermediate values to hold at once. `trials` bounds those that only
-    confirm a culprit or shrink the fix, and `search_time` their seconds. `fix` is a file to write a verified
-    fix to: a policy, or the mended model if its name ends in `.onnx`. The rest is as for `compare`.
+    confirm a culprit or shrink the fix, and `search_time` the seconds of the whole search. `fix` is a file to
+    write a verified fix to: a policy, or the mended model if its name ends in `.onnx`. The rest is as for
+    `compare`.
     """
     path = Path(fix) if fix else None
     with guarding_files():
@@ -112,9 +115,14 @@ def _diagnose_model(
     """`folder` is where a policy of the fix will lie."""
     request, make_file = _towards_files(target, request, fix, repro)
     found: list[Diagnosis] = []
+    so_far: list[Diagnosis] = []
+
+    def listen(diagnosis: Diagnosis) -> None:
+        so_far[:] = [diagnosis]
+        tell(diagnosis)
 
     def diagnosed(worst: RunnerResult, verify: Verifier) -> Diagnosis:
-        diagnosis = diagnose_result(Failure(worst, verify, limits, repro, fix, tell))
+        diagnosis = diagnose_result(Failure(worst, verify, limits, repro, fix, listen))
         if diagnosis.fix and diagnosis.fix.policy and diagnosis.fix.deployed_by == FILE and not is_onnx(fix):
             from numerics.diagnosis.onnx.writing import with_fixed_file
 
@@ -124,12 +132,30 @@ def _diagnose_model(
     def visit(calls: Calls, outcomes: Sequence[RunnerResult]) -> None:
         worst = max(outcomes, key=lambda outcome: outcome.result.severity)
         verify = Verifier(worst.calls, case, folder)
-        found.append(with_found_calls(worst, verify, diagnosed))
+        so_far.append(
+            Diagnosis(case, request.policy.name, request.seed, worst.result.verdict, (worst.result,))
+        )
+        try:
+            with deadline(limits.clock.left() if worst.result.verdict == FAIL else math.inf):
+                found.append(with_found_calls(worst, verify, diagnosed))
+        except DeadlineReached:
+            note = f"the search time of {limits.clock.seconds:g} s ran out, and this is what had been found."
+            cut_short = with_fix_so_far(replace(so_far[0], results=(worst.result,)), fix).noting(note)
+            is_lacking = fix and not cut_short.written
+            found.append(cut_short.noting(f"{fix} was not written.") if is_lacking else cut_short)
 
     comparison = run_comparison(target, request, case, visit, make_file)
     blank = Diagnosis(case, comparison.policy, request.seed, comparison.verdict, comparison.results[:1])
     diagnosis = replace(found[0] if found else blank, warnings=comparison.warnings)
     return with_repro_note(diagnosis, repro) if repro else diagnosis
+
+
+def with_fix_so_far(diagnosis: Diagnosis, path: Path | None) -> Diagnosis:
+    """Write the fix of a search that was stopped, if that is a policy and has been verified."""
+    if not (path and diagnosis.fix and diagnosis.fix.verified and diagnosis.fix.policy) or is_onnx(path):
+        return diagnosis
+    write_output(path, POLICY_FIX, diagnosis.fix.policy)
+    return replace(diagnosis, written=(str(path),))
 
 
 def _towards_files(

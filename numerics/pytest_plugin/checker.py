@@ -17,6 +17,7 @@ from numerics.comparison.checker import RunnerResult
 from numerics.comparison.compare import run_comparison
 from numerics.comparison.request import Options, Request
 from numerics.comparison.targets import given_target
+from numerics.diagnosis.records import Diagnosis
 from numerics.model.target import Target
 from numerics.model.watching.components import WatchedProgram
 from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
@@ -29,6 +30,7 @@ from numerics.reference.judge.records import BETWEEN, FAIL, PASS, Result
 from numerics.reference.memo import Memos
 from numerics.reporting.claims import open_items
 from numerics.reporting.comparison import result_lines
+from numerics.reporting.diagnosis import diagnosis_lines
 from numerics.reporting.documents import plain
 from numerics.reporting.suite import DIFFERENT_FAILURE, UNEXPECTED_PASS
 from numerics.reporting.text import as_plain, field
@@ -97,7 +99,7 @@ class CheckNumerics:
             request = request.with_runners(cache=options.cache_folder(self._item.config))
             request = recording.for_case(self._item, request, case)
             memos = self._item.config.stash.setdefault(_MEMOS, Memos(_MEMO_BYTES))
-            result, answers, diagnosis = self._compare(target, replace(request, memos=memos), case)
+            result, answers, diagnoses = self._compare(target, replace(request, memos=memos), case)
             memos.trim()
             names = [case, self._case, *([self._suite.name] if self._suite else [])]
             listed = known.known_for(
@@ -115,6 +117,12 @@ class CheckNumerics:
             self._item, self.backend, self._suite, bool(given.get("autocast")), request.gradients
         )
         notes = replace(self._noted(result, answers, listed), diagnose=command)
+        is_wanted = self._item.config.getoption("numerics_diagnose") and not (
+            notes.known_failure or notes.excused
+        )
+        found = diagnoses() if is_wanted else []
+        culprits = tuple(culprit for diagnosis in found for culprit in diagnosis.culprits)
+        notes = replace(notes, culprits=culprits, fix=found[0].fix if len(found) == 1 else None)
         transport.post(self._item, "results", row_of(result, notes))
         if notes.mismatch == UNEXPECTED_PASS:
             remedy = f"Remove it from {listed[0].origin}" if listed[0].origin else "Remove the mark"
@@ -129,8 +137,7 @@ class CheckNumerics:
             lines.append(
                 field("", f"here, give check_numerics waive={items!r}, or put a [[waiver]] in the policy")
             )
-        if result.verdict == FAIL and self._item.config.getoption("numerics_diagnose"):
-            lines += diagnosis()
+        lines += [line for diagnosis in found for line in diagnosis_lines(diagnosis, [])]
         if notes.mismatch:
             lines.append(field("known", f"{listed[0].entry.expectation()}; this is another failure"))
         lines += [field(key, text) for key in ("flag", "replay", "diagnose") if (text := getattr(notes, key))]
@@ -140,14 +147,14 @@ class CheckNumerics:
 
     def _compare(
         self, target: Target | WatchedProgram, request: Request, case: str
-    ) -> tuple[Result, flags.Answers, Callable[[], list[Any]]]:
+    ) -> tuple[Result, flags.Answers, Callable[[], list[Diagnosis]]]:
         """The result, the answers about the case itself, and a way to go on to a diagnosis."""
         config, suite = self._item.config, self._suite is not None
         asked = options.questions(config)
         questions = list(dict.fromkeys(["portability"] * suite + asked))
         answered = config.stash.setdefault(_ANSWERS, {}) if suite else {}
 
-        diagnoses: list[Callable[[], list[Any]]] = []
+        diagnoses: list[Callable[[], Diagnosis]] = []
 
         def visit(calls: Calls, judged: Sequence[RunnerResult]) -> None:
             worst = max(judged, key=lambda outcome: outcome.result.severity)
@@ -176,7 +183,7 @@ class CheckNumerics:
             details = plain(answers.findings["portability"])
             row = {"id": self._item.nodeid, "accepted": None, "portability": details.pop("verdict")}
             transport.post(self._item, "tests", row | details)
-        return result, answers, lambda: [line for diagnosis in diagnoses for line in diagnosis()]
+        return result, answers, lambda: [diagnosis() for diagnosis in diagnoses]
 
     def _noted(self, result: Result, answers: flags.Answers, listed: list[known.Known]) -> Notes:
         """A flag excuses only a suite case. The user's own model must work, whatever eager makes of it."""
@@ -194,16 +201,14 @@ class CheckNumerics:
         return replace(notes, excused=bool(notes.flag) and answers.excuses(result, self._names))
 
 
-def _diagnosis(request: Request, judged: RunnerResult) -> list[Any]:
+def _diagnosis(request: Request, judged: RunnerResult) -> Diagnosis:
     from numerics.diagnosis.explored import with_found_calls
     from numerics.diagnosis.search.fixes import Verifier
     from numerics.diagnosis.search.limits import Limits
     from numerics.diagnosis.strategies import Failure, diagnose_result
-    from numerics.reporting.diagnosis import diagnosis_lines
 
     with request.working():
         verify = Verifier(judged.calls, judged.result.case)
-        found = with_found_calls(
+        return with_found_calls(
             judged, verify, lambda one, check: diagnose_result(Failure(one, check, Limits()))
         )
-        return diagnosis_lines(found, [])

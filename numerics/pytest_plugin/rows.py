@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from numerics.diagnosis.records import Culprit, Fix
 from numerics.reference.judge.records import INCONCLUSIVE, Result
 from numerics.reporting.documents import plain
 
@@ -26,6 +27,9 @@ class Notes:
     known_failure: str | None = None
     mismatch: str | None = None
     """How it differs from its known failure."""
+    culprits: tuple[Culprit, ...] = ()
+    fix: Fix | None = None
+    """These two are filled under `--numerics-diagnose`."""
 
 
 def row_of(result: Result, notes: Notes) -> dict[str, Any]:

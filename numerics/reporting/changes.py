@@ -23,6 +23,8 @@ _FACTOR = 2
 """Two sound runs seldom differ by more in their error."""
 _FEW = 32
 """The error of fewer elements than this is large or small by luck."""
+_RESOLVED = 4
+"""A resolution is about so many times the noise."""
 _SHOWN = 50
 
 
@@ -162,21 +164,21 @@ def _outputs(row: Row) -> dict[str, Row]:
 def _moves(old: Row, new: Row) -> Iterator[tuple[str, float, float, float]]:
     """The two errors and the noise of each output, of each sample, and of the whole."""
     least = FORMATS[old["dtype"]].roundoff if old["dtype"] in FORMATS else 0.0
-    noises = [least]
+    noises = [0.0]
     for name, was in _outputs(old).items():
         if (now := _outputs(new).get(name)) and was["measurement"] and now["measurement"]:
-            key = "resolution" if was["measurement"]["elements"] < _FEW else "baseline_relative_l2"
-            own = float(was.get(key) or was.get("baseline_relative_l2") or 0)
-            noises.append(max(least, own if math.isfinite(own) else 0))
+            share = 1 if was["measurement"]["elements"] < _FEW else _RESOLVED
+            known = float(was.get("baseline_relative_l2") or 0), float(was.get("resolution") or 0) / share
+            noises.append(max(filter(math.isfinite, known), default=0.0) or least)
             yield (
                 name,
                 float(was["measurement"]["relative_l2"]),
                 float(now["measurement"]["relative_l2"]),
                 noises[-1],
             )
-    yield "", float(old["relative_l2"]), float(new["relative_l2"]), max(noises)
+    yield "", float(old["relative_l2"]), float(new["relative_l2"]), max(noises) or least
     for was, now in zip(old.get("samples") or (), new.get("samples") or (), strict=False):
-        yield was["name"], float(was["relative_l2"]), float(now["relative_l2"]), max(noises)
+        yield was["name"], float(was["relative_l2"]), float(now["relative_l2"]), max(noises) or least
 
 
 def summary_of(found: Difference) -> str:

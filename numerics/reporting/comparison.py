@@ -50,6 +50,11 @@ def comparison_lines(comparison: Comparison) -> list[Text]:
             or call_lines(result)
         ):
             lines += [Text(), *result_lines(result)]
+    if comparison.interrupted:
+        lines += [
+            Text(),
+            verdict(comparison.verdict) + safe(": it was stopped, and this is what it had checked."),
+        ]
     if comparison.warnings:
         lines += [Text(), *warning_lines(comparison.warnings)]
     return lines
@@ -77,6 +82,11 @@ def _is_plain_pass(result: Result) -> bool:
     """Whether its row says all that is needed."""
     has_more = result.unchecked or result.ops or result.applied or result.notes or result.metrics
     return result.verdict == PASS and result.basis == "measured" and not has_more
+
+
+def early_line(result: Result) -> Text:
+    """One backend's verdict, while others are still at work."""
+    return safe(f"{' on '.join(filter(None, (result.module, result.label)))}: ") + verdict(result.verdict)
 
 
 def warning_lines(warnings: tuple[str, ...]) -> list[Text]:

@@ -82,13 +82,15 @@ def is_flagged(test: Row) -> bool:
 
 def title_of(row: Row) -> str:
     basis = "" if row["basis"] == "measured" else f", {row['basis']}"
-    return f"{' '.join(filter(None, (row['case'], row.get('module'))))} on {label_of(row)}, {row['dtype']}{basis}"
+    case = " ".join(filter(None, (row["case"], row.get("module"))))
+    return f"{case} on {label_of(row)}, {row['dtype']}{basis}"
 
 
 def culprit_words(culprit: Row) -> str:
     op = f"{culprit['op_type']} {culprit['node']}" if culprit.get("op_type") else culprit["op"]
     status = "confirmed" if culprit["confirmed"] else "unconfirmed"
-    return f"{culprit['cause']} in {op}, module {culprit['module'] or '(root)'} ({status}): {culprit['evidence']}"
+    module = culprit["module"] or "(root)"
+    return f"{culprit['cause']} in {op}, module {module} ({status}): {culprit['evidence']}"
 
 
 def _facts(row: Row, diagnosis: Row) -> Iterator[str]:

@@ -1,7 +1,6 @@
 import json
 import os
 import shlex
-import shutil
 
 import pytest
 import yaml
@@ -43,8 +42,7 @@ def test_the_workflow_fails_the_tutorials_model_and_passes_the_mended_one(job, c
     text = job.read_text()
     assert text.startswith("earlier\n")
     assert text.index("Culprit") < text.index("**Fix** (verified)") < text.index("<details>")
-    shutil.copy("fix.toml", "numerics.toml")
-    mended = cli(*words)
+    mended = cli(*words, "--policy", "fix.toml")
     assert (mended.status, "::error" in mended.out) == (0, False)
     assert json.loads((tmp_path / "numerics.json").read_text())["results"][0]["explored"] == 10
 

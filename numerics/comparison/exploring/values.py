@@ -229,20 +229,20 @@ def _masks(domain: Domain, sample: Tensor) -> Iterator[Row]:
 
 def _integers(domain: Domain, sample: Tensor) -> Iterator[Row]:
     """Where the model refuses them, as a table does an id past its end, they are no calls."""
-    offset, form = "has an offset of {}", torch.iinfo(domain.dtype)
+    offset, form, last = "has an offset of {}", torch.iinfo(domain.dtype), (domain.rows or 1) - 1
 
     def whole(rows: Tensor, domain: Domain, factor: float, generator: Generator) -> Tensor:
         scaled = rows.double() * factor + abs(factor) * _uniform(rows, generator) * (rows != 0)
         return scaled.clamp(-(2.0**62), 2.0**62)
 
     def spread(rows: Tensor, domain: Domain, _: float, generator: Generator) -> Tensor:
-        low, high = domain.limits or (0, (domain.rows or 1) - 1)
+        low, high = domain.limits or (0, last)
         return (low + _uniform(rows, generator) * (high - low + 1)).floor()
 
     if domain.kind == "positions" and domain.rows:
-        yield "ends at the last row of its table", lambda x, *_: x + (domain.rows - 1 - x.max()), 0
+        yield "ends at the last row of its table", lambda x, *_: x + (last - x.max()), 0
     elif domain.rows:
-        yield "holds the last id of its table", lambda x, d, _, g: _outlier(x, d, d.rows - 1, g), 0  # type: ignore[operator]
+        yield "holds the last id of its table", lambda x, d, _, g: _outlier(x, d, last, g), 0
         yield "holds ids from all of its table", spread, 0
     inside: list[Row] = [("repeats one value", lambda rows, *_: rows[:1, :1], 0), *_ANY, *_ORDERED]
     beyond: list[Row] = [("holds a -1", lambda rows, domain, _, g: _outlier(rows, domain, -1, g), 0)]

@@ -11,6 +11,8 @@ from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, PRECISION
 
 PRECISION_CLAIM, OPS_CLAIM, PATH_CLAIM, GRADIENTS_CLAIM = "precision", "ops", "path", "gradients"
 LATER_CALLS_CLAIM, AUTOCAST_CLAIM, EXPLORE_CLAIM = "later-calls", "autocast", "explore"
+FINISH_CLAIM = "finish"
+"""That the check ran to its end. No waiver covers it."""
 
 
 def output_claim(name: str) -> str:
@@ -28,7 +30,9 @@ def input_claim(name: str) -> str:
 
 
 def is_waived(item: str, waivers: Iterable[str]) -> bool:
-    return any(item == waiver or fnmatch.fnmatchcase(item, waiver) for waiver in waivers)
+    return item != FINISH_CLAIM and any(
+        item == waiver or fnmatch.fnmatchcase(item, waiver) for waiver in waivers
+    )
 
 
 def failing(result: Result, reason: str, blame: str | None) -> Result:

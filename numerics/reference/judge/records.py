@@ -219,6 +219,8 @@ class Comparison:
     unclassified: tuple[str, ...] = ()
     """Ops that have no class, and so no derived tolerance."""
     warnings: tuple[str, ...] = ()
+    interrupted: bool = False
+    """Whether it was stopped, and holds only what had been checked. Its verdict is then no pass."""
 
     def __bool__(self) -> bool:
         """So that `assert compare(...)` holds only for a pass."""
