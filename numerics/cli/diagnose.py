@@ -7,16 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from numerics._support.ledger import take_written
-from numerics._support.output_kinds import PAGE, POLICY_FIX
+from numerics._support.output_kinds import PAGE
 from numerics._support.outputs import write_output
 from numerics.cli import common
 from numerics.cli.next_steps import after_diagnose
 from numerics.cli.progress import StepLines, working
+from numerics.cli.scripts import Arguments
 from numerics.diagnosis.records import Diagnosis
+from numerics.reporting.comparison import component_lines
 from numerics.reporting.diagnosis import finding_lines, suspect_lines, verdict_lines
-from numerics.reporting.documents import write_document
-
-_INTERRUPTED = 130
 
 
 class _Report:
@@ -27,7 +26,9 @@ class _Report:
         self.latest: Diagnosis | None = None
 
     def tell(self, so_far: Diagnosis) -> None:
-        lines = [] if self.latest else verdict_lines(so_far)
+        if self.latest and self.latest.results[0].module != so_far.results[0].module:
+            self.latest, self._has_suspects = None, False
+        lines = [] if self.latest else verdict_lines(_titled(so_far))
         lines += [] if self._has_suspects or so_far.fix else suspect_lines(so_far.culprits)
         self.latest, self._has_suspects = so_far, self._has_suspects or bool(so_far.steps)
         if lines:
@@ -35,10 +36,19 @@ class _Report:
                 common.show(lines)
 
 
+def _titled(diagnosis: Diagnosis) -> Diagnosis:
+    """With one result, which for a program is that of a component with its name in the title."""
+    results = diagnosis.results
+    result = next((one for one in results if one.verdict == diagnosis.verdict), results[0])
+    case = f"{diagnosis.case}  {result.module}" if result.module else diagnosis.case
+    return replace(diagnosis, case=case, results=(result,))
+
+
 @common.with_options()
 def diagnose(
     context: typer.Context,
     target: common.Target,
+    arguments: Arguments = None,
     backend: common.Backend = None,
     candidate: common.Candidate = None,
     fix: Annotated[
@@ -61,10 +71,11 @@ def diagnose(
         int | None, typer.Option(metavar="N", help="For confirming and shrinking. 16 to 256 by default.")
     ] = None,
     search_time: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Bound those trials by the clock.")
+        float | None, typer.Option(metavar="SECONDS", help="Bound the whole search by the clock.")
     ] = None,
     inputs: common.Inputs = None,
     json: common.Json = None,
+    markdown: common.Markdown = None,
     verbose: common.Verbose = False,
     **options: Any,
 ) -> None:
@@ -72,13 +83,14 @@ def diagnose(
     with working("importing torch") as progress:
         with common.importing():
             from numerics.comparison.request import Request
-            from numerics.comparison.targets import is_onnx, load_target
-            from numerics.diagnosis.diagnose import claim_files, run_diagnosis
+            from numerics.comparison.targets import is_onnx, load_target, with_arguments
+            from numerics.diagnosis.diagnose import claim_files, run_diagnosis, with_fix_so_far
             from numerics.diagnosis.search.limits import Limits
 
             if not is_onnx(target):  # It brings in Dynamo, which an export would import at a higher cost.
                 import numerics.model.casts.patching.patch  # noqa: F401
 
+        target = context.params["target"] = with_arguments(target, arguments)
         request = Request.of(backend, progress, candidate=candidate, **options)
         limits = Limits.of(memory_budget, search_time, trials)
         if repro and not is_onnx(repro) and any(map(is_onnx, (target, candidate, fix))):
@@ -92,15 +104,16 @@ def diagnose(
         except KeyboardInterrupt:
             if report.latest is None:
                 raise
-            diagnosis = replace(report.latest, interrupted=True)
-            if fix and not is_onnx(fix) and diagnosis.fix and diagnosis.fix.verified:
-                write_output(fix, POLICY_FIX, diagnosis.fix.policy)
-                diagnosis = replace(diagnosis, written=(str(fix),))
+            diagnosis = with_fix_so_far(replace(report.latest, interrupted=True), fix)
+    titled = _titled(diagnosis)
     if html:
         from numerics.reporting.page import diagnosis_page
 
-        write_output(html, PAGE, diagnosis_page(diagnosis))
-    write_document(json, "diagnose", diagnosis)
-    common.show([] if report.latest else verdict_lines(diagnosis))
-    common.show([*finding_lines(diagnosis, take_written()), *after_diagnose(diagnosis, context.params)])
-    raise typer.Exit(_INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])
+        write_output(html, PAGE, diagnosis_page(titled))
+    common.report("diagnose", diagnosis, json, markdown, getattr(call, "origin", None))
+    if titled.results[0].module:
+        common.show(component_lines(diagnosis.results))
+    elif not report.latest:
+        common.show(verdict_lines(diagnosis))
+    common.show([*finding_lines(titled, take_written()), *after_diagnose(titled, context.params)])
+    raise typer.Exit(common.INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])

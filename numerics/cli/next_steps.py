@@ -10,7 +10,7 @@ from rich.text import Text
 
 from numerics._support.formats.floats import FLOATS, HALVES
 from numerics.diagnosis.records import Diagnosis
-from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Comparison, Result
+from numerics.reference.judge.records import BETWEEN, FAIL, INCONCLUSIVE, PASS, Comparison, Result
 from numerics.reporting.text import safe
 
 Options = Mapping[str, Any]
@@ -28,13 +28,18 @@ _CARRIED = (
     "policy",
     "per_op",
     "waive",
+    "explore",
+    "ranges",
+    "modules",
+    "tokens",
     "seed",
     "timeout",
 )
+_REPEATED = "metrics", "ranges", "modules"
 
 
 def after_compare(comparison: Comparison, options: Options) -> list[Text]:
-    if comparison.verdict == PASS:
+    if comparison.verdict == PASS or comparison.interrupted:
         return []
     result = next(other for other in comparison.results if other.verdict == comparison.verdict)
     options = {**options, **_only(result, options)}
@@ -59,7 +64,7 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
         is_whole = (
             (result.candidate and not is_file) or options.get("gradients") or result.dtype not in FLOATS
         )
-        if options["repro"] or is_whole or not diagnosis.culprits:
+        if options["repro"] or is_whole or not diagnosis.culprits or result.module == BETWEEN:
             return lines
         why = "for a case to report, run"
         if fix and fix.verified:
@@ -78,7 +83,12 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
         return []
     if not diagnosis.written:
         return _next("to write the fix, run", _command("diagnose", options, fix=_unused("fix.toml")))
-    words = ["model", *["args"] * (fix.deployed_by == "apply_policy"), json.dumps(diagnosis.written[0])]
+    is_pipeline = result.module and str(options["target"]).startswith("hf:")
+    words = [
+        "pipeline" if is_pipeline else "model",
+        *["args"] * (fix.deployed_by == "apply_policy"),
+        json.dumps(diagnosis.written[0]),
+    ]
     if options.get("autocast") or options["dtype"] or fix.deployed_by == "patch":
         words += [f"{'autocast' if options.get('autocast') else 'dtype'}={json.dumps(result.dtype)}"]
     return _next("to deploy the fix, use the module", f"numerics.{fix.deployed_by}({', '.join(words)})")
@@ -120,7 +130,7 @@ def _command(name: str, options: Options, **changes: Any) -> str:
     words = ["numerics", name, options["target"]]
     for key, value in ({key: options.get(key) for key in _CARRIED} | changes).items():
         for item in value if isinstance(value, list | tuple) else [value]:
-            flag = "--metric" if key == "metrics" else f"--{key.replace('_', '-')}"
+            flag = f"--{key.replace('_', '-')}".removesuffix("s" if key in _REPEATED else "")
             words += [] if item is None or item is False else [flag] if item is True else [flag, str(item)]
     return shlex.join(words)
 

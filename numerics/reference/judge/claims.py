@@ -10,7 +10,9 @@ from numerics.model.program.outputs import dotted, is_gradient, is_returned, lab
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, PRECISION, Result, Unchecked
 
 PRECISION_CLAIM, OPS_CLAIM, PATH_CLAIM, GRADIENTS_CLAIM = "precision", "ops", "path", "gradients"
-LATER_CALLS_CLAIM, AUTOCAST_CLAIM = "later-calls", "autocast"
+LATER_CALLS_CLAIM, AUTOCAST_CLAIM, EXPLORE_CLAIM = "later-calls", "autocast", "explore"
+FINISH_CLAIM = "finish"
+"""That the check ran to its end. No waiver covers it."""
 
 
 def output_claim(name: str) -> str:
@@ -28,7 +30,9 @@ def input_claim(name: str) -> str:
 
 
 def is_waived(item: str, waivers: Iterable[str]) -> bool:
-    return any(item == waiver or fnmatch.fnmatchcase(item, waiver) for waiver in waivers)
+    return item != FINISH_CLAIM and any(
+        item == waiver or fnmatch.fnmatchcase(item, waiver) for waiver in waivers
+    )
 
 
 def failing(result: Result, reason: str, blame: str | None) -> Result:
