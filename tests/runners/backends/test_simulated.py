@@ -18,7 +18,7 @@ def test_tensorrt_says_which_choice_breaks():
     def model(a, b):
         return (a @ b).mean(-1)
 
-    (result,) = compare(model, args, backends="sim:tensorrt", dtype="float16").results
+    (result,) = compare(model, args, backends="sim:tensorrt", dtype="float16", policy="strict").results
     assert result.verdict == "fail"
     assert "float16-matmul" in result.reason
     assert result.details["choices"]["float16-reduce"] == "pass"

@@ -100,17 +100,19 @@ def test_the_rule_has_its_effect(name):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
-    "name",
+    ("name", "policy", "status"),
     [
-        "google-bert/bert-base-uncased",
-        "openai-community/gpt2",
-        "google/vit-base-patch16-224",
-        "openai/whisper-tiny",
+        ("google-bert/bert-base-uncased", "default", 0),
+        ("google-bert/bert-base-uncased", "strict", 1),
+        ("distilbert/distilgpt2", "default", 0),
+        ("distilbert/distilgpt2", "strict", 1),
+        ("google/vit-base-patch16-224", "default", 0),
+        ("openai/whisper-tiny", "default", 0),
     ],
 )
-def test_a_sound_model_fails_in_float16_only_for_a_confirmed_choice(cli, name):
-    unconfirmed = "sim:tensorrt+float16-reduce+float16-softmax+float16-cumulative"
-    run = cli("compare", f"hf:{name}", "--backend", unconfirmed, "--dtype", "float16")
+def test_a_sound_model_passes_in_float16_unless_float32_sums_are_required(cli, name, policy, status):
+    run = cli("compare", f"hf:{name}", "--backend", "sim:tensorrt", "--dtype", "float16", "--policy", policy)
     if "cannot be loaded" in run.err:
         pytest.skip(run.err)
-    assert run.status == 0, run.out
+    assert run.status == status, run.out
+    assert ("it used float16 sums" in run.out) == (policy == "default")
