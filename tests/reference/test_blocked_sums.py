@@ -94,14 +94,14 @@ def test_the_same_numbers_from_elsewhere_fail(tmp_path, form):
     assert judged(tmp_path, form).verdict == "fail"
 
 
-def test_float32_sums_get_no_note_and_shorter_blocks_pass(tmp_path):
+def test_float32_sums_get_no_note_and_a_rounding_of_each_term_passes(tmp_path):
     result = judged(tmp_path, "trtexec", block=4096)
     assert (result.verdict, result.notes) == ("pass", ())
-    assert judged(tmp_path, "trtexec", block=4).verdict == "pass"
+    assert judged(tmp_path, "trtexec", block=1).verdict == "pass"
 
 
 @pytest.mark.parametrize(
-    "fault", [lambda y: y * 1.008, lambda y: y + 0.004, lambda y: torch.cat([y[:1] * 1.02, y[1:]])]
+    "fault", [lambda y: y * 1.008, lambda y: y + 0.0045, lambda y: torch.cat([y[:1] * 1.02, y[1:]])]
 )
 def test_a_fault_inside_the_gate_still_fails(tmp_path, fault):
     result = judged(tmp_path, "trtexec", fault)

@@ -106,7 +106,7 @@ class Sim(Backend):
             return {}
         policy = self.device.policy
         uses = {
-            (policy.class_of(op_of(node)), dtype)
+            (policy.class_of(site_of(node).op), dtype)
             for node in program.ops()
             for other in (node, *node.all_input_nodes)
             for dtype in (site_of(node).dtype, *float_dtypes(other))
