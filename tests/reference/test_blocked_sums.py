@@ -1,4 +1,4 @@
-"""TensorRT's float16 sums: allowed in products by default, wherever its numbers come from, and nowhere else."""
+"""TensorRT's float16 sums are allowed in its products, by whatever route its numbers come."""
 
 import json
 
