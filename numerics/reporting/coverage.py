@@ -6,7 +6,7 @@ from numerics.comparison.coverage.records import Coverage, Gap
 from numerics.policy.ops import op_class
 from numerics.reporting.text import field, safe, source, table, verdict
 
-_SHOWN = 4
+_SHOWN, _REASON = 4, 400
 
 
 def coverage_lines(coverage: Coverage) -> list[Text]:
@@ -52,7 +52,7 @@ def _segments(coverage: Coverage) -> str:
 def _gap_lines(gap: Gap) -> list[Text]:
     lines = [
         safe(gap.op, "bold"),
-        field("why", gap.reason[:300] + ("..." if len(gap.reason) > 300 else "")),
+        field("why", gap.reason[:_REASON] + ("..." if len(gap.reason) > _REASON else "")),
     ]
     for usage in gap.sources[:_SHOWN]:
         written = f"from {usage.written_as}" if usage.written_as not in (None, gap.op) else ""

@@ -7,26 +7,34 @@ from typing import Any
 from torch import Tensor, fx
 
 from numerics._support.halving import failing_items
+from numerics.comparison.coverage.named_nodes import named_refusals, step_of
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, is_tensor, origin_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.runners.backends.survey import MEASURED, NoSurveyError, Survey, SurveyedOp
+from numerics.runners.runner import Runner
 from numerics.runners.sessions.inner_steps import has_name
+from numerics.runners.sessions.quantised_files import feeds_of
 
 Groups = dict[str, list[fx.Node]]
 """Our ops for each of the file's nodes."""
 
 
 def try_nodes(
-    program: Program, sample: Sample, failure: Callable[[Program, Sample], str | None], method: str
+    runner: Runner, program: Program, sample: Sample, failure: Callable[[Program, Sample], str | None]
 ) -> Survey:
     """`failure` says why the runtime does not take a piece."""
+    from numerics.onnx.cut import traced_of
+
     computed = (node for node in program.nodes if node.op == "call_function")
     groups = {name: list(own) for name, own in itertools.groupby(computed, lambda n: origin_of(n).outer)}
-    refusals: dict[str, str] = {}
+    model, refusals = traced_of(program).model, dict[str, str]()
     if reason := failure(program, sample):
-        kinds, values = _kinds(program, sample, groups)
+        refusals = named_refusals(runner, model, feeds_of(program, sample))
+        # The cut of a file's only op is that file again.
+        rest = {name: own for name, own in groups.items() if name not in refusals and len(groups) > 1}
+        kinds, values = _kinds(program, sample, rest if refusals else groups)
         reasons: dict[str, str | None] = {}
 
         def work_together(names: Sequence[str]) -> bool:
@@ -35,11 +43,13 @@ def try_nodes(
             reasons[names[0]] = failure(*program.piece(nodes, outputs, values)) if outputs else None
             return reasons[names[0]] is None
 
-        for first in failing_items(list(kinds), work_together):
+        for first in failing_items(list(kinds), work_together) if kinds else ():
             refusals |= dict.fromkeys(kinds[first], str(reasons[first]))
         if not refusals:
             raise NoSurveyError(f"it fails on this file for a reason that no single node explains: {reason}")
-    return Survey(list(_steps(groups, refusals)), MEASURED, method, falls_back=False)
+    # A node that computes only sizes is a constant of the program.
+    folded = [step_of(model, name, reason) for name, reason in refusals.items() if name not in groups]
+    return Survey([*folded, *_steps(groups, refusals)], MEASURED, runner.backend.trial, falls_back=False)
 
 
 def _reads(nodes: Sequence[fx.Node]) -> list[fx.Node]:
@@ -55,17 +65,15 @@ def _kinds(
     values = {node: held[node] for node, held in steps if node in read}
     kinds: dict[str, list[str]] = {}
     for name, own in groups.items():
-        given = [(node.op, info(node).dtypes, _rank(values[node])) for node in _reads(own)]
-        options = [
-            [argument for argument in node.args if isinstance(argument, str | float | bool)] for node in own
-        ]
+        given = [(node.op, info(node).dtypes, _shape(values[node])) for node in _reads(own)]
+        options = [[value for value in node.args if isinstance(value, str | float | int)] for node in own]
         key = origin_of(own[0]).outer_type, [node.target for node in own], given, options
         kinds.setdefault(repr(key), []).append(name)
     return {names[0]: names for names in kinds.values()}, values
 
 
-def _rank(value: Any) -> int | None:
-    return value.ndim if isinstance(value, Tensor) else None
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
 def _steps(groups: Groups, refusals: dict[str, str]) -> Iterator[SurveyedOp]:

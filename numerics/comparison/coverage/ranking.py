@@ -9,14 +9,17 @@ from torch import fx
 
 from numerics._support.errors import NumericsError, counted
 from numerics.comparison.coverage.decompositions import decomposition_of
+from numerics.comparison.coverage.named_nodes import survey_unrun
 from numerics.comparison.coverage.records import Coverage, Gap, Usage
 from numerics.comparison.coverage.segments import count_segments
 from numerics.comparison.coverage.trials import survey_of
 from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError
-from numerics.model.program.nodes import info, op_of
+from numerics.model.capture.flat import input_names
+from numerics.model.program.nodes import NodeInfo, info, op_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
+from numerics.model.saved_graph import SavedGraph
 from numerics.model.source import open_source
 from numerics.model.target import Target
 from numerics.policy.lookup import Policy
@@ -34,7 +37,7 @@ def run_coverage(target: Target, request: Request, case: str) -> Coverage:
     if backend.facts.basis != "measured":
         raise NumericsError(
             f"{backend.name} is {backend.facts.basis} and compiles nothing, so it has no op coverage. "
-            "Name the backend itself: tensorrt and torch-tensorrt need no GPU for this."
+            "Name the backend itself: tensorrt-rtx and torch-tensorrt need no GPU for this."
         )
     dtype = request.precision.dtype or target.dtype()
     blank = Coverage(case, backend.name, dtype, request.policy.name, request.seed, INCONCLUSIVE)
@@ -42,21 +45,32 @@ def run_coverage(target: Target, request: Request, case: str) -> Coverage:
     with request.working():
         try:
             target = target.completed(request.seed)
-            source = open_source(
-                target, request.precision, request.seed, request.progress, run=False, may_trace=False
-            )
-            program = source.rewritten(request.policy, backend.name).program
-            request.progress(f"asking {backend.name}")
-            return _assess(blank, program, program.feed(source.target.sample), runner)
+            return _assess(blank, runner, *_surveyed(target, request, runner))
         except (CaptureError, NoSurveyError) as error:
             return replace(blank, reason=str(error))
 
 
-def _assess(blank: Coverage, program: Program, sample: Sample, runner: Runner) -> Coverage:
+def _surveyed(target: Target, request: Request, runner: Runner) -> tuple[Survey, dict[str, fx.Node]]:
+    """The backend's answer, and the nodes of the program that it is about."""
+    try:
+        source = open_source(
+            target, request.precision, request.seed, request.progress, run=False, may_trace=False
+        )
+    except CaptureError as error:
+        model = target.model
+        if not isinstance(model, SavedGraph) or request.precision.dtype or request.policy.has("apply"):
+            raise
+        feeds = dict(zip(input_names(target), target.sample.tensors, strict=True))
+        return survey_unrun(runner, model, feeds, str(error)), {}
+    program = source.rewritten(request.policy, runner.backend.name).program
+    request.progress(f"asking {runner.backend.name}")
+    survey = survey_of(runner, program.with_eager(()), program.feed(source.target.sample))
+    return survey, {node.name: node for node in program.nodes[:-1]}
+
+
+def _assess(blank: Coverage, runner: Runner, survey: Survey, nodes: Mapping[str, fx.Node]) -> Coverage:
     ask = functools.partial(survey_of, runner)
-    nodes = {node.name: node for node in program.nodes[:-1]}
     eager = {name for name, node in nodes.items() if info(node).eager}
-    survey = ask(program.with_eager(()), sample)
     steps = _with_policy(survey.steps, list(nodes), eager) if eager else survey.steps
     segments = count_segments(steps) if eager or survey.segments is None else survey.segments
     runner.progress("trying decompositions")
@@ -104,7 +118,7 @@ def _ranked(
     gaps = []
     for rank, op in enumerate(order, 1):
         own = refused[op]
-        places = Counter(_place(nodes.get(step.origin or "")) for step in own)
+        places = Counter(_place(step, nodes) for step in own)
         gaps.append(
             Gap(
                 op,
@@ -120,10 +134,10 @@ def _ranked(
     return tuple(gaps)
 
 
-def _place(node: fx.Node | None) -> tuple[str, str | None, int | None, str | None]:
-    return (
-        (info(node).module, info(node).file, info(node).line, op_of(node)) if node else ("", None, None, None)
-    )
+def _place(step: SurveyedOp, nodes: Mapping[str, fx.Node]) -> tuple[str, str | None, int | None, str | None]:
+    node = nodes.get(step.origin or "")
+    at = info(node) if node else step.place or NodeInfo(())
+    return at.module, at.file, at.line, op_of(node) if node else None
 
 
 def _lowered(steps: Sequence[SurveyedOp], nodes: Mapping[str, fx.Node]) -> dict[str, tuple[str, ...]]:

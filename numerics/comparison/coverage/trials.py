@@ -42,7 +42,7 @@ def survey_of(runner: Runner, program: Program, sample: Sample) -> Survey:
     backend, job = runner.backend, Job(program, sample, runner.options(program))
     try:
         if program.file and backend.facts.reads_onnx:
-            return try_nodes(program, sample, _Search(program, sample, runner).failure, backend.trial)
+            return try_nodes(runner, program, sample, _Search(program, sample, runner).failure)
         if backend.survey is None:
             return _try_ops(runner, program, sample)
         if isinstance(found := _answered(runner.ask(backend.survey, job)), Stopped):

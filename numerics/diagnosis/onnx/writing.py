@@ -10,12 +10,15 @@ from numerics._support.errors import summarize
 from numerics._support.output_kinds import ONNX_FIX
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
+from numerics.diagnosis.locate.fused_kernels import kernels_of
 from numerics.diagnosis.records import Diagnosis
 from numerics.diagnosis.search.fixes import Verifier, policy_of
+from numerics.model.runs import Stopped
 from numerics.onnx.cut import traced_of
 from numerics.onnx.model import OnnxModel, copied
 from numerics.onnx.target import OnnxTarget
 from numerics.reference.judge.records import PASS
+from numerics.runners.backends.tensorrt import TensorRTRtx
 from numerics.runners.runner import Runner
 
 
@@ -50,10 +53,28 @@ def with_written(
             fix = diagnosis.fix and replace(diagnosis.fix, verified=False)
             return replace(diagnosis, fix=fix, no_fix_file=f"onnx.checker says: {summarize(error, 200)}")
         saved = OnnxTarget.read(files[0], name if path else str(runner.candidate_name))
-        after = verify.check(replace(runner, candidate=saved, policy=runner.policy.as_built())).result
+        checked = verify.check(replace(runner, candidate=saved, policy=runner.policy.as_built()))
+        after = checked.result
         fix = diagnosis.fix and replace(diagnosis.fix, after=after, verified=after.verdict == PASS)
         if after.verdict != PASS:
             return replace(diagnosis, fix=fix, no_fix_file=f"from the file, {after.reason}")
-        return replace(
-            diagnosis, fix=fix, written=tuple(map(str, copied(files, path, ONNX_FIX))) if path else ()
-        )
+        diagnosis = replace(diagnosis, fix=fix)
+        if path is None:
+            return diagnosis
+        diagnosis = _with_build(diagnosis, checked, verify.calls.first, runner, name)
+        written = () if diagnosis.no_fix_file else copied(files, path, ONNX_FIX)
+        return replace(diagnosis, written=tuple(map(str, written)))
+
+
+def _with_build(
+    diagnosis: Diagnosis, checked: RunnerResult, unmended: Reference, runner: Runner, name: str
+) -> Diagnosis:
+    """For TensorRT, build the file too. A fix is withheld if the graph builds only without it."""
+    reference, product = checked.call.reference, TensorRTRtx.product
+    if not isinstance(reference, Reference) or (built := kernels_of(reference, checked.runner)) is None:
+        return diagnosis
+    if not isinstance(built, Stopped):
+        return diagnosis.noting(f"{product} builds {name}. The engine was not run.")
+    if diagnosis.fix and not built.at_limit and isinstance(kernels_of(unmended, runner), list):
+        return replace(diagnosis, fix=replace(diagnosis.fix, verified=False), no_fix_file=built.reason)
+    return diagnosis.noting(f"{name} could not be built into an engine: {built.reason}")

@@ -1,6 +1,6 @@
 """Each backend's facts. Policies, the linter and the plugin read them without loading its adapter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ENTRY_POINTS = "numerics.backends"
 ON_CUDA = "@cuda"
@@ -41,6 +41,14 @@ class Facts:
     """The largest integer that it divides exactly."""
 
 
+_TENSORRT = Facts(
+    "runners.backends.tensorrt:TensorRT",
+    exports=True,
+    reads_onnx=True,
+    follows_flags=True,
+    lowering="onnx",
+    device="tensorrt",
+)
 BUILT_IN = {
     "cpu": Facts(
         "runners.backends.cpu:Cpu",
@@ -65,21 +73,18 @@ BUILT_IN = {
         exact_division=2**24,
     ),
     "mlir": Facts("runners.backends.mlir:Mlir", exports=True, reads_onnx=True, lowering="mlir"),
-    "tensorrt": Facts(
-        "runners.backends.tensorrt:TensorRT",
-        exports=True,
-        reads_onnx=True,
-        follows_flags=True,
-        lowering="onnx",
-        device="tensorrt",
-    ),
+    "tensorrt": _TENSORRT,
+    "tensorrt-rtx": replace(_TENSORRT, adapter="runners.backends.tensorrt:TensorRTRtx"),
     "torch-tensorrt": Facts(
-        "runners.backends.torch_tensorrt:TorchTensorRT", exports=True, follows_flags=True, device="tensorrt"
+        "runners.backends.torch_tensorrt:TorchTensorRT",
+        exports=True,
+        follows_flags=True,
+        device="torch-tensorrt",
     ),
 }
 PREFIXED = {
     "dynamo": Facts("runners.backends.dynamo:Dynamo"),
-    "onnxruntime": BUILT_IN["onnxruntime"],
+    **{name: BUILT_IN[name] for name in ("onnxruntime", "tensorrt", "tensorrt-rtx")},
     "replay": Facts(
         "runners.recording.replay:Replay", "recorded", isolated=False, compiles=False, exposes=False
     ),

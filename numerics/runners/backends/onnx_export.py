@@ -1,11 +1,19 @@
 """A job as an ONNX file: the user's own, or else an export."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, fx
 
 from numerics._support.torch_internals.onnx_registry import one_onnx_registry
+from numerics.model.program.files import OnnxJob
+from numerics.model.program.program import Program
+from numerics.model.program.sample import Sample
+from numerics.model.program.weights import Weights
 from numerics.runners.backends.base import Job
+from numerics.runners.backends.options import RuntimeFlags
 
 
 def export_onnx(job: Job, folder: Path) -> Path:
@@ -23,6 +31,18 @@ def export_onnx(job: Job, folder: Path) -> Path:
     path = folder / "model.onnx"
     exported.save(path, external_data=True)
     return path
+
+
+def file_job(model: Any, feeds: Mapping[str, Tensor], options: RuntimeFlags | None = None) -> Job:
+    """A job to build an `OnnxModel` and not to run it. It is saved anew, so that its nodes have our names."""
+    from numerics.onnx.model import OnnxModel
+
+    saved, graph = OnnxModel(model.ir, model.name), fx.Graph()
+    graph.output(())
+    outputs = tuple(str(value.name) for value in saved.ir.graph.outputs)
+    file = OnnxJob(Path(saved), {name: at for at, name in enumerate(feeds)}, outputs, saved.data, saved)
+    nothing = Program(graph, Weights(), (), model.dtype)
+    return Job(nothing, Sample(tuple(feeds.values())), options or RuntimeFlags(), file=file)
 
 
 def input_index(job: Job, name: str) -> int:

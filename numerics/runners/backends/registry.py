@@ -15,7 +15,14 @@ from numerics.runners.backends.function import Compiler, Function, Imported, Reg
 
 BackendLike = str | Compiler | Backend
 
-OTHER_FORMS = ("sim:POLICY", "replay:DIR", "dynamo:NAME", "onnxruntime:PROVIDER", "file.py:fn")
+OTHER_FORMS = (
+    "sim:POLICY",
+    "replay:DIR",
+    "dynamo:NAME",
+    "onnxruntime:PROVIDER",
+    "tensorrt:plugin=F",
+    "file.py:fn",
+)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
-from numerics.model.program.nodes import is_work, op_of
+from numerics.model.program.nodes import NodeInfo, is_work, op_of
 
 MEASURED, ESTIMATED = "measured", "estimated"
 _ORIGIN = "numerics_origin"
@@ -68,6 +68,8 @@ class SurveyedOp:
     call: BlankCall | None = None
     by_policy: bool = False
     """Whether a policy sends it to eager PyTorch, which cuts the graph in two at its place."""
+    place: NodeInfo | None = None
+    """For a node of a file that has no origin in a program, where it was exported from."""
 
 
 @dataclass(frozen=True)

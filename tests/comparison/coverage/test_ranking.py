@@ -9,8 +9,7 @@ from numerics.comparison.request import Request
 from numerics.model.program.nodes import op_of
 from numerics.model.target import Target
 from numerics.policy.catalog.backends import Facts
-from numerics.runners.backends.base import Backend, BackendError, Compiled
-from numerics.runners.backends.tensorrt import TensorRT
+from numerics.runners.backends.base import Backend, Compiled
 from tests.doubles import EXAMPLES, ROOT, require
 
 STAGES = f"{ROOT}/examples/gaps.py:stages"
@@ -182,18 +181,6 @@ def test_real_backends(backend):
     found = coverage(lambda x: x.sin().cummax(0).values.cos(), torch.rand(4), backend=backend)
     assert (found.basis, found.unsupported, found.segments) == ("measured", {"aten.cummax.default": 1}, 2)
     assert "cummax" in found.ranking[0].reason
-
-
-def test_tensorrts_parser_is_asked_where_it_can_be():
-    class Parser(TensorRT):
-        facts, unavailable, load = Facts(isolated=False), lambda self: None, lambda self: None
-
-        def check(self, job):
-            if any("erf" in op_of(node) for node in job.program.ops()):
-                raise BackendError("no importer for Erf")
-
-    found = coverage(lambda x: x.lgamma().erf().sin(), torch.rand(2), backend=Parser())
-    assert (found.basis, found.unsupported, found.segments) == ("measured", {"aten.erf.default": 1}, 2)
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from tests.doubles import named
         ("openvino", "cpu-backends"),
         ("mlir", "cpu-backends"),
         ("tensorrt",) * 2,
+        ("tensorrt-rtx",) * 2,
     ],
 )
 def test_a_missing_backend_names_its_extra(monkeypatch, backend, extra):

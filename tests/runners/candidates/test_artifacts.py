@@ -96,7 +96,7 @@ def test_a_damaged_file_is_bad_input(tmp_path, name):
 def test_an_engine_on_the_stand_in(tmp_path, monkeypatch):
     from tests.runners.backends.tensorrt.test_adapter import install
 
-    control = install(monkeypatch, 11)
+    control = install(monkeypatch)
     TensorRT().load()
     TensorRT().build(job_of(Renamed().eval(), *HALVES), tmp_path)
     assert_blends(shipped(tmp_path / "model.plan", blend_call(), "float16"))

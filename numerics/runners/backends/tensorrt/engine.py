@@ -8,6 +8,7 @@ from torch import Tensor
 
 from numerics._support.formats.floats import name_of
 from numerics.runners.backends.base import BackendError
+from numerics.runners.backends.tensorrt.formats import Layout
 from numerics.runners.backends.tensorrt.log import Log
 from numerics.runners.backends.tensorrt.memory import Buffer, output_allocator
 
@@ -25,16 +26,23 @@ DTYPES = {
 """By name, since NumPy, and so `trt.nptype`, has no bfloat16."""
 
 
+class PlanError(BackendError):
+    """The runtime's refusal to load a plan."""
+
+
 class Engine:
     """A deserialized engine and its execution context."""
 
     def __init__(
-        self, trt: Any, log: Log, plan: bytes, outputs: Sequence[str] | None, device: torch.device
+        self, log: Log, plan: bytes, outputs: Sequence[str] | None, device: torch.device, host_code: bool
     ) -> None:
         """`outputs` are those to give, in order. With None, they are all that the engine has."""
-        self._trt, self._log, self._device = trt, log, device
+        trt, self._log, self._device = log.trt, log, device
         runtime = log.create(trt.Runtime)
-        engine = log.need(runtime.deserialize_cuda_engine(plan), "load the engine")
+        if host_code:
+            runtime.engine_host_code_allowed = True
+        if (engine := runtime.deserialize_cuda_engine(plan)) is None:
+            raise PlanError(str(log.failure("load the engine")))
         context = log.need(engine.create_execution_context(), "create an execution context")
         self._held = runtime, engine, context  # Each needs those before it, and a tuple lets go from its end.
         self._stream = torch.cuda.Stream(device)
@@ -45,6 +53,7 @@ class Engine:
         if missing := [name for name in self.outputs if name not in names or name in self.inputs]:
             raise BackendError(f"the TensorRT engine lacks the output {missing[0]} of the ONNX graph")
         self._dtypes = {name: _torch_dtype(engine.get_tensor_dtype(name), name) for name in names}
+        self._layouts = {name: Layout.named(engine.get_tensor_format(name).name, name) for name in names}
         self._on_host = {
             name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST
         }
@@ -81,13 +90,17 @@ class Engine:
             given = allocator.buffers.get(name) or ([Buffer(0, self._device)] if 0 in shapes[name] else [])
             log.need(bool(given), f"write {name}")
             buffers[name] = given[-1]
-        return [buffers[name].tensor(shapes[name], self._dtypes[name]).cpu() for name in self.outputs]
+        return [self._read(name, shapes[name], buffers[name]) for name in self.outputs]
+
+    def _read(self, name: str, shape: tuple[int, ...], buffer: Buffer) -> Tensor:
+        layout = self._layouts[name]
+        return layout.unpacked(buffer.tensor(layout.stored_shape(shape), self._dtypes[name]).cpu(), shape)
 
     def _bind(self, name: str, shape: tuple[int, ...], values: Tensor | None = None) -> Buffer:
-        dtype = self._dtypes[name]
+        dtype, shape = self._dtypes[name], self._layouts[name].stored_shape(shape)
         buffer = Buffer.holding(shape, dtype, torch.device("cpu") if name in self._on_host else self._device)
         if values is not None:
-            buffer.tensor(shape, dtype).copy_(values)
+            buffer.tensor(shape, dtype).copy_(self._layouts[name].packed(values))
         self._log.need(self._held[2].set_tensor_address(name, buffer.address), f"take the address of {name}")
         return buffer
 

@@ -4,16 +4,16 @@ REPRO = """\
 def run(model, inputs):
     import tempfile
 
-    import tensorrt as trt
+    import {module} as trt
 
     logger = trt.Logger(trt.Logger.WARNING)
     trt.init_libnvinfer_plugins(logger, "")
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
-    config.{tf32}_flag(trt.BuilderFlag.TF32)
-    if hasattr(trt.BuilderFlag, "STRICT_NANS"):
-        config.set_flag(trt.BuilderFlag.STRICT_NANS)
+    for name, on in {flags!r}.items():
+        if hasattr(trt.BuilderFlag, name):
+            (config.set_flag if on else config.clear_flag)(getattr(trt.BuilderFlag, name))
     feed = {{f"input{{index}}": each for index, each in enumerate(inputs)}}
     exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False, input_names=list(feed))
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 import inspect
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,6 +27,7 @@ from numerics.runners.backends.cuda_flags import set_flags
 from numerics.runners.backends.host import missing_gpu
 from numerics.runners.backends.options import RuntimeFlags
 from numerics.runners.backends.survey import MEASURED, Survey, steps_of
+from numerics.runners.backends.tensorrt_flags import PRODUCTS, computes
 from numerics.runners.backends.torch_tensorrt.device_export import dense_copies, exported_on
 from numerics.runners.backends.torch_tensorrt.op_table import NO_CONVERTER, estimate
 from numerics.runners.backends.torch_tensorrt.partitions import describe, engines_of, joined, segment_of
@@ -38,7 +40,7 @@ def run(model, inputs):
     exported = torch.export.export(model.cuda(), inputs)
     return torch_tensorrt.dynamo.compile(exported, arg_inputs=inputs, **{!r})(*inputs)"""
 
-_INSTEAD = "--backend sim:tensorrt simulates it on the CPU"
+_INSTEAD = "--backend sim:torch-tensorrt simulates it on the CPU"
 _WHERE_KNOWN = {
     "use_explicit_typing": True,
     "enable_autocast": False,
@@ -59,6 +61,16 @@ def settings_for(options: RuntimeFlags) -> dict[str, Any]:
         "use_fp32_acc": "float16" not in options.half_accumulation,
         "truncate_double": True,
     }
+
+
+def _departures(job: Job) -> list[str]:
+    """The settings that a user's own compile needs in order to compute as ours does."""
+    settings = settings_for(job.options)
+    reaches = {
+        "disable_tf32": computes(job.program, PRODUCTS, "float32"),
+        "use_fp32_acc": computes(job.program, ("matmul",), "float16"),
+    }
+    return [f"{name}=True" for name, matters in reaches.items() if matters and settings[name]]
 
 
 class Compilation:
@@ -147,7 +159,8 @@ class TorchTensorRT(Backend):
         return estimate(job)
 
     def compile(self, job: Job) -> Compiled:
-        (device, name), flags = self.device(), set_flags(job.options)  # For the ops that fall back.
+        # The ops that fall back are PyTorch's, and a policy's room for TensorRT's sums is not theirs.
+        (device, name), flags = self.device(), set_flags(replace(job.options, half_accumulation=()))
         compilation = Compilation(job, device)
         lowered = compilation.dry_run()
         _check_taken(lowered)
@@ -163,6 +176,7 @@ class TorchTensorRT(Backend):
             return outputs
 
         details |= {"device": name, "cuda": torch.version.cuda, "settings": compilation.settings, **flags}
+        details["build_with"] = _departures(job)
         return Compiled(run, "float32" if job.program.dtype == "float64" else None, details)
 
 

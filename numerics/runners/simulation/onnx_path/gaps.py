@@ -1,20 +1,24 @@
-"""The ops that TensorRT's ONNX parser lacks, as onnx-tensorrt's docs/operators.md lists them."""
+"""The ops of a program that TensorRT refuses, by the ONNX that they are exported as."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import fx
 
-from numerics._support.torch_internals import OpOverload, named_arguments
+from numerics._support.formats.floats import name_of
+from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
 from numerics.model.program.nodes import info, op_of, parts_of
 from numerics.model.program.program import Program
 from numerics.policy.ops import family, op_class
+from numerics.runners.backends.base import BackendError
+from numerics.runners.simulation.onnx_path.operators import LARGEST_K
 
-_REDUCING = "ScatterND with a reduction"
+_REDUCING, _LONG_TOPK = "ScatterND with a reduction", f"TopK with K above {LARGEST_K}"
 _ALWAYS = {
     name: lacked
     for lacked, names in {
-        _REDUCING: "index_add",
+        _REDUCING: "index_add embedding_dense_backward",
         "SoftmaxCrossEntropyLoss": "cross_entropy_loss",
         "NegativeLogLikelihoodLoss": "nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward",
         "Col2Im": "col2im",
@@ -32,23 +36,59 @@ _ON_INTEGERS = {
     },
     "bitwise_not": "BitwiseNot",
 }
-_WHOLLY = frozenset(name for name in (*_ALWAYS.values(), *_ON_INTEGERS.values(), "DFT") if " " not in name)
+_NO_SUCH_DTYPE = (torch.int16, torch.uint16, torch.uint32, torch.uint64, torch.float8_e5m2)
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+_UNCHANGED = ("alias", "clone", "contiguous", "detach", "detach_", "lift_fresh")
+"""Ops that leave no node in an export."""
 
 
-def lacked_ops(program: Program) -> dict[str, fx.Node]:
-    """Each ONNX op that the program needs and the parser lacks, with the first node that needs it."""
-    found: dict[str, fx.Node] = {}
+def refuse_lacked_ops(program: Program) -> None:
+    if lacked := program.derived(lacked_ops):
+        raise _refusal(lacked)
+
+
+def refuse_lacked_call(node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
+    """For the limits that depend on sizes, which a program does not hold."""
+    is_own = (at := info(node).onnx) is None or at.op_type in ("ArgMax", "ArgMin")
+    if is_own and (limit := BY_SIZE.get(family(str(op)))):
+        lacked, applies = limit
+        if applies(named_arguments(op, args, kwargs)):
+            raise _refusal({lacked: _user(node)})
+
+
+def _refusal(lacked: Mapping[str, str]) -> BackendError:
+    listed = ", and ".join(f"{name}, for {user}" for name, user in lacked.items())
+    return BackendError(
+        f"TensorRT's ONNX parser lacks {listed}. Rewrite that part, or keep it out of the engine"
+    )
+
+
+def lacked_ops(program: Program) -> dict[str, str]:
+    """Each thing that the program needs and TensorRT lacks, with the first node that needs it."""
+    found: dict[str, str] = {}
+    if program.file:
+        from numerics.runners.simulation.onnx_path.file_gaps import lacked_in_file
+
+        for lacked, name in lacked_in_file(program):
+            found.setdefault(lacked, f"node {name}")
+        return found
     for node in _left_after_folding(program):
-        if lacked := _lacked_in_file(node, at.op_type) if (at := info(node).onnx) else _lacked(node):
-            found.setdefault(lacked, node)
+        if isinstance(node.target, OpOverload) and (own := _lacked(node, node.target) or _lacked_dtype(node)):
+            found.setdefault(own, _user(node))
     return found
+
+
+def _user(node: fx.Node) -> str:
+    at = info(node)
+    place = f"{at.file}:{at.line}" if at.file else at.module or "the model"
+    return f"node {at.onnx.name}" if at.onnx else f"{op_of(node)} in {place}"
 
 
 def _left_after_folding(program: Program) -> Iterator[fx.Node]:
     """The exporter makes a constant of whatever does not depend on an input."""
     varying = set(program.placeholders)
     for node in program.nodes[:-1]:
-        if info(node).onnx is not None or not varying.isdisjoint(node.all_input_nodes):
+        if not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
             yield node
     for body in program.weights.values():
@@ -56,34 +96,90 @@ def _left_after_folding(program: Program) -> Iterator[fx.Node]:
             yield from _left_after_folding(body)
 
 
-def _lacked_in_file(node: fx.Node, op_type: str) -> str | None:
-    """The node's type decides. The ops that it was read as only show its attributes."""
-    if op_type in _WHOLLY:
-        return op_type
-    if "Sequence" in op_type and op_type != "ReverseSequence":
-        return "sequences"
-    shown = {("ScatterND", "scatter_reduce"): _REDUCING, ("MaxPool", "gather"): "MaxPool with indices"}
-    lacked = shown.get((op_type, family(op_of(node)))) or _lacked(node)
-    return lacked if lacked and lacked.startswith(f"{op_type} with") else None
-
-
-def _lacked(node: fx.Node) -> str | None:
-    if not isinstance(node.target, OpOverload):
-        return None
-    name, given = family(op_of(node)), named_arguments(node.target, node.args, node.kwargs)
+def _lacked(node: fx.Node, op: OpOverload) -> str | None:
+    name, given = family(op_of(node)), named_arguments(op, node.args, node.kwargs)
+    gives_more = any(part.args[1] != 0 for part in parts_of(node))
     if name in _ON_INTEGERS:
         return _ON_INTEGERS[name] if info(node).dtypes[0] != torch.bool else None
     if name == "index_put":
         return _REDUCING if given["accumulate"] else None
+    if name == "layer_norm":
+        return "LayerNormalization with its statistics as outputs" if gives_more else None
     if op_class(op_of(node)) == "spectral":
         return "DFT" if name != "stft" else None
     if name.startswith(("max_pool", "adaptive_max_pool")) and "backward" not in name:
-        if any(part.args[1] == 1 for part in parts_of(node)):
+        if gives_more:
             return "MaxPool with indices"
-        return "MaxPool with a dilation" if max(_listed(given.get("dilation"))) > 1 else None
+        return "MaxPool with a dilation" if max(_listed(given.get("dilation")) or [1]) > 1 else None
     is_sequence = name == "embedding_bag" or (name.startswith("atleast_") and info(node).several)
     return "sequences" if is_sequence else _ALWAYS.get(name)
 
 
+def _lacked_dtype(node: fx.Node) -> str | None:
+    """A network may take and give uint8, and only cast it or test it for equality."""
+    name, kind, made = family(op_of(node)), op_class(op_of(node)), info(node).dtypes
+    read = [dtype for source in node.all_input_nodes for dtype in info(source).dtypes]
+    if strange := next((dtype for dtype in (*read, *made) if dtype in _NO_SUCH_DTYPE), None):
+        return name_of(strange)
+    if name in _UNCHANGED or (kind == "cast" and read[:1] == [made[0]]):
+        return None
+    if torch.uint8 in made and not (kind == "cast" and all(map(_is_output, node.users))):
+        return "uint8 inside a network"
+    has_scalar = any(isinstance(value, int) for value in node.args[1:2]) and name in _ARITHMETIC
+    orders = name in ("lt", "le", "gt", "ge", "argmax", "argmin")
+    if read[:1] == [torch.uint8] and (orders or (has_scalar and made[0] == torch.bool)):
+        return "comparisons of uint8"
+    if read[:1] == [torch.int8] and has_scalar and made[0] in (torch.int8, torch.bool):
+        return "int8 constants that are not dequantised"
+    if (
+        kind in ("matmul", "convolution")
+        and made[0]
+        and not (made[0].is_floating_point or made[0].is_complex)
+    ):
+        return f"products of {name_of(made[0])}"
+    return None
+
+
+def _is_output(node: fx.Node) -> bool:
+    return node.op == "output" or (family(op_of(node)) in _UNCHANGED and all(map(_is_output, node.users)))
+
+
 def _listed(sizes: int | list[int] | None) -> list[int]:
-    return [sizes] if isinstance(sizes, int) else sizes or [1]
+    return [sizes] if isinstance(sizes, int) else sizes or []
+
+
+def _is_long(given: Mapping[str, Any]) -> bool:
+    return given["self"].ndim > 0 and given["self"].shape[given["dim"]] > LARGEST_K
+
+
+def _outgrows(given: Mapping[str, Any]) -> bool:
+    """A reduction goes to a plugin, which has no such limit. A mean starts with a plain scatter too."""
+    is_plain = given.get("reduce") in (None, "mean") or not given.get("include_self", True)
+    parts = [given[name] for name in ("index", "src") if name in given]
+    return is_plain and any(
+        size > limit for part in parts for size, limit in zip(part.shape, given["self"].shape, strict=False)
+    )
+
+
+def _keeps_an_axis(given: Mapping[str, Any]) -> bool:
+    """PyTorch then does nothing, and the export still asks for it."""
+    dim, shape = given.get("dim"), given["self"].shape
+    return isinstance(dim, int) and bool(shape) and shape[dim] != 1
+
+
+BY_SIZE: dict[str, tuple[str, Callable[[Mapping[str, Any]], bool]]] = {
+    **dict.fromkeys(("sort", "argsort"), (_LONG_TOPK, _is_long)),
+    "topk": (_LONG_TOPK, lambda given: given["k"] > LARGEST_K),
+    **dict.fromkeys(
+        ("scatter", "scatter_reduce"), ("ScatterElements with more updates than data", _outgrows)
+    ),
+    "squeeze": ("Squeeze of an axis that is not 1", _keeps_an_axis),
+    **dict.fromkeys(
+        ("argmax", "argmin"),
+        ("ArgMax and ArgMin of one dimension", lambda given: given["dim"] is None or given["self"].ndim < 2),
+    ),
+    "matmul": (
+        "MatMul with a vector before a batch",
+        lambda given: "other" in given and given["self"].ndim == 1 and given["other"].ndim > 2,
+    ),
+}

@@ -1,7 +1,8 @@
-"""The ops that TensorRT's ONNX parser builds from several layers, each of which stores its input's dtype."""
+"""The ops that TensorRT's parser builds from several layers in their own dtype, and those that lose a NaN."""
 
 import math
 
+import torch
 from torch import Tensor
 
 from numerics.reference.calls import NamedCall
@@ -26,13 +27,35 @@ def _vector_norm(call: NamedCall) -> Tensor | None:
     return _summed(call, values.abs()) if order == 1 else _summed(call, values.abs() ** order) ** (1 / order)
 
 
+def _minimum(call: NamedCall) -> Tensor | None:
+    """A NaN gives way to the other operand."""
+    other = call.given.get("other")
+    if not isinstance(other, Tensor) or not (call.first.isnan().any() or other.isnan().any()):
+        return None
+    return call.first.fmin(other)
+
+
+def _clamp(call: NamedCall) -> Tensor | None:
+    """A NaN becomes the lower bound, which is the dtype's lowest value where none is given."""
+    values = call.first
+    if not values.isnan().any():
+        return None
+    lowest = torch.finfo(values.dtype).min
+    return call.op(values.masked_fill(values.isnan(), lowest), *call.args[1:], **call.kwargs)
+
+
 _SPELLINGS: dict[str, Spelling] = {
     "logsumexp": lambda call: _summed(call, call.first.exp()).log(),
     "log_softmax": lambda call: _values(call).softmax(call.given["dim"]).log(),
     **dict.fromkeys(("linalg_vector_norm", "norm"), _vector_norm),
+    **dict.fromkeys(("minimum", "min"), _minimum),
+    **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"), _clamp),
 }
 
 
 def parser() -> Respelling:
-    source = "onnx-tensorrt, onnxOpImporters.cpp. The builder may fuse the layers again"
+    source = (
+        "onnx-tensorrt, onnxOpImporters.cpp. The builder may fuse the layers again. "
+        "What Min and Clip make of a NaN is from one report each, on TensorRT 10.16"
+    )
     return Respelling("TensorRT's ONNX parser", _SPELLINGS, "source", source)

@@ -1,31 +1,45 @@
-"""The `tensorrt` backend: on a strict stand-in, and on the real thing where there is a GPU."""
+"""The `tensorrt` backend: on a real builder with a stand-in runtime, and on a GPU where there is one."""
 
+import ctypes
+import functools
+import json
+import subprocess
 import sys
 
 import pytest
 import torch
 from torch import nn
 
-from numerics import compare, diagnose, load_policy
+from numerics import NumericsError, compare, diagnose, load_policy
 from numerics.model.program.sample import Sample
+from numerics.model.target import Target
 from numerics.runners.backends import base, tensorrt
 from numerics.runners.backends.options import RuntimeFlags
-from numerics.runners.backends.tensorrt import TensorRT, availability, engine, memory
+from numerics.runners.backends.tensorrt import TensorRT, TensorRTRtx, availability, engine, memory
 from numerics.runners.runner import Runner
 from tests.doubles import EXAMPLES, ROOT, in_this_process, job_of, require, run_job
 from tests.runners.backends.test_base import Contract
+from tests.runners.candidates.models import shipped
 
-pytest.importorskip("onnxscript")
+pytest.importorskip("onnx")
+pytest.importorskip("tensorrt_rtx")
+import onnx
+
 from tests.runners.backends.tensorrt.strict import gpu, library
 
 MODELS = ROOT / "tests" / "comparison" / "shapes" / "models.py"
 
 
-def install(monkeypatch, major):
+def install(monkeypatch):
+    """Have the `tensorrt` backend build with TensorRT for RTX, and run on the stand-in."""
     device = gpu.Gpu(monkeypatch)
-    module, control = library.load(major, device)
+    module, control = library.load(device)
     control.gpu = device
-    monkeypatch.setitem(sys.modules, "tensorrt", module)
+    monkeypatch.setattr(TensorRTRtx().log(), "trt", module)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", module)
+    monkeypatch.setattr(tensorrt.builder, "_builder", functools.cache(tensorrt.builder._builder.__wrapped__))
+    for name in ("module", "product"):
+        monkeypatch.setattr(TensorRT, name, getattr(TensorRTRtx, name))
     in_this_process(monkeypatch, TensorRT)
     monkeypatch.setattr(TensorRT, "unavailable", lambda self: None)
     return control
@@ -33,13 +47,13 @@ def install(monkeypatch, major):
 
 @pytest.fixture
 def strict(monkeypatch):
-    return install(monkeypatch, 11)
+    return install(monkeypatch)
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
 def either(request, monkeypatch):
     """The same test on the stand-in and on a GPU."""
-    return require("tensorrt") if request.param == "real" else install(monkeypatch, 11)
+    return require("tensorrt") if request.param == "real" else install(monkeypatch)
 
 
 def result_of(model, *args, **options):
@@ -52,14 +66,24 @@ def passes(model, *args, **options):
     return result
 
 
-@pytest.mark.parametrize(("major", "dtype"), [(10, "float32"), (11, "float16"), (11, "bfloat16")])
-def test_contract(monkeypatch, major, dtype):
-    control = install(monkeypatch, major)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_contract(strict, dtype):
     args, kwargs = (torch.randn(4, 3).t(), torch.ones(2)), {"ids": torch.arange(4) + 2**40}
     (result,) = compare(Contract().eval(), args, kwargs, backends="tensorrt", dtype=dtype).results
     assert (result.verdict, result.reason, result.ran_dtype, len(result.outputs)) == ("pass", None, dtype, 6)
-    assert (result.details["device"], result.details["tensorrt"]) == ("Strict GPU", library.VERSIONS[major])
-    assert [build.flags for build in control.builds] == [{"STRICT_NANS"}]
+    assert (result.details["device"], result.details["tensorrt"]) == ("Strict GPU", library.trt.__version__)
+    assert [build.flags & {"TF32", "STRICT_NANS"} for build in strict.builds] == [set()]
+
+
+def test_a_flag_is_changed_only_where_the_policy_asks_and_the_next_step_says_so(strict, cli, policy_file):
+    def next_step(policy):
+        run = cli("compare", f"{MODELS}:linear", "-b", "tensorrt", "--policy", policy)
+        assert run.status == 0
+        return run.out.partition("next:")[2], strict.builds[-1].flags & {"TF32", "STRICT_NANS"}
+
+    assert next_step("relaxed") == ("", {"TF32"})
+    step, flags = next_step(policy_file("[conformance]\nstrict_nans = true\n"))
+    assert ("--noTF32" in step, "STRICT_NANS" in step, flags) == (True, True, {"STRICT_NANS"})
 
 
 def test_one_builder_serves_every_job(strict):
@@ -78,9 +102,85 @@ def test_weights_in_a_file_of_their_own_and_outputs_that_are_not_computed(either
     passes(model, torch.randn(2, 64), torch.ones(0, 64), torch.tensor(3.0), torch.tensor([True, False]))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("threshold", "waive"), [(0.0, []), (99.0, ["output:0"])])
-def test_data_dependent_outputs(either, threshold, waive):
+def test_data_dependent_outputs_on_a_gpu(threshold, waive):
+    require("tensorrt")
     passes(lambda x: ((x > threshold).nonzero(), x + 1), torch.randn(5, 7), waive=waive)
+
+
+def graph(text):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+
+
+def test_data_dependent_outputs(strict, monkeypatch):
+    """TensorRT for RTX builds no such engine, so the plan is made up."""
+    strict.register(b"plan", graph("g (float[3] x) => (int64[1, n] y) { y = NonZero(x) }"))
+    loaded = TensorRT().engine(b"plan")
+    for values, places in ([0, 5, 5], [[1, 2]]), ([0, 0, 0], [[]]):
+        assert loaded.run({"x": torch.tensor(values).float()})[0].tolist() == places
+    strict.refused = {"set_output_allocator": False}
+    with pytest.raises(base.BackendError, match="take an allocator for y: planted"):
+        loaded.run({"x": torch.ones(3)})
+    strict.refused = {}
+    monkeypatch.setattr(memory, "Buffer", lambda *_: 1 / 0)
+    with pytest.raises(base.BackendError, match="no memory for y"):
+        loaded.run({"x": torch.ones(3)})
+
+
+PICTURE = torch.randn(2, 5, 3, 4)
+
+
+@pytest.fixture
+def engine_file(strict, tmp_path):
+    """Ships a file that holds `before` and then the plan of a running sum over channels."""
+    text = "g (float[2,5,3,4] x) => (float[2,5,3,4] y) <int64 c = {1}> { y = CumSum(x, c) }"
+    strict.register(b"plan", graph(text))
+
+    def is_right(settings="", before=b""):
+        (tmp_path / "m.engine").write_bytes(before + b"plan")
+        run = shipped(f"{tmp_path / 'm.engine'}{settings}", Target.checked(lambda x: x.cumsum(1), (PICTURE,)))
+        return torch.allclose(run(PICTURE)["y"], PICTURE.cumsum(1), atol=1e-5)
+
+    return is_right
+
+
+@pytest.mark.parametrize("forms", [("HWC", "CHW2"), ("CHW4", "HWC8"), ("HWC16", "CHW32")])
+def test_bindings_that_are_not_row_major(strict, engine_file, forms):
+    strict.formats = dict(zip("xy", forms, strict=True))
+    assert engine_file()
+    strict.formats = {"x": "DLA_HWC4"}
+    with pytest.raises(base.BackendError, match="binds x as DLA_HWC4"):
+        engine_file()
+
+
+def test_an_engine_that_ultralytics_wrote(engine_file):
+    header = json.dumps({"author": "Ultralytics", "names": {0: "person"}}).encode()
+    assert engine_file(before=len(header).to_bytes(4, "little") + header)
+    with pytest.raises(base.BackendError, match="magic tag"):
+        engine_file(before=(2).to_bytes(4, "little") + b"{]")
+
+
+def test_an_engines_host_code_runs_only_when_that_is_asked_for(strict, engine_file):
+    strict.host_code = True
+    with pytest.raises(base.BackendError, match=r"holds host code.*:host_code=allow"):
+        engine_file()
+    assert engine_file(":host_code=allow")
+    assert engine_file(":runtime=tensorrt-rtx:host_code=allow")
+    with pytest.raises(NumericsError, match="is no setting"):
+        engine_file(":host_code=no")
+
+
+def test_a_plugin_library_is_loaded_when_it_is_named(engine_file, tmp_path):
+    source, plugin = tmp_path / "plugin.c", tmp_path / "libplugin.so"
+    with pytest.raises(NumericsError, match="there is no plugin library"):
+        engine_file(f":plugin={plugin}")
+    source.write_text("int registered = 7;")
+    with pytest.raises(NumericsError, match="cannot be loaded"):
+        engine_file(f":plugin={source}")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", plugin, source], check=True)
+    assert engine_file(f":plugin={plugin}")
+    assert ctypes.c_int.in_dll(ctypes.CDLL(None), "registered").value == 7
 
 
 def test_an_input_that_is_a_size_is_bound_on_the_host(either, tmp_path):
@@ -123,57 +223,32 @@ def test_an_apply_rule_puts_casts_around_the_matmul(strict, policy_file):
     assert nodes == [("Cast", 1), ("Cast", 1), ("MatMul",), ("Cast", 10)]
 
 
-def test_the_parser_s_messages_are_in_the_reason(strict):
-    result = result_of(lambda x: torch.linalg.det(x) + torch.linalg.det(x + 1), torch.randn(3, 3))
-    assert (result.verdict, result.stage) == ("inconclusive", "compile")
-    assert (
-        result.reason.count("Det node")
-        == result.reason.count("No importer registered (UNSUPPORTED_NODE)")
-        == 2
-    )
-
-
 REFUSALS = {
-    "init_libnvinfer_plugins": (False, "load"),
-    "Builder": (None, "compile"),
-    "create_network": (None, "compile"),
-    "parse_from_file": (False, "compile"),
-    "create_builder_config": (None, "compile"),
-    "clear_flag": (None, "compile"),
-    "get_input": (None, "compile"),
-    "create_optimization_profile": (None, "compile"),
-    "set_shape": (RuntimeError("inconsistent"), "compile"),
-    "add_optimization_profile": (-1, "compile"),
-    "build_serialized_network": (None, "compile"),
     "Runtime": (None, "compile"),
     "deserialize_cuda_engine": (None, "compile"),
     "create_execution_context": (None, "compile"),
     "set_input_shape": (False, "run"),
     "set_tensor_address": (False, "run"),
     "infer_shapes": (["input0"], "run"),
-    "set_output_allocator": (False, "run"),
     "execute_async_v3": (False, "run"),
 }
 
 
 def test_every_refusal_stops_the_run_with_the_logger_s_message(strict, monkeypatch, tmp_path):
-    job = job_of(lambda x: (x.nonzero(), x + 1), torch.ones(3), varying=((0,),), serves=[(torch.ones(2),)])
+    job = job_of(lambda x: (-x, x + 1), torch.ones(3), varying=((0,),), serves=[(torch.ones(2),)])
     exported = tensorrt.builder.export_onnx(job, tmp_path)
     monkeypatch.setattr(tensorrt.builder, "export_onnx", lambda *_: exported)
     runner = Runner(TensorRT(), load_policy("default"), 0, 60)
     assert run_job(runner, job).outputs[1].tolist() == [2, 2, 2]
     for name, (returned, stage) in REFUSALS.items():
         strict.refused = {name: returned}
-        tensorrt.builder._builder.cache_clear()
         stopped = run_job(runner, job)
         assert (name, stopped.stage) == (name, stage)
-        assert stopped.reason.startswith("TensorRT could not ")
+        assert stopped.reason.startswith("TensorRT for RTX could not ")
         assert ("error: 35" if name[0].isupper() else f"planted failure of {name}") in stopped.reason
         assert stopped.reason.count("planted") <= 1
     strict.refused = {}
     assert "outside the profile" in run_job(runner, job, Sample((torch.ones(4),))).reason
-    monkeypatch.setattr(memory, "Buffer", lambda *_: 1 / 0)
-    assert "no memory for" in run_job(runner, job).reason
 
 
 def test_an_output_that_is_never_written_fails(strict):

@@ -1,9 +1,5 @@
-"""The stand-in against NVIDIA's real bindings.
+"""The names and signatures that the adapter uses, against the real bindings of TensorRT 10 and 11."""
 
-The adapter can use nothing that the stand-in lacks, so this checks its every name, enum and signature.
-"""
-
-import enum
 import functools
 import inspect
 import json
@@ -19,6 +15,7 @@ from numerics.runners.backends.tensorrt.engine import DTYPES
 from tests.nvidia_packages import UnavailableError, tensorrt_folder
 
 pytest.importorskip("onnx")
+pytest.importorskip("tensorrt_rtx")
 from tests.runners.backends.tensorrt.strict import library
 
 VERSIONS = ["10.16.1.11", "11.0.0.114", "11.4.0.106"]
@@ -39,14 +36,12 @@ print(json.dumps({name: describe(value, 1) for name, value in vars(tensorrt).ite
 ADAPT = """
 import sys, torch
 from numerics.runners.backends.base import BackendError
-from numerics.runners.backends.options import RuntimeFlags
-from numerics.runners.backends.tensorrt import builder
 from numerics.runners.backends.tensorrt import log
 from numerics.runners.backends.tensorrt import memory
 
 sys.path.insert(0, sys.argv[1])
 import tensorrt as trt
-kept = log.log_of(trt)
+kept = log.log_of("tensorrt", "TensorRT")
 trt.ILogger.log(kept.logger, trt.ILogger.Severity.ERROR, "through\\nC++")
 assert list(kept.errors) == ["through C++"]
 assert trt.init_libnvinfer_plugins(kept.logger, "") is False
@@ -60,8 +55,21 @@ assert isinstance(allocator, trt.IOutputAllocator)
 allocator.notify_shape("y", trt.Dims((2, 0, -1)))
 allocator.notify_shape("z", trt.Dims(()))
 assert allocator.shapes == {"y": (2, 0, -1), "z": ()}
-assert builder.wanted_flags(trt, RuntimeFlags()) == {"TF32": False, "STRICT_NANS": True}
 """
+BUILDING = {
+    "Builder": "create_network create_builder_config create_optimization_profile build_serialized_network",
+    "OnnxParser": "parse parse_from_file num_errors get_error",
+    "ParserError": "code desc node node_name node_operator",
+    "INetworkDefinition": "num_inputs get_input",
+    "ITensor": "name shape is_shape_tensor",
+    "IBuilderConfig": "set_flag clear_flag get_flag add_optimization_profile profiling_verbosity",
+    "IOptimizationProfile": "set_shape set_shape_input",
+    "IPluginRegistry": "load_library",
+    "BuilderFlag": "TF32 STRICT_NANS",
+    "NetworkDefinitionCreationFlag": "STRONGLY_TYPED",
+    "TensorFormat": "LINEAR",
+}
+"""What the other tests call on TensorRT for RTX."""
 # What each Python type of the stand-in may be called in a real signature.
 SPELLINGS = {"int": "int|SupportsInt", "tuple": "tuple|Dims", "list": "list|Sequence", "bytes": "Buffer"}
 
@@ -111,8 +119,6 @@ def accepts(name, doc, function):
 def differences(ours, theirs, path):
     if theirs is None:
         yield f"{path} does not exist"
-    elif isinstance(ours, enum.EnumType):
-        yield from (f"{path}.{each.name} does not exist" for each in ours if each.name not in theirs["enum"])
     elif isinstance(ours, type):
         constructed = inspect.isfunction(ours.__init__) and "-> None" in theirs["members"]["__init__"]["doc"]
         for name, member in vars(ours).items():
@@ -124,18 +130,14 @@ def differences(ours, theirs, path):
         yield f"{path} is no property"
 
 
-def stand_in(version):
-    module = library.load(int(version[:2]), gpu=None)[0]
-    return {name: value for name, value in vars(module).items() if name[0] != "_"}
-
-
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_name_enum_and_signature_is_real(version):
-    ours, theirs = stand_in(version), real(version)
-    assert {"Builder", "IExecutionContext", "DataType"} < set(ours)
-    assert [each for name in ours for each in differences(ours[name], theirs.get(name), name)] == []
-    flag = "NetworkDefinitionCreationFlag"
-    assert int(ours[flag].STRONGLY_TYPED) == theirs[flag]["enum"]["STRONGLY_TYPED"]
+    theirs = real(version)
+    for kind in library.load(gpu=None)[1].stand_ins:
+        assert list(differences(kind, theirs[kind.__name__], kind.__name__)) == []
+    for owner, names in BUILDING.items():
+        assert set(names.split()) <= set(theirs[owner].get("members") or theirs[owner]["enum"])
+    assert accepts("parse", theirs["OnnxParser"]["members"]["parse"]["doc"], lambda model, path: None)
     assert set(DTYPES) <= set(theirs["DataType"]["enum"])
     # An allocator's methods are no attributes of its base class, so only the documentation has them.
     for callback in (

@@ -101,10 +101,12 @@ def test_the_policy_sets_tf32(run):
 def test_the_policy_sets_accumulation(run, policy_file):
     operands = torch.rand(4, 512), torch.rand(512, 4)
     rule = '[[rule]]\nrole = "require"\nclass = "matmul"\ndtype = "float16"\naccumulate = "float16"\n'
-    wide = run(torch.matmul, *operands, dtype="float16")
+    wide = run(torch.matmul, *operands, dtype="float16", policy="strict")
     narrow = run(torch.matmul, *operands, dtype="float16", policy=policy_file(rule))
     assert (wide.verdict, wide.details["settings"]["use_fp32_acc"]) == ("pass", True)
     assert narrow.details["settings"]["use_fp32_acc"] is False
+    assert (wide.details["build_with"], narrow.details["build_with"]) == (["use_fp32_acc=True"], [])
+    assert narrow.details["cuda.matmul.allow_fp16_accumulation"] is False
     assert narrow.relative_l2 > 4 * wide.relative_l2
 
 
@@ -140,7 +142,22 @@ def test_without_a_gpu_it_points_to_the_simulation(cli, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     run = cli("compare", f"{EXAMPLES}:encoder", "--backend", "torch-tensorrt")
     assert (run.status, run.json["results"][0]["verdict"]) == (3, "inconclusive")
-    assert sum("sim:tensorrt" in line for line in run.out.splitlines()) == 1
+    assert sum("sim:torch-tensorrt" in line for line in run.out.splitlines()) == 1
+
+
+def test_its_simulation_has_no_onnx_step_and_sums_as_the_policy_asks():
+    def verdicts(model, x, **options):
+        backends = ["sim:torch-tensorrt+", "sim:tensorrt+"]
+        return [result.verdict for result in compare(model, x, backends=backends, **options).results]
+
+    assert verdicts(torch.linalg.det, torch.eye(3) + torch.rand(3, 3) / 4) == ["pass", "inconclusive"]
+    assert verdicts(torch.log1p, torch.rand(64) / 1000, dtype="float16") == ["pass", "fail"]
+    operands, backend = (torch.rand(4, 2048), torch.rand(2048, 4)), "sim:torch-tensorrt+float16-matmul"
+    wide, narrow = (
+        compare(torch.matmul, operands, backends=backend, dtype="float16", policy=name).results[0]
+        for name in ("strict", "relaxed")
+    )
+    assert narrow.relative_l2 > 2 * wide.relative_l2
 
 
 def test_a_missing_or_broken_package_points_to_the_simulation(monkeypatch, tmp_path):
@@ -153,7 +170,7 @@ def test_a_missing_or_broken_package_points_to_the_simulation(monkeypatch, tmp_p
     monkeypatch.syspath_prepend(tmp_path)
     (result,) = compare(torch.exp, torch.ones(2), backends=double.InThisProcess()).results
     assert (result.verdict, result.stage) == ("inconclusive", "load")
-    assert "(no libnvinfer anywhere). --backend sim:tensorrt" in result.reason
+    assert "(no libnvinfer anywhere). --backend sim:torch-tensorrt" in result.reason
 
 
 def test_a_program_is_exported_on_the_device():

@@ -8,9 +8,10 @@ from torch import nn
 from numerics import compare, diagnose, load_policy
 from numerics.model.program.nodes import INFO, OnnxOrigin, info
 from numerics.model.program.state import contained
+from numerics.runners.backends.onnx_export import file_job
 from numerics.runners.backends.simulated import Sim
+from numerics.runners.backends.tensorrt import TensorRTRtx, builder
 from numerics.runners.simulation.device import Device
-from numerics.runners.simulation.onnx_path.gaps import lacked_ops
 from tests.doubles import job_of
 
 EXPANDED = {
@@ -74,22 +75,82 @@ def test_the_nodes_of_an_onnx_file_meet_the_parser_and_not_the_exporter():
     assert outputs() == [2048, float("inf")]
 
 
+BYTES, WIDE = torch.tensor([[1, 200]], dtype=torch.uint8), torch.rand(1, 5000)
+CALLS = {
+    "a long sort": (lambda x: x.sort().values, WIDE, "TopK with K above 3840"),
+    "a short one of as many values": (lambda x: x.view(10, 500).sort().values, WIDE, None),
+    "a uint8 sum": (lambda x: x + x, BYTES, "uint8 inside a network"),
+    "uint8 that is moved": (lambda x: x.t().float(), BYTES, "uint8 inside a network"),
+    "uint8 at the edges": (lambda x: (x / 2).t().to(torch.uint8), BYTES, None),
+    "int16": (lambda x: x * x, BYTES.short(), "int16"),
+    "an integer product": (lambda x: x @ x.t(), BYTES.int(), "products of int32"),
+    "argmax of everything": (lambda x: x.argmax(), WIDE, "ArgMax"),
+    "argmax of rows": (lambda x: x.argmax(1), WIDE, None),
+}
+
+
+@pytest.mark.parametrize(("function", "x", "lacked"), CALLS.values(), ids=CALLS)
+def test_it_refuses_dtypes_and_sizes_that_the_builder_does(function, x, lacked):
+    (result,) = compare(function, x, backends="sim:tensorrt+").results
+    assert result.verdict == ("inconclusive" if lacked else "pass")
+    assert not lacked or f"lacks {lacked}" in result.reason
+
+
+NODES = {
+    "y = com.microsoft.FusedMatMul(x, x)": "com.microsoft::FusedMatMul",
+    "y = com.microsoft.Gelu(x)": None,
+    'y = ScatterND<reduction="add">(x, at, x)': "ScatterND with a reduction",
+    "y = ScatterND(x, at, x)": None,
+    "q = QuantizeLinear(x, one, three) y = DequantizeLinear(q, one, three)": "a zero point that is not 0",
+    "i = Cast<to=5>(x) y = Cast<to=1>(i)": "int16",
+    "n = NonZero(x) y = Cast<to=1>(n)": None,  # TensorRT's table lists it, and TensorRT for RTX lacks it.
+}
+
+
+@pytest.mark.parametrize(("nodes", "lacked"), NODES.items())
+def test_the_nodes_of_a_file_are_refused_by_their_own_types_and_attributes(nodes, lacked, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = f"""<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]> g (float[2,2] x) => (float[2,n] y)
+        <int64[2,1] at = {{1, 0}}, float one = {{1}}, int8 three = {{3}}> {{ {nodes} }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    (result,) = compare(tmp_path / "m.onnx", backends="sim:tensorrt+").results
+    assert lacked in result.reason if lacked else result.verdict == "pass"
+
+
 @pytest.mark.parametrize(
-    ("function", "op_type", "lacked"),
+    ("op", "layers"),
     [
-        (lambda i: i & 15, "BitwiseAnd", ["BitwiseAnd"]),
-        (lambda i: i & 15, "DequantizeLinear", []),
-        (lambda i: i.scatter_reduce(0, i, i, "amax"), "ScatterND", ["ScatterND with a reduction"]),
-        (lambda i: i.scatter_reduce(0, i, i, "amax"), "ScatterElements", []),
-        (lambda i: i.index_put((i,), i, accumulate=True), "ScatterND", ["ScatterND with a reduction"]),
-        (lambda i: i.index_put((i,), i), "ScatterND", []),
+        ("LogSoftmax", ["SOFTMAX HALF", "UNARY HALF"]),
+        ("ReduceL1", ["UNARY HALF", "REDUCE HALF"]),
+        # TensorRT for RTX guards these two, and the published parser of TensorRT does not.
+        ("ReduceL2", ["ELEMENTWISE FLOAT", "REDUCE FLOAT", "UNARY FLOAT"]),
+        ("ReduceLogSumExp", ["REDUCE HALF", "UNARY BOOL", "ELEMENTWISE HALF", "UNARY HALF", "REDUCE HALF"]),
     ],
 )
-def test_a_node_of_an_onnx_file_is_lacking_by_its_own_type(function, op_type, lacked):
-    program = job_of(function, torch.arange(4)).program
-    for node in program.ops():
-        node.meta[INFO] = replace(info(node), onnx=OnnxOrigin("node", op_type))
-    assert list(lacked_ops(program)) == lacked
+def test_what_the_real_parser_makes_of_the_ops_that_are_spelled_out(op, layers, tmp_path):
+    onnx, _ = pytest.importorskip("onnx"), pytest.importorskip("tensorrt_rtx")
+    from numerics.onnx.model import OnnxModel
+
+    text = (
+        f'<ir_version: 10, opset_import: ["": 20]> g (float16[2,2] x) => (float16[m,n] y) {{ y = {op}(x) }}'
+    )
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    job = file_job(OnnxModel.read(tmp_path / "m.onnx"), {"x": torch.ones(2, 2).half()})
+    parsed = builder.parse(TensorRTRtx().log(), job, tmp_path)
+    made = map(parsed.network.get_layer, range(parsed.network.num_layers))
+    computing = [each for each in made if each.type.name in ("SOFTMAX", "UNARY", "REDUCE", "ELEMENTWISE")]
+    assert [f"{each.type.name} {each.get_output(0).dtype.name}" for each in computing][
+        : len(layers)
+    ] == layers
+
+
+def test_a_minimum_and_a_clamp_lose_a_nan():
+    x = torch.tensor([float("nan"), 9])
+    job = job_of(lambda x: (x.minimum(torch.ones(2)), x.clamp(2, 3), x.clamp(min=2), x.relu()), x)
+    with contained(0):
+        *lost, kept = Sim("sim", Device(load_policy("tensorrt"))).compile(job).run(x)
+    assert [each.tolist() for each in lost] == [[1, 1], [2, 3], [2, 9]]
+    assert kept[0].isnan()
 
 
 def test_a_norm_sums_in_float16_only_when_that_choice_is_named():

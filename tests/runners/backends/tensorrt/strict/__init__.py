@@ -1,5 +1,6 @@
-"""A stand-in for TensorRT and a GPU, which refuses whatever their documentation forbids.
+"""A stand-in for a GPU and TensorRT's runtime, which refuses whatever their documentation forbids.
 
-`library.load(major)` gives the module, and `gpu.Gpu` makes torch's CUDA calls work on the CPU. The graph is
-run by ONNX's reference evaluator, so the numbers say nothing about TensorRT's own.
+`library.load` gives the module, whose parser and builder are the real ones of TensorRT for RTX, and
+`gpu.Gpu` makes torch's CUDA calls work on the CPU. ONNX's reference evaluator runs the graph, so no number is
+TensorRT's own.
 """

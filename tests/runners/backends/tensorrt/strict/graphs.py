@@ -1,7 +1,8 @@
-"""What the stand-in parser and engine make of an ONNX graph."""
+"""What the stand-in engine makes of an ONNX graph."""
+
+import math
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -15,11 +16,10 @@ TYPES = {
     TensorProto.UINT8: "UINT8",
     TensorProto.BOOL: "BOOL",
 }
-UNSUPPORTED = {"Det", "Unique"}
 _READS_SIZES = {"ConstantOfShape": (0,), "Expand": (1,), "Range": (0, 1, 2), "Reshape": (1,), "Tile": (1,)}
 
 
-def narrow(model):
+def narrowed(model):
     """The parser has no float64."""
     graph = model.graph
     held = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
@@ -32,6 +32,7 @@ def narrow(model):
     for attribute in (each for node in graph.node if node.op_type == "Cast" for each in node.attribute):
         if attribute.name == "to" and attribute.i == TensorProto.DOUBLE:
             attribute.i = TensorProto.FLOAT
+    return model
 
 
 def shape_of(value):
@@ -81,8 +82,15 @@ def evaluate(model, feed):
     return {value.name: np.asarray(result).astype(dtype_of(value)) for value, result in outputs}
 
 
-def load(path):
-    """Weights in a file of their own are found beside the model, as by `parse_from_file`."""
-    model = onnx.load(path)
-    narrow(model)
-    return model
+def places(shape, form):
+    """Where each element lies in memory and how many that holds, by the subscripts in NvInferRuntime.h."""
+    if form is None:
+        return np.arange(math.prod(shape)), math.prod(shape)
+    (n, c, h, w), (batch, channels, height, width) = np.indices(shape), shape
+    step = int(form[3:] or 1)
+    blocks = (channels + step - 1) // step
+    if form.startswith("HWC"):
+        found = np.ravel_multi_index((n, h, w, c), (batch, height, width, blocks * step))
+    else:
+        found = np.ravel_multi_index((n, c // step, h, w, c % step), (batch, blocks, height, width, step))
+    return found, batch * blocks * step * height * width

@@ -1,55 +1,35 @@
-"""The `tensorrt` module. test_bindings.py holds all that is public here to the real bindings.
+"""The real TensorRT for RTX, with a stand-in for its runtime, which needs a GPU.
 
-A call that TensorRT refuses returns False or None, and logs why. Undefined behaviour raises `MisuseError`.
+test_bindings.py holds the stand-in's classes to the real bindings. A call that TensorRT refuses returns
+False or None, and logs why. Undefined behaviour raises `MisuseError`.
 """
 
-import enum
 import functools
-import importlib.machinery
-import importlib.util
 import inspect
-import json
-import math
 import types
 import weakref
 from pathlib import Path
 
 import numpy as np
 import onnx
+import tensorrt_rtx as trt
+from tensorrt_rtx import DataType, ILogger, IOutputAllocator, TensorFormat, TensorIOMode, TensorLocation
 
 from . import graphs
 from .gpu import rule
 
-VERSIONS = {10: "10.16.1.11", 11: "11.4.0.106"}
 
-
-class Plain(enum.Enum):
-    """As in the bindings, a member converts to a number and is not one."""
-
-    def __int__(self):
-        return self.value
-
-
-def load(major, gpu):
+def load(gpu):
     """The module, and its controls: calls to fail in `refused`, and what was built in `builds`."""
-    control = types.SimpleNamespace(refused={}, builds=[], builders=0, logger=None, plugins=False)
+    control = types.SimpleNamespace(refused={}, builds=[], builders=0, plans={}, formats={}, host_code=False)
 
-    DataType = Plain("DataType", [*graphs.TYPES.values(), "INT4"])
-    BuilderFlag = Plain(
-        "BuilderFlag", ["TF32", "STRICT_NANS"], start=major
-    )  # Versions number them differently.
-    NetworkDefinitionCreationFlag = Plain(
-        "NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": int(major == 10)}
-    )
-    TensorIOMode = Plain("TensorIOMode", {"NONE": 0, "INPUT": 1, "OUTPUT": 2})
-    TensorLocation = Plain("TensorLocation", {"DEVICE": 0, "HOST": 1})
-    ErrorCode = Plain("ErrorCode", ["UNSUPPORTED_NODE"])
-    Levels = Plain("Severity", {"INTERNAL_ERROR": 0, "ERROR": 1, "WARNING": 2, "INFO": 3, "VERBOSE": 4})
+    def register(plan, model, shapes=None, values=None):
+        """Say what a plan computes, since only a GPU could load it."""
+        profile = {"shapes": shapes or {}, "values": values or {}}
+        control.plans[plan] = graphs.narrowed(model), profile, gpu.name
 
     def refuse(text, result=False):
-        logger = control.logger()
-        rule(logger is not None, "the logger must outlive all that was made with it")
-        logger.log(Levels.ERROR, text)
+        control.logger.log(ILogger.Severity.ERROR, text)
         return result
 
     def checked(function):
@@ -79,179 +59,41 @@ def load(major, gpu):
                     setattr(cls, name, checked(member))
 
         def __setattr__(self, name, value):
-            rule(name.startswith("_"), f"{name} cannot be set")
+            rule(name.startswith("_") or hasattr(type(self), name), f"{name} cannot be set")
             super().__setattr__(name, value)
 
-    class ILogger:
-        Severity = Levels
+    class OnnxParser(trt.OnnxParser):
+        def parse(self, model, path):
+            control.parsed = onnx.load_from_string(model)
+            onnx.load_external_data_for_model(control.parsed, str(Path(path).parent))
+            return super().parse(model, path)
 
-        def __init__(self):
-            self._initialized = True
+        def parse_from_file(self, model):
+            control.parsed = onnx.load(model)
+            return super().parse_from_file(model)
 
-        def log(self, severity: Levels, msg: str) -> None:
-            raise NotImplementedError
-
-    class Logger(ILogger):
-        ERROR, WARNING = Levels.ERROR, Levels.WARNING
-
-        def __init__(self, min_severity: Levels):
-            super().__init__()
-
-        def log(self, severity: Levels, msg: str) -> None:
-            print(msg)
-
-    class IOutputAllocator:
-        def __init__(self):
-            self._initialized = True
-
-    def register(logger, maker=None):
-        rule(
-            isinstance(logger, ILogger) and hasattr(logger, "_initialized"), "a logger calls ILogger.__init__"
-        )
-        control.logger = control.logger or weakref.ref(logger)  # The first one is kept for good.
-        if maker in control.refused:
-            refuse("CUDA initialization failure with error: 35")
-            raise TypeError("pybind11::init(): factory function returned nullptr")
-
-    @checked
-    def init_libnvinfer_plugins(logger, namespace: str) -> bool:
-        register(logger)
-        control.plugins = True
-        return True
-
-    class ITensor(Strict):
-        def __init__(self, value, sizes):
-            self._value, self._sizes = value, sizes
-
-        name = property(lambda self: self._value.name)
-        shape = property(lambda self: graphs.shape_of(self._value))
-        is_shape_tensor = property(lambda self: self._value.name in self._sizes)
-
-    class INetworkDefinition(Strict):
-        def __init__(self):
-            self._model = self._parser = self._path = None
-
-        num_inputs = property(lambda self: len(self._model.graph.input))
-
-        def get_input(self, index: int) -> ITensor:
-            return ITensor(self._model.graph.input[index], graphs.shape_inputs(self._model.graph))
-
-    class ParserError(Strict):
-        def __init__(self, index, name, operator, text):
-            self._facts = index, name, operator, text
-
-        def code(self) -> ErrorCode:
-            return ErrorCode.UNSUPPORTED_NODE
-
-        def node(self) -> int:
-            return self._facts[0]
-
-        def node_name(self) -> str:
-            return self._facts[1]
-
-        def node_operator(self) -> str:
-            return self._facts[2]
-
-        def desc(self) -> str:
-            return self._facts[3]
-
-    class OnnxParser(Strict):
-        def __init__(self, network: INetworkDefinition, logger: ILogger):
-            register(logger)
-            self._network, self._errors = network, []
-
-        num_errors = property(lambda self: len(self._errors))
-
-        def get_error(self, index: int):
-            return self._errors[index]
-
-        def parse_from_file(self, model: str) -> bool:
-            rule(control.plugins, "plugins are registered before parsing")
-            graph = (loaded := graphs.load(model)).graph
-            for index, node in enumerate(graph.node):
-                if node.op_type in graphs.UNSUPPORTED:
-                    self._errors.append(
-                        ParserError(index, node.name, node.op_type, "No importer\nregistered")
-                    )
-            values = [*graph.input, *graph.output]
-            for value in values:
-                if value.type.tensor_type.elem_type not in graphs.TYPES:
-                    self._errors.append(ParserError(-1, "", "", f"{value.name} has an unsupported type"))
-            rule(
-                len({each.name for each in values}) == len(values),
-                "each input and output is a tensor of its own",
-            )
-            network = self._network
-            network._model, network._parser, network._path = loaded, weakref.ref(self), Path(model)
-            network._parsed = not self._errors
-            return not self._errors
-
-    class IOptimizationProfile(Strict):
-        def __init__(self):
-            self._shapes, self._values = {}, {}
-
-        def set_shape(self, input: str, min: tuple, opt: tuple, max: tuple) -> None:
-            if not all(a <= b <= c for a, b, c in zip(min, opt, max, strict=True)):
-                raise RuntimeError("Shape provided for opt is inconsistent with other shapes.")
-            self._shapes[input] = min, opt, max
-
-        def set_shape_input(self, input: str, min: list, opt: list, max: list) -> None:
-            self._values[input] = min, opt, max
-
-    class IBuilderConfig(Strict):
-        def __init__(self):
-            self._flags, self._profile = {BuilderFlag.TF32}, {"shapes": {}, "values": {}}
-
-        def set_flag(self, flag: BuilderFlag) -> None:
-            self._flags.add(flag)
-
-        def clear_flag(self, flag: BuilderFlag) -> None:
-            self._flags.discard(flag)
-
-        def get_flag(self, flag: BuilderFlag) -> bool:
-            return flag in self._flags
-
-        def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
-            self._profile = {"shapes": dict(profile._shapes), "values": dict(profile._values)}
-            return 0
-
-    class IHostMemory(bytes):
-        pass
-
-    class Builder(Strict):
-        def __init__(self, logger: ILogger):
-            register(logger, "Builder")
+    class Builder(trt.Builder):
+        def __init__(self, logger):
+            super().__init__(logger)
             control.builders += 1
 
-        def create_network(self, flags: int) -> INetworkDefinition:
-            rule(
-                flags == 1 << NetworkDefinitionCreationFlag.STRONGLY_TYPED.value, "it must be strongly typed"
+        def create_optimization_profile(self):
+            self.profile = super().create_optimization_profile()
+            return self.profile
+
+        def build_serialized_network(self, network, config):
+            if (plan := super().build_serialized_network(network, config)) is None:
+                return None
+            inputs = list(map(network.get_input, range(network.num_inputs)))
+            dynamic = [each.name for each in inputs if -1 in tuple(each.shape)]
+            shapes = {name: tuple(map(tuple, self.profile.get_shape(name))) for name in dynamic}
+            values = {x.name: self.profile.get_shape_input(x.name) for x in inputs if x.is_shape_tensor}
+            flags = {name for name, flag in trt.BuilderFlag.__members__.items() if config.get_flag(flag)}
+            control.builds.append(
+                types.SimpleNamespace(graph=control.parsed.graph, flags=flags, shapes=shapes)
             )
-            return INetworkDefinition()
-
-        def create_builder_config(self) -> IBuilderConfig:
-            return IBuilderConfig()
-
-        def create_optimization_profile(self) -> IOptimizationProfile:
-            return IOptimizationProfile()
-
-        def build_serialized_network(
-            self, network: INetworkDefinition, config: IBuilderConfig
-        ) -> IHostMemory:
-            rule(network._model is not None and network._parsed, "the network was not parsed")
-            rule(network._parser() is not None and network._path.exists(), "the weights are gone")
-            graph, profile = network._model.graph, config._profile
-            if set(profile["values"]) != graphs.shape_inputs(graph):
-                return refuse("shape inputs, and only they, need values in the profile", None)
-            for value in graph.input:
-                shape = graphs.shape_of(value)
-                for given in profile["shapes"].get(value.name, [shape]):
-                    if -1 in given or any(a not in (-1, b) for a, b in zip(shape, given, strict=True)):
-                        return refuse(f"the profile does not fit {value.name}", None)
-            flags = {flag.name for flag in config._flags}
-            control.builds.append(types.SimpleNamespace(graph=graph, flags=flags, **profile))
-            header = json.dumps([VERSIONS[major], gpu.name, profile]).encode()
-            return IHostMemory(header + b"\n" + network._model.SerializeToString())
+            register(bytes(plan), control.parsed, shapes, values)
+            return plan
 
     class IExecutionContext(Strict):
         def __init__(self, engine):
@@ -269,10 +111,15 @@ def load(major, gpu):
             engine, feed = self._alive(), {}
             for name, value in engine._inputs.items():
                 shape, dtype = self._shapes[name], graphs.dtype_of(value)
-                data = bytes(math.prod(shape) * dtype.itemsize)
+                places, size = graphs.places(shape, control.formats.get(name))
+                data = bytes(size * dtype.itemsize)
                 if only is None or name in only:
                     data = gpu.read(self._addresses[name], len(data), name not in engine._host, name)
-                feed[name] = np.frombuffer(data, dtype).reshape(shape)
+                feed[name] = np.frombuffer(data, dtype)[places.ravel()].reshape(shape)
+                rule(
+                    not np.delete(np.frombuffer(data, dtype), places.ravel()).any(),
+                    f"{name} is not padded with zeros",
+                )
             return feed
 
         def _inferred(self):
@@ -295,7 +142,6 @@ def load(major, gpu):
             return True
 
         def set_output_allocator(self, name: str, output_allocator: IOutputAllocator) -> bool:
-            rule(hasattr(output_allocator, "_initialized"), "an allocator calls IOutputAllocator.__init__")
             self._allocators[name] = weakref.ref(output_allocator)
             return True
 
@@ -344,7 +190,10 @@ def load(major, gpu):
             def work():
                 for name, result in graphs.evaluate(engine._model, self._feed()).items():
                     if name not in engine._host and result.size and "writing" not in control.refused:
-                        gpu.write(addresses[name], result.tobytes(), True, name)
+                        places, size = graphs.places(result.shape, control.formats.get(name))
+                        stored = np.zeros(size, result.dtype)
+                        stored[places.ravel()] = result.ravel()
+                        gpu.write(addresses[name], stored.tobytes(), True, name)
 
             stream.queue.append(work)
             return True
@@ -368,10 +217,13 @@ def load(major, gpu):
             return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
         def get_tensor_dtype(self, name: str) -> DataType:
-            return DataType[graphs.TYPES[self._values[name].type.tensor_type.elem_type]]
+            return getattr(DataType, graphs.TYPES[self._values[name].type.tensor_type.elem_type])
 
         def get_tensor_shape(self, name: str):
             return tuple(graphs.shape_of(self._values[name]))
+
+        def get_tensor_format(self, name: str) -> TensorFormat:
+            return getattr(TensorFormat, control.formats.get(name, "LINEAR"))
 
         def get_tensor_location(self, name: str) -> TensorLocation:
             return TensorLocation.HOST if name in self._host else TensorLocation.DEVICE
@@ -381,19 +233,29 @@ def load(major, gpu):
 
     class Runtime(Strict):
         def __init__(self, logger: ILogger):
-            register(logger, "Runtime")
+            control.logger, self._allowed = logger, False
+            if "Runtime" in control.refused:
+                refuse("CUDA initialization failure with error: 35")
+                raise TypeError("pybind11::init(): factory function returned nullptr")
 
-        def deserialize_cuda_engine(self, serialized_engine: bytes) -> ICudaEngine:
-            header, _, model = serialized_engine.partition(b"\n")
-            version, device, profile = json.loads(header)
-            if (version, device) != (VERSIONS[major], gpu.name) or control.refused.pop("old plans", False):
+        @property
+        def engine_host_code_allowed(self):
+            return self._allowed
+
+        @engine_host_code_allowed.setter
+        def engine_host_code_allowed(self, allowed):
+            self._allowed = allowed
+
+        def deserialize_cuda_engine(self, serialized_engine) -> ICudaEngine:
+            if (found := control.plans.get(bytes(serialized_engine))) is None:
+                return refuse("the magic tag does not match", None)
+            if found[2] != gpu.name or control.refused.pop("old plans", False):
                 return refuse("the plan was built for another version or device", None)
-            return ICudaEngine(self, onnx.load_from_string(model), profile)
+            if control.host_code and not self._allowed:
+                return refuse("the engine holds host code", None)
+            return ICudaEngine(self, *found[:2])
 
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("tensorrt", None))
-    classes = {
-        name: each for name, each in locals().items() if isinstance(each, type) and name == each.__name__
-    }
-    del classes["Strict"]
-    vars(module).update(classes, init_libnvinfer_plugins=init_libnvinfer_plugins, __version__=VERSIONS[major])
+    control.register, control.stand_ins = register, [Runtime, ICudaEngine, IExecutionContext]
+    module = types.ModuleType("tensorrt_rtx")
+    vars(module).update(vars(trt), OnnxParser=OnnxParser, Builder=Builder, Runtime=Runtime)
     return module, control

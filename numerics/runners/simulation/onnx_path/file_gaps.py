@@ -1,0 +1,205 @@
+"""The nodes of an ONNX file that TensorRT refuses."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from numerics.model.program.nodes import origin_of
+from numerics.model.program.program import Program
+from numerics.onnx.cut import Traced, edges_of, traced_of
+from numerics.runners.simulation.onnx_path import operators as ops
+
+_COORDINATES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
+_REDUCTIONS = tuple(op for op in ops.SUPPORTED if op.startswith("Reduce"))
+
+
+def lacked_in_file(program: Program) -> Iterator[tuple[str, str]]:
+    """What the parser lacks, and for which node. It reads nodes that the program holds as constants too."""
+    file = traced_of(program)
+    is_whole = edges_of(program.graph) == file.edges
+    own, graph = {origin_of(node).outer for node in program.nodes[:-1]}, file.model.ir.graph
+    varying = set(file.model.inputs.values())
+    for node in graph:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+        if is_whole or node.name in own:
+            for inner in _with_bodies(node):
+                if lacked := _Node(inner, file, varying).lacked():
+                    yield lacked, str(inner.name)
+
+
+def _with_bodies(node: ir.Node) -> Iterator[ir.Node]:
+    yield node
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield from attribute.value.all_nodes()
+
+
+def _dtype(value: ir.Value | None) -> str | None:
+    return value.dtype.name if value is not None and value.dtype else None
+
+
+class _Node:
+    """A node, with what a run of its file showed."""
+
+    def __init__(self, node: ir.Node, file: Traced, varying: set[ir.Value]) -> None:
+        self._node, self._file, self._varying = node, file, varying
+        self.dtype = _dtype(self.input(1 if node.op_type == "Where" else 0))
+        self.outputs = sum(bool(value.name) for value in node.outputs)
+
+    def input(self, place: int) -> ir.Value | None:
+        return self._node.inputs[place] if place < len(self._node.inputs) else None
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self._node.attributes[name].value if name in self._node.attributes else default
+
+    def rank(self, place: int) -> int | None:
+        return None if (value := self.input(place)) is None or value.shape is None else len(value.shape)
+
+    def values(self, place: int) -> list[float]:
+        """Those of a constant, or of a size. None are known of any other input."""
+        if (value := self.input(place)) is None:
+            return []
+        if (constant := ir.convenience.get_const_tensor(value)) is not None:
+            return list(constant.numpy().astype(float).flat)
+        known = self._file.known.get(str(value.name))
+        return [] if known is None else known.double().flatten().tolist()
+
+    def varies(self, place: int) -> bool:
+        """Whether the input depends on the values of the graph's own."""
+        return self.input(place) in self._varying
+
+    def made_by(self, place: int) -> str | None:
+        return source.op_type if (value := self.input(place)) and (source := value.producer()) else None
+
+    def lacked(self) -> str | None:
+        node, op = self._node, self._node.op_type
+        if op.startswith("TRT_"):
+            return None
+        if "Sequence" in op and op not in ops.SUPPORTED:
+            return "sequences"
+        if op not in (ops.SUPPORTED if node.domain in ("", "ai.onnx") else ops.ALSO_MICROSOFTS):
+            return f"{node.domain}::{op}".removeprefix("::")
+        if any(len(value.shape or ()) > ops.LARGEST_RANK for value in (*node.inputs, *node.outputs) if value):
+            return f"tensors of more than {ops.LARGEST_RANK} dimensions"
+        if lacked := self._lacked_dtype():
+            return lacked
+        if any(map(self.varies, ops.FIXED_INPUTS.get(op, ()))):
+            return f"{op} with an input that is no constant"
+        return next((f"{op} with {what}" for names, what, has in _LIMITS if op in names and has(self)), None)
+
+    def _lacked_dtype(self) -> str | None:
+        node, op, dtype = self._node, self._node.op_type, self.dtype
+        used = {name for value in (*node.inputs, *node.outputs) if (name := _dtype(value))}
+        if strange := used - ops.DTYPES:
+            return min(strange).lower()
+        is_inner = any(_dtype(value) == "UINT8" and value.uses() for value in node.outputs)
+        if is_inner and op not in ("Constant", *ops.QUANTISERS):
+            return "uint8 inside a network"
+        if op in ops.QUANTISERS:
+            is_fed = dtype == "UINT8" and self.varies(0) and self.made_by(0) != "QuantizeLinear"
+            return f"{op} on {str(dtype).lower()}" if is_fed or dtype == "INT32" else None
+        if used & ops.QUANTISED and (op in ("Cast", "CastLike") or op in ops.ON_FLOATS | ops.ON_NUMBERS):
+            return f"{op} on {min(used & ops.QUANTISED).lower()}"
+        is_refused = (
+            (op in ops.ON_FLOATS and dtype not in ops.FLOATS)
+            or (dtype == "BOOL" and op in ops.ON_NUMBERS)
+            or (dtype == "UINT8" and op not in ops.ON_UINT8_TOO)
+            or (dtype == "INT8" and op in ops.NOT_ON_INT8)
+            or (dtype, op) == ("INT32", "Relu")
+        )
+        held = {
+            _dtype(value)
+            for value in node.inputs
+            if value and ir.convenience.get_const_tensor(value) is not None
+        }
+        if "INT8" in held and (op in ops.ON_NUMBERS or op in ("Cast", "Equal")):
+            return "int8 constants that are not dequantised"
+        is_refused |= op == "Equal" and "UINT8" in held
+        return f"{op} on {dtype.lower()}" if dtype and is_refused else None
+
+
+def _is_half(node: _Node) -> bool:
+    return node.dtype in ("FLOAT16", "BFLOAT16")
+
+
+def _has_dilation(node: _Node) -> bool:
+    return max(node.attribute("dilations", ()), default=1) > 1
+
+
+def _is_odd_packed(node: _Node) -> bool:
+    sizes = list(value.shape or ()) if (value := node.input(0)) else []
+    return node.dtype in ("INT4", "FLOAT4E2M1") and all(
+        isinstance(size, int) and size % 2 for size in sizes or [0]
+    )
+
+
+def _counts_from_floats(node: _Node) -> bool:
+    cast = node.input(0).producer() if node.varies(0) and node.made_by(0) == "Cast" else None
+    return cast is not None and _dtype(cast.inputs[0]) in ops.FLOATS
+
+
+_LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
+    (("Attention",), "a cache or more outputs", lambda node: node.outputs > 1 or node.input(4)),
+    (("Attention",), "a softcap", lambda node: node.attribute("softcap")),
+    (("Attention",), "softmax_precision", lambda node: node.attribute("softmax_precision")),
+    (("Attention",), "both a mask and is_causal", lambda node: node.attribute("is_causal") and node.input(3)),
+    (("Attention",), "keys and values of two shapes", lambda node: _differ(node.input(1), node.input(2))),
+    (("Attention",), "both a mask and padding", lambda node: node.input(3) and node.input(6)),
+    (("AveragePool", "LpPool", "MaxPool"), "a dilation", _has_dilation),
+    (("BatchNormalization",), "training_mode", lambda node: node.attribute("training_mode")),
+    (("Celu", "MeanVarianceNormalization", "Range"), "16-bit floats", _is_half),
+    (("DequantizeLinear",), "an odd number of 4-bit values", _is_odd_packed),
+    (("Dropout",), "training_mode", lambda node: any(node.values(2))),
+    (("Gemm",), "an input that is no matrix", lambda node: node.rank(0) not in (None, 2)),
+    (("LayerNormalization",), "its statistics as outputs", lambda node: node.outputs > 1),
+    (("Loop",), "a count that is cast from floats", _counts_from_floats),
+    (("LpPool",), "p above 2", lambda node: node.attribute("p", 2) > 2),
+    (("MatMul",), "a vector before a batch", lambda node: node.rank(0) == 1 and (node.rank(1) or 0) > 2),
+    (("MaxPool",), "indices", lambda node: node.outputs > 1),
+    (("Mod",), "fmod=0 on floats", lambda node: node.dtype in ops.FLOATS and not node.attribute("fmod")),
+    (tuple(ops.QUANTISERS), "a zero point that is not 0", lambda node: any(node.values(2))),
+    (
+        tuple(ops.QUANTISERS),
+        "a zero point that is no constant",
+        lambda node: node.varies(2) and _dtype(node.input(2)) != "FLOAT8E4M3FN",
+    ),
+    (
+        ("Range",),
+        "floats that are no constants",
+        lambda n: n.dtype in ops.FLOATS and any(map(n.varies, range(3))),
+    ),
+    (_REDUCTIONS, "axes from a Range", lambda node: node.made_by(1) == "Range"),
+    (("Resize",), "antialias", lambda node: node.attribute("antialias")),
+    (
+        ("Resize",),
+        "keep_aspect_ratio_policy",
+        lambda node: node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch",
+    ),
+    (
+        ("Resize",),
+        "this coordinate_transformation_mode",
+        lambda node: node.attribute("coordinate_transformation_mode", "half_pixel") not in _COORDINATES,
+    ),
+    (("ScatterElements",), "a mean", lambda node: node.attribute("reduction") == "mean"),
+    (("ScatterND",), "a reduction", lambda node: node.attribute("reduction", "none") != "none"),
+    (
+        ("Slice",),
+        "no axes and too few starts",
+        lambda node: not node.input(3) and 0 < len(node.values(1)) < (node.rank(0) or 0),
+    ),
+    (("TensorScatter",), "a circular mode", lambda node: node.attribute("mode", "linear") != "linear"),
+    (("TensorScatter",), "a cache that is not 4-D", lambda node: node.rank(0) not in (None, 4)),
+    (
+        ("TopK",),
+        f"K above {ops.LARGEST_K}",
+        lambda n: max([n.attribute("k", 0), *n.values(1)]) > ops.LARGEST_K,
+    ),
+]
+
+
+def _differ(first: ir.Value | None, second: ir.Value | None) -> bool:
+    """Whether the two have sizes that are known to differ."""
+    shapes = [list(value.shape or ()) if value else [] for value in (first, second)]
+    return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(*shapes, strict=False))
