@@ -1,10 +1,12 @@
 """What `sim:tensorrt` refuses, against the parser and the builder of TensorRT for RTX. It needs no GPU.
 
-    python benchmarks/tensorrt_refusals.py nodes|suites ANSWERS.jsonl [--dtype D] [--match PATTERN] [--layers]
+    python benchmarks/tensorrt_refusals.py nodes|suites|opinfo ANSWERS.jsonl [--dtype D] [--every N]
+        [--match PATTERN] [--layers]
 
-`nodes` are ONNX's own node tests, and `suites` the small suite cases that are one forward pass, each in
-`--dtype` if it has that. The builder's answers are added to ANSWERS.jsonl, and those that it holds are not
-asked again. `--layers` lists the ONNX ops that the parser turns into several computing layers.
+`nodes` are ONNX's own node tests, `suites` the small suite cases that are one forward pass, each in `--dtype`
+if it has that, and `opinfo` the ops of PyTorch's database. The builder's answers are added to ANSWERS.jsonl,
+and those that it holds are not asked again. `--layers` lists the ONNX ops that the parser turns into several
+computing layers.
 """
 
 import argparse
@@ -96,6 +98,13 @@ def suite_jobs(arguments, folder):
     return {f"{case.id}-{dtype}": functools.partial(job, case, dtype) for case, dtype in chosen}
 
 
+def opinfo_jobs(arguments, folder):
+    from benchmarks.op_coverage import job_of, op_database
+
+    ops = [op for op in op_database() if op.supports_dtype(torch.float32, "cpu")]
+    return {op.full_name: functools.partial(job_of, op) for op in ops}
+
+
 def ask(backend, job):
     """The builder's answer, with the layers that the parser made."""
     log, layers = backend.log(), []
@@ -136,11 +145,15 @@ def outcome(real, lacked):
     return f"known difference: {name}" if (name := next(known, None)) else "MISSED"
 
 
+CASES = {"nodes": node_jobs, "suites": suite_jobs, "opinfo": opinfo_jobs}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", choices=["nodes", "suites"])
+    parser.add_argument("cases", choices=list(CASES))
     parser.add_argument("answers", type=Path)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--match", default="")
     parser.add_argument("--layers", action="store_true")
     arguments = parser.parse_args()
@@ -151,9 +164,7 @@ def main():
     arguments.answers.touch()
     answers = dict(map(json.loads, arguments.answers.read_text().splitlines()))
     with tempfile.TemporaryDirectory() as folder, arguments.answers.open("a", buffering=1) as file:
-        for name, make in (node_jobs if arguments.cases == "nodes" else suite_jobs)(
-            arguments, Path(folder)
-        ).items():
+        for name, make in list(CASES[arguments.cases](arguments, Path(folder)).items())[:: arguments.every]:
             if not re.search(arguments.match, name):
                 continue
             try:

@@ -103,6 +103,9 @@ def _lacked(node: fx.Node, op: OpOverload) -> str | None:
         return _ON_INTEGERS[name] if info(node).dtypes[0] != torch.bool else None
     if name == "index_put":
         return _REDUCING if given["accumulate"] else None
+    if "quantize_per_" in name and (zero := given.get("zero_point")):
+        is_weight = isinstance(zero, fx.Node) and zero.op == "get_attr"
+        return None if is_weight else "QuantizeLinear with a zero point that is not a constant 0"
     if name == "layer_norm":
         return "LayerNormalization with its statistics as outputs" if gives_more else None
     if op_class(op_of(node)) == "spectral":
@@ -123,6 +126,8 @@ def _lacked_dtype(node: fx.Node) -> str | None:
         return name_of(strange)
     if name in _UNCHANGED or (kind == "cast" and read[:1] == [made[0]]):
         return None
+    if kind == "cast" and torch.float8_e4m3fn in made:
+        return "Cast to float8_e4m3fn"
     if torch.uint8 in made and not (kind == "cast" and all(map(_is_output, node.users))):
         return "uint8 inside a network"
     has_scalar = any(isinstance(value, int) for value in node.args[1:2]) and name in _ARITHMETIC

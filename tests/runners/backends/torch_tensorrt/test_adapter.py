@@ -150,7 +150,7 @@ def test_its_simulation_has_no_onnx_step_and_sums_as_the_policy_asks():
         backends = ["sim:torch-tensorrt+", "sim:tensorrt+"]
         return [result.verdict for result in compare(model, x, backends=backends, **options).results]
 
-    assert verdicts(torch.linalg.det, torch.eye(3) + torch.rand(3, 3) / 4) == ["pass", "inconclusive"]
+    assert verdicts(lambda x: x & 3, torch.arange(8)) == ["pass", "inconclusive"]
     assert verdicts(torch.log1p, torch.rand(64) / 1000, dtype="float16") == ["pass", "fail"]
     operands, backend = (torch.rand(4, 2048), torch.rand(2048, 4)), "sim:torch-tensorrt+float16-matmul"
     wide, narrow = (
