@@ -7,6 +7,8 @@ from typing import Any
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 EXPORT, RUNTIME, PRECISION = "export", "runtime", "precision"
+BETWEEN = "(between)"
+"""The `module` of the result for a program's arithmetic between components, if that makes a NaN."""
 
 
 def worst_verdict(verdicts: Iterable[str]) -> str:
@@ -217,6 +219,8 @@ class Comparison:
     unclassified: tuple[str, ...] = ()
     """Ops that have no class, and so no derived tolerance."""
     warnings: tuple[str, ...] = ()
+    interrupted: bool = False
+    """Whether it was stopped, and holds only what had been checked. Its verdict is then no pass."""
 
     def __bool__(self) -> bool:
         """So that `assert compare(...)` holds only for a pass."""
