@@ -1,6 +1,6 @@
 """The nodes of an ONNX file that TensorRT refuses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -19,13 +19,14 @@ def lacked_in_file(program: Program) -> Iterator[tuple[str, str]]:
     file = traced_of(program)
     is_whole = edges_of(program.graph) == file.edges
     own, graph = {origin_of(node).outer for node in program.nodes[:-1]}, file.model.ir.graph
-    varying = set(file.model.inputs.values())
+    fed = {value: {value} for value in file.model.inputs.values()}
     for node in graph:
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
+        if node.op_type not in ("Shape", "Size"):
+            sources = set[ir.Value]().union(*(fed.get(value, ()) for value in node.inputs))
+            fed |= dict.fromkeys(node.outputs, sources)
         if is_whole or node.name in own:
             for inner in _with_bodies(node):
-                if lacked := _Node(inner, file, varying).lacked():
+                if lacked := _Node(inner, file, fed).lacked():
                     yield lacked, str(inner.name)
 
 
@@ -43,8 +44,8 @@ def _dtype(value: ir.Value | None) -> str | None:
 class _Node:
     """A node, with what a run of its file showed."""
 
-    def __init__(self, node: ir.Node, file: Traced, varying: set[ir.Value]) -> None:
-        self._node, self._file, self._varying = node, file, varying
+    def __init__(self, node: ir.Node, file: Traced, fed: Mapping[ir.Value, set[ir.Value]]) -> None:
+        self._node, self._file, self._fed = node, file, fed
         self.dtype = _dtype(self.input(1 if node.op_type == "Where" else 0))
         self.outputs = sum(bool(value.name) for value in node.outputs)
 
@@ -66,9 +67,9 @@ class _Node:
         known = self._file.known.get(str(value.name))
         return [] if known is None else known.double().flatten().tolist()
 
-    def varies(self, place: int) -> bool:
-        """Whether the input depends on the values of the graph's own."""
-        return self.input(place) in self._varying
+    def sources(self, place: int) -> set[ir.Value]:
+        """The graph's inputs on whose values this input depends."""
+        return self._fed.get(self.input(place), set())
 
     def made_by(self, place: int) -> str | None:
         return source.op_type if (value := self.input(place)) and (source := value.producer()) else None
@@ -85,7 +86,7 @@ class _Node:
             return f"tensors of more than {ops.LARGEST_RANK} dimensions"
         if lacked := self._lacked_dtype():
             return lacked
-        if any(map(self.varies, ops.FIXED_INPUTS.get(op, ()))):
+        if any(map(self.sources, ops.FIXED_INPUTS.get(op, ()))):
             return f"{op} with an input that is no constant"
         return next((f"{op} with {what}" for names, what, has in _LIMITS if op in names and has(self)), None)
 
@@ -98,7 +99,7 @@ class _Node:
         if is_inner and op not in ("Constant", *ops.QUANTISERS):
             return "uint8 inside a network"
         if op in ops.QUANTISERS:
-            is_fed = dtype == "UINT8" and self.varies(0) and self.made_by(0) != "QuantizeLinear"
+            is_fed = dtype == "UINT8" and self.sources(0) and self.made_by(0) != "QuantizeLinear"
             return f"{op} on {str(dtype).lower()}" if is_fed or dtype == "INT32" else None
         if used & ops.QUANTISED and (op in ("Cast", "CastLike") or op in ops.ON_FLOATS | ops.ON_NUMBERS):
             return f"{op} on {min(used & ops.QUANTISED).lower()}"
@@ -136,8 +137,7 @@ def _is_odd_packed(node: _Node) -> bool:
 
 
 def _counts_from_floats(node: _Node) -> bool:
-    cast = node.input(0).producer() if node.varies(0) and node.made_by(0) == "Cast" else None
-    return cast is not None and _dtype(cast.inputs[0]) in ops.FLOATS
+    return any(_dtype(value) in ops.FLOATS for value in node.sources(0))
 
 
 _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
@@ -154,7 +154,7 @@ _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
     (("Dropout",), "training_mode", lambda node: any(node.values(2))),
     (("Gemm",), "an input that is no matrix", lambda node: node.rank(0) not in (None, 2)),
     (("LayerNormalization",), "its statistics as outputs", lambda node: node.outputs > 1),
-    (("Loop",), "a count that is cast from floats", _counts_from_floats),
+    (("Loop",), "a count that depends on a float input", _counts_from_floats),
     (("LpPool",), "p above 2", lambda node: node.attribute("p", 2) > 2),
     (("MatMul",), "a vector before a batch", lambda node: node.rank(0) == 1 and (node.rank(1) or 0) > 2),
     (("MaxPool",), "indices", lambda node: node.outputs > 1),
@@ -163,12 +163,12 @@ _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
     (
         tuple(ops.QUANTISERS),
         "a zero point that is no constant",
-        lambda node: node.varies(2) and _dtype(node.input(2)) != "FLOAT8E4M3FN",
+        lambda node: node.sources(2) and _dtype(node.input(2)) != "FLOAT8E4M3FN",
     ),
     (
         ("Range",),
-        "floats that are no constants",
-        lambda n: n.dtype in ops.FLOATS and any(map(n.varies, range(3))),
+        "a float input of the graph",
+        lambda n: n.dtype in ops.FLOATS and any(n.input(at) in n.sources(at) for at in range(3)),
     ),
     (_REDUCTIONS, "axes from a Range", lambda node: node.made_by(1) == "Range"),
     (("Resize",), "antialias", lambda node: node.attribute("antialias")),

@@ -18,7 +18,7 @@ _REDUCING, _LONG_TOPK = "ScatterND with a reduction", f"TopK with K above {LARGE
 _ALWAYS = {
     name: lacked
     for lacked, names in {
-        _REDUCING: "index_add embedding_dense_backward",
+        _REDUCING: "index_add embedding_dense_backward _unsafe_masked_index_put_accumulate",
         "SoftmaxCrossEntropyLoss": "cross_entropy_loss",
         "NegativeLogLikelihoodLoss": "nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward",
         "Col2Im": "col2im",
@@ -49,7 +49,7 @@ def refuse_lacked_ops(program: Program) -> None:
 
 def refuse_lacked_call(node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     """For the limits that depend on sizes, which a program does not hold."""
-    is_own = (at := info(node).onnx) is None or at.op_type in ("ArgMax", "ArgMin")
+    is_own = (at := info(node).onnx) is None or at.op_type in ("ArgMax", "ArgMin", "Softmax", "LogSoftmax")
     if is_own and (limit := BY_SIZE.get(family(str(op)))):
         lacked, applies = limit
         if applies(named_arguments(op, args, kwargs)):
@@ -177,6 +177,9 @@ BY_SIZE: dict[str, tuple[str, Callable[[Mapping[str, Any]], bool]]] = {
     "topk": (_LONG_TOPK, lambda given: given["k"] > LARGEST_K),
     **dict.fromkeys(
         ("scatter", "scatter_reduce"), ("ScatterElements with more updates than data", _outgrows)
+    ),
+    **dict.fromkeys(
+        ("softmax", "log_softmax"), ("Softmax of one dimension", lambda given: given["self"].ndim == 1)
     ),
     "squeeze": ("Squeeze of an axis that is not 1", _keeps_an_axis),
     **dict.fromkeys(

@@ -85,6 +85,7 @@ CALLS = {
     "int16": (lambda x: x * x, BYTES.short(), "int16"),
     "an integer product": (lambda x: x @ x.t(), BYTES.int(), "products of int32"),
     "argmax of everything": (lambda x: x.argmax(), WIDE, "ArgMax"),
+    "softmax of a vector": (lambda x: x[0].softmax(0), WIDE, "Softmax of one dimension"),
     "argmax of rows": (lambda x: x.argmax(1), WIDE, None),
 }
 
