@@ -39,8 +39,10 @@ _REPEATED = "metrics", "ranges", "modules"
 
 
 def after_compare(comparison: Comparison, options: Options) -> list[Text]:
-    if comparison.verdict == PASS or comparison.interrupted:
+    if comparison.interrupted:
         return []
+    if comparison.verdict == PASS:
+        return [line for result in comparison.results for line in _build_settings(result)]
     result = next(other for other in comparison.results if other.verdict == comparison.verdict)
     options = {**options, **_only(result, options)}
     if result.verdict == FAIL:
@@ -53,7 +55,9 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
     is_file = any(str(options[name]).lower().endswith(".onnx") for name in ("target", "candidate", "fix"))
     if result.verdict == INCONCLUSIVE:
         return _after_inconclusive(result, "diagnose", options)
-    if result.verdict != FAIL or diagnosis.interrupted or diagnosis.loss_scale:
+    if result.verdict == PASS:
+        return _build_settings(result)
+    if diagnosis.interrupted or diagnosis.loss_scale:
         return []
     if not (fix and fix.verified) or any(op.action == "eager" for op in fix.ops):
         lines = []
@@ -92,6 +96,12 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
     if options.get("autocast") or options["dtype"] or fix.deployed_by == "patch":
         words += [f"{'autocast' if options.get('autocast') else 'dtype'}={json.dumps(result.dtype)}"]
     return _next("to deploy the fix, use the module", f"numerics.{fix.deployed_by}({', '.join(words)})")
+
+
+def _build_settings(result: Result) -> list[Text]:
+    """Those that the policy asked for, and that a user's own build lacks by default."""
+    settings = ", and ".join(result.details.get("build_with", ()))
+    return _next(f"the pass on {result.label} holds for an engine built with", settings) if settings else []
 
 
 def _after_inconclusive(result: Result, name: str, options: Options) -> list[Text]:

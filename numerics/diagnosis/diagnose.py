@@ -25,6 +25,7 @@ from numerics.comparison.targets import given_target, is_onnx, require_onnx
 from numerics.diagnosis.components import diagnose_components
 from numerics.diagnosis.deploy.repro import data_path, inputs_path, with_repro_note
 from numerics.diagnosis.explored import with_found_calls
+from numerics.diagnosis.locate.fused_kernels import with_kernels
 from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.quantised.diagnose import is_quantised
 from numerics.diagnosis.records import FILE, Diagnosis
@@ -122,7 +123,7 @@ def _diagnose_model(
         tell(diagnosis)
 
     def diagnosed(worst: RunnerResult, verify: Verifier) -> Diagnosis:
-        diagnosis = diagnose_result(Failure(worst, verify, limits, repro, fix, listen))
+        diagnosis = with_kernels(diagnose_result(Failure(worst, verify, limits, repro, fix, listen)), worst)
         if diagnosis.fix and diagnosis.fix.policy and diagnosis.fix.deployed_by == FILE and not is_onnx(fix):
             from numerics.diagnosis.onnx.writing import with_fixed_file
 

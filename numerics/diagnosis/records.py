@@ -28,6 +28,10 @@ class Culprit:
     """The type of the ONNX node."""
     backward: str | None = field(default=None, kw_only=True)
     """For an op of a backward, autograd's name for that. The module and line are the forward op's."""
+    kernel: str | None = field(default=None, kw_only=True)
+    """The kernel of TensorRT for RTX that holds the ONNX node."""
+    fused_with: tuple[str, ...] = field(default=(), kw_only=True)
+    """The other nodes of that kernel."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ LOOSER, TIGHTER, UNORDERED, NEUTRAL = "loosens", "tightens", "may loosen", "no e
 _ROOM: dict[str, Callable[[Any], float]] = {
     "cosine": lambda value: -value,
     "tf32": bool,
+    "strict_nans": lambda value: not value,
     "widest": lambda value: math.inf if value is None else FORMATS[value].precision,
     **dict.fromkeys(("relative_l2", "factor", "floor_ulp"), float),
     **dict.fromkeys(("max_segments", "max_recompiles"), lambda value: math.inf if value is None else value),

@@ -258,6 +258,7 @@ class ConformanceTable(Table):
 
     factor: Annotated[Amount, Field(gt=0)] | None = None
     floor_ulp: Amount | None = None
+    strict_nans: Flag | None = None
 
 
 class DeviceTable(Table):

@@ -118,6 +118,9 @@ def _culprit_lines(culprits: Sequence[Culprit]) -> list[Text]:
             [field("backward", f"{culprit.backward}, which comes from that line")] if culprit.backward else []
         )
         lines.append(field("evidence", culprit.evidence))
+        if culprit.kernel:
+            others = f", with {', '.join(culprit.fused_with)}" if culprit.fused_with else ""
+            lines.append(field("kernel", f"{culprit.kernel} in TensorRT for RTX{others}"))
     brief = groups[len(full) : len(full) + _IN_BRIEF]
     rows = [(f"{n}.", g.first.cause, g.op, g.modules, _status(g)) for n, g in enumerate(brief, len(full) + 1)]
     lines += table([""] * 5, rows)[1:]

@@ -210,4 +210,5 @@ class Runner:
             ),
             seed=self.seed,
             tf32=allowed("matmul convolution attention", "aten.mm.default", "float32", "tf32", True),
+            strict_nans=bool((strict := policy.tables.get("conformance.strict_nans")) and strict.value),
         )

@@ -32,6 +32,10 @@ def _write(flags: Mapping[str, bool]) -> None:
     for path, value in flags.items():
         owner, _, flag = path.rpartition(".")
         setattr(_read(owner), flag, value)
+    if flags.get("cudnn.allow_tf32") is False and current_flags()["cudnn.allow_tf32"]:
+        # That switch only lets cuDNN inherit `torch.backends.fp32_precision`, which may be TF32.
+        for owner in ("cudnn.conv", "cudnn.rnn"):
+            _read(owner).fp32_precision = "ieee"
 
 
 def current_flags() -> dict[str, bool]:

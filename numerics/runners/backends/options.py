@@ -14,3 +14,5 @@ class RuntimeFlags:
     seed: int = 0
     tf32: bool = False
     """For a runtime with one switch: whether every op of the graph that it would reach may have TF32."""
+    strict_nans: bool = False
+    """Whether a runtime that may fold a NaN away, as in `0 * x`, is told not to."""

@@ -9,18 +9,19 @@ from torch import fx
 
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.model.program.interpreter import Interpreter
-from numerics.model.program.nodes import info, op_of, site_of
+from numerics.model.program.nodes import info, site_of
 from numerics.model.program.program import Program
 from numerics.policy.catalog.backends import PREFIXED
 from numerics.runners.backends import cpu
-from numerics.runners.backends.base import Backend, BackendError, Compiled, Job
+from numerics.runners.backends.base import Backend, Compiled, Job
 from numerics.runners.backends.options import RuntimeFlags
+from numerics.runners.backends.tensorrt_flags import departures
 from numerics.runners.simulation.device import Device, device_for
 from numerics.runners.simulation.engine import Adjustment, Simulation
 from numerics.runners.simulation.interception import Use
 from numerics.runners.simulation.onnx_path import stages_of
 from numerics.runners.simulation.onnx_path.folding import foldable, folded
-from numerics.runners.simulation.onnx_path.gaps import lacked_ops
+from numerics.runners.simulation.onnx_path.gaps import refuse_lacked_call, refuse_lacked_ops
 from numerics.runners.simulation.onnx_path.stage import Respelling
 from numerics.runners.simulation.simulate import Simulated
 
@@ -58,6 +59,7 @@ class ExportingInterpreter(SimulatedInterpreter):
         return super().run(program, inputs)
 
     def computed(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        refuse_lacked_call(node, op, args, kwargs)
         if node in self._taken_in:
             return (args[0], None, None) if info(node).several else args[0]
         if info(node).onnx is not None:
@@ -137,7 +139,8 @@ class Sim(Backend):
         simulation = self.simulation = Simulation(device, options.seed, self._adjust, self._only, trace=True)
         details: dict[str, Any] = {"gpu": simulation.gpu, "flags": allowed}
         if stages := stages_of(device.policy):
-            _refuse_lacked_ops(program)
+            refuse_lacked_ops(program)
+            details["build_with"] = departures(job)
         so_far = Simulated(simulation, stages)
 
         def run(*inputs: Any) -> Any:
@@ -151,16 +154,3 @@ class Sim(Backend):
             return outputs
 
         return Compiled(run, details=details, unmodelled=lambda: so_far.unmodelled)
-
-
-def _refuse_lacked_ops(program: Program) -> None:
-    def user(node: fx.Node) -> str:
-        at = info(node)
-        place = f"{at.file}:{at.line}" if at.file else at.module or "the model"
-        return f"node {at.onnx.name}" if at.onnx else f"{op_of(node)} in {place}"
-
-    if lacked := program.derived(lacked_ops):
-        listed = ", and ".join(f"{name}, for {user(node)}" for name, node in lacked.items())
-        raise BackendError(
-            f"TensorRT's ONNX parser lacks {listed}. Rewrite that part, or keep it out of the engine"
-        )

@@ -34,6 +34,8 @@ def find_candidate(spec: str) -> Candidate:
         return Command(spec)
     if spec.startswith("hf:"):
         return Pretrained(spec)
+    if engine := EngineFile.at(spec):
+        return engine
     path, suffix = Path(spec), Path(spec).suffix.lower()
     note_read(path)  # A worker may be the one that reads it.
     if os.path.isdir(spec):

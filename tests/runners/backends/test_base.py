@@ -28,6 +28,7 @@ class Contract(nn.Module):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda name: name.rpartition("/")[2])
 def test_contract(backend, dtype):
+    require("cuda" if backend == "tensorrt-rtx" else backend)  # It builds anywhere, and runs on a GPU.
     require(backend)
     args, kwargs = (torch.randn(4, 3).t(), torch.ones(2)), {"ids": torch.arange(4)}
     (result,) = compare(
