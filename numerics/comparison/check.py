@@ -109,16 +109,19 @@ def _every_way(
     others = {name: attempt(replace(runner, backend=backend)) for name, backend in ways.items()}
     choices = {name: other.result.verdict for name, other in others.items()}
     broken = next((name for name, verdict in choices.items() if verdict == FAIL), None)
-    checked = others[broken] if broken else first
+    worst = others[broken] if broken else max(first, *others.values(), key=lambda way: way.result.severity)
+    checked = worst if broken else replace(worst, runner=runner)
+    notes = dict.fromkeys(note for way in (first, *others.values()) for note in way.result.notes)
     reason = f"if the device chooses {broken}, {checked.result.reason}" if broken else checked.result.reason
     details = {**checked.result.details, "choices": choices}
-    return replace(checked, result=replace(checked.result, reason=reason, details=details))
+    result = replace(checked.result, reason=reason, details=details, notes=tuple(notes))
+    return replace(checked, result=result)
 
 
 def _with_judged_ops(result: Result, expectation: Expectation, runner: Runner, every_op: bool) -> Result:
     """Judge every op, or else those that the policy gives a tolerance of their own."""
     program, backend = expectation.program, runner.backend
-    tolerances = program.derived(_tolerances, runner.policy, backend.name)
+    tolerances = program.derived(_tolerances, runner.policy, runner.policy_name)
     chosen = {node for node, tolerance in tolerances.items() if every_op or tolerance.kind == "override"}
     if not chosen:
         return result

@@ -1,6 +1,6 @@
 """A model on one sample: its programs, its truth, and what is expected of each backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,7 +41,7 @@ _SAME = 1e-6
 _SMALL_BYTES = 1 << 23
 _MOST_PENDING = 16
 """After so many calls that nobody judged, a sound run goes on from the truth's state."""
-_Key = tuple[int, str | None]
+_Key = tuple[int, Hashable]
 
 
 class NoReferenceError(Exception):
@@ -188,24 +188,24 @@ class Reference:
 
     def prepared(self, policy: Policy, backend: str) -> Prepared:
         """What a backend of this name runs under the policy, and what is expected of it."""
-        selective = any("backend" in rule.selectors and rule.role != "model" for rule in policy.rules)
-        key = id(policy), backend if selective or self.source.has_autocast else None
+        key = id(policy), backend if self.source.has_autocast else policy.rules_naming(backend)
+        name = backend if key[1] else None
         if key not in self._prepared:
             try:
-                rewritten = self.source.prepared(policy, key[1])
+                rewritten = self.source.prepared(policy, name)
             except CaptureError as error:
                 raise NoReferenceError("capture", str(error)) from error
             if self._pending:
                 self._states[key] = self._pending[-1].prepared(policy, backend).expectation.baseline()
             program = with_state(rewritten.program, self._states.get(key, self._true_state), cast=True)
-            self._prepared[key] = Prepared(rewritten, self.expectation(program, policy, key[1]))
+            self._prepared[key] = Prepared(rewritten, self.expectation(program, policy, name))
         return self._prepared[key]
 
     def prepared_for(self, runner: Runner) -> Prepared:
         if self.source.rejection and runner.backend.facts.exports:
             reason = f"it needs an export, and torch.export failed: {self.source.rejection}"
             raise NoReferenceError("capture", reason)
-        return self.prepared(runner.policy, runner.backend.name)
+        return self.prepared(runner.policy, runner.policy_name)
 
     def expectation(self, program: Program, policy: Policy, backend: str | None) -> Expectation:
         """For any of the source's programs."""

@@ -45,6 +45,8 @@ class Run:
     """The outputs of the first timed call that gave other ones."""
     audit: Audit | None = None
     """Set if it is quantised: whether it computed what its quantised graph says."""
+    narrow_sums: bool | None = None
+    """Whether it summed any product in 16 bits. Only a simulation knows."""
 
     def reported(self) -> dict[str, Any]:
         """The details, with the facts that reports and recordings list among them."""
@@ -52,6 +54,7 @@ class Run:
         facts["side_effects"] = self.side_effects
         facts["kernel_faults"] = [fault.op.node for fault in self.audit.kernel_faults] if self.audit else ()
         listed: dict[str, Any] = {key: list(value) for key, value in facts.items() if value}
+        listed |= {} if self.narrow_sums is None else {"narrow_sums": self.narrow_sums}
         return {**self.details, **listed, **({"unjudged": dict(self.unjudged)} if self.unjudged else {})}
 
 

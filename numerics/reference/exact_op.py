@@ -59,7 +59,8 @@ class ExactOp:
 
         def spreads(args: Args, kwargs: Kwargs, *results: Any) -> list[Spread]:
             args, kwargs = wide_call(op, args, kwargs, operand_dtype(self.node))
-            return spreads_of(WideCall(op, args, kwargs, results, dtype), self.tolerance.op_class)
+            call = WideCall(op, args, kwargs, results, dtype, self.tolerance.block)
+            return spreads_of(call, self.tolerance.op_class)
 
         if not (cut := cut_of(op, self.args, self.kwargs)):
             return spreads(self.args, self.kwargs, *results)

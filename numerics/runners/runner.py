@@ -202,7 +202,7 @@ class Runner:
 
     def options(self, program: Program) -> RuntimeFlags:
         """The runtime's flags. Each holds for a whole graph, so every op that it reaches must allow it."""
-        name, policy = self.backend.name, self.policy
+        name, policy = self.policy_name, self.policy
 
         def allowed(kinds: str, example: str, dtype: str, key: str, value: object) -> bool:
             nodes = (node for node in program.ops() if policy.class_of(op_of(node)) in kinds.split())

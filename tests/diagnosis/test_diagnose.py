@@ -226,7 +226,8 @@ def test_a_narrow_sum_that_errs_little_more_than_the_last_rounding():
 
 def test_a_simulated_choice_is_diagnosed_and_its_fix_holds_for_every_choice():
     args = torch.rand(4, 65536), torch.rand(65536, 4)
-    diagnosis = diagnose(lambda a, b: (a @ b).sqrt(), args, backend="sim:tensorrt", dtype="float16")
+    options = {"backend": "sim:tensorrt", "dtype": "float16", "policy": "strict"}
+    diagnosis = diagnose(lambda a, b: (a @ b).sqrt(), args, **options)
     assert blamed(diagnosis) == [("matmul", "", "narrow_accumulation")]
     assert (diagnosis.fix.verified, diagnosis.fix.after.basis) == (True, "simulated")
 

@@ -98,9 +98,7 @@ PAIRS = {
     "device": Pair(
         "narrow-accumulation", lambda x: x.cumsum(-1), lambda x: x.float().cumsum(-1).half(), backend="cuda"
     ),
-    "choice": Pair(
-        "narrow-accumulation", lambda x: x @ x.T, lambda x: x.float() @ x.T.float(), backend="sim:tensorrt"
-    ),
+    "choice": Pair("narrow-accumulation", lambda x: x.mean(-1), lambda x: x @ x.T, backend="sim:tensorrt"),
     "size": Pair("zero-dim-arithmetic", sized, lambda x: x * ((x > 0).sum() * 2).item(), "float32"),
     "large weight": Pair("constant-overflow", Weighted([1.0] * 7 + [7e4]), Weighted([1.0] * 7 + [65519.0])),
     "large number": Pair("constant-overflow", lambda x: x + 7e4, lambda x: (x.float() + 7e4).log()),

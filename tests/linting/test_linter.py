@@ -102,7 +102,8 @@ def test_the_policy_decides(policy_file):
     assert rules(torch.sum, "", backend="sim:tensorrt") == []  # The exporter casts it.
     assert rules(torch.sum, "", backend="torch-tensorrt") == ["narrow-accumulation"]
     assert rules(torch.nn.LayerNorm(8).half(), "", backend="sim:tensorrt") == []
-    assert rules(torch.nn.Linear(8, 8).half(), "", backend="torch-tensorrt") == ["narrow-accumulation"]
+    for text, found in {"": [], 'extends = "strict"': ["narrow-accumulation"]}.items():
+        assert rules(torch.nn.Conv1d(len(X), 2, 3).half(), text, backend="torch-tensorrt") == found
     assert rules(lambda x: x > torch.arange(8, dtype=torch.float64), "") == ["f64-upcast"]
     assert rules(torch.mean, 'extends = "tensorrt"') == ["narrow-accumulation"]
     assert rules(torch.mean, '[[rule]]\nop = "mean"\naccumulate = "float16"', backend="sim:tensorrt") == []

@@ -120,9 +120,9 @@ class Scanner:
         exact_op = None
         if seen and runner:
             self._narrowed.update([node] if any(map(boundaries.held_in, seen.results)) else [])
-            exact_op = ExactOp(
-                node, seen.args, seen.kwargs, self._policy.presumed_at(site_of(node, runner.backend.name))
-            )
+            # Sums that the policy allows are suspects all the same, once an output has failed.
+            tolerance = self._policy.presumed_at(site_of(node, runner.backend.name)).with_wide_sums()
+            exact_op = ExactOp(node, seen.args, seen.kwargs, tolerance)
             try:
                 self._check(seen, exact_op, runner)
             except OpError:  # An earlier suspect gave it a wrong index or shape.

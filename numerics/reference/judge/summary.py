@@ -28,6 +28,7 @@ class Summary:
         times = {kind: result.seconds[kind] for kind in ("first_call", "steady") if kind in result.seconds}
         row = SampleResult(result.verdict, result.relative_l2, name, sample.shapes, times)
         (self.made_up if is_made_up else self.given).append(row)
+        self.notes += result.notes
         empty = {output_claim(output.name) for output in result.outputs if output.is_empty}
         self._filled |= {output_claim(output.name) for output in result.outputs} - empty
         for claim in result.unchecked:

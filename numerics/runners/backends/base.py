@@ -82,6 +82,8 @@ class Compiled:
     unmodelled: Callable[[], Sequence[str]] = tuple
     """The ops so far that a simulation had no model for."""
     from_cache: bool = False
+    narrow_sums: Callable[[], bool] | None = None
+    """Whether a product has been summed in 16 bits so far, where that can be known."""
 
 
 class Backend:

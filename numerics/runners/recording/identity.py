@@ -50,6 +50,8 @@ def same_torch(run: RecordedRun) -> bool:
 def changes(run: RecordedRun, now: Identity, flags: dict[str, Any]) -> list[str]:
     """Which of graph, weights, inputs and flags are not the recorded ones."""
     then = run.identity
+    if re.fullmatch(r"(sim:)?tensorrt([@+].*)?", run.backend):  # Its builder has no such switch.
+        flags = flags | {"half_accumulation": run.flags.get("half_accumulation")}
     same = {
         "graph": then.graph == now.graph or (then.loose_graph == now.loose_graph and not same_torch(run)),
         "weights": then.weights == now.weights,

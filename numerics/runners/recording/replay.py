@@ -99,6 +99,7 @@ class Replay(ReplayBackend):
             unmodelled,
             is_deployed=run.deployed,
             unjudged=run.details.get("unjudged", {}),
+            narrow_sums=run.details.get("narrow_sums"),
         )
         side_effects = tuple(run.details.get("side_effects", ()))
         return [replace(ran, outputs=row, side_effects=side_effects) for row in rows]

@@ -142,9 +142,8 @@ class LocalSession(Session):
             seconds |= {"first_call": self._waited + spent, "steady": statistics.median(later)}
         details, unmodelled = dict(compiled.details), tuple(compiled.unmodelled())
         details |= gpu_details() if self._backend.is_on_cuda else {}
-        return Run(
-            outputs, compiled.ran_dtype, details, seconds, tuple(changed), unmodelled, repeated=repeated
-        )
+        run = Run(outputs, compiled.ran_dtype, details, seconds, tuple(changed), unmodelled)
+        return replace(run, repeated=repeated, narrow_sums=compiled.narrow_sums and compiled.narrow_sums())
 
     def _timed_call(self, compiled: Compiled, sample: Sample) -> tuple[Any, list[Tensor], float]:
         """The outputs, the copies of the inputs that it was given, and the seconds that it took."""
