@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from numerics._support.errors import TargetError, counted, summarize
 from numerics._support.formats.floats import name_of
@@ -19,6 +20,7 @@ from numerics._support.logs import is_verbose
 from numerics._support.memory import available_bytes
 from numerics._support.tensors import identical, map_tensors
 from numerics.model.capture.eager import run_eagerly
+from numerics.model.decoding.prompts import PromptedSample, generates
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import RandomState
 from numerics.model.target import Target
@@ -55,6 +57,8 @@ def load_pretrained(name: str) -> Target:
         samples = Sample((), inputs), *_others(transformers, name, model, inputs)
         first, *others = (Sample((), _as_taken_by(model, sample.kwargs)) for sample in samples)
         refuse_missing_weights(name, model, missing, first)
+        if generates(model) and "input_ids" in inputs:
+            first = PromptedSample((), first.kwargs, prompt=_prompt(name, model, first.kwargs))
         return Target(model, first, others=tuple(others), caveats=caveats)
 
 
@@ -134,7 +138,8 @@ def text_sample(name: str, target: Target, text: str) -> Sample:
     tokenizer, config = _preprocessor(name, "AutoTokenizer"), target.model.config.get_text_config()
     limits = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
     longest = min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
-    tokens = tokenizer(text, truncation=longest is not None, max_length=longest, return_tensors="pt")
+    is_chat = generates(target.model) and not target.model.config.is_encoder_decoder
+    tokens = _tokens(tokenizer, text, is_chat, truncation=longest is not None, max_length=longest)
     kwargs = _replaced(target, tokens)
     if "decoder_input_ids" in kwargs:
         kwargs["decoder_input_ids"] = kwargs["decoder_input_ids"][:1]
@@ -267,6 +272,29 @@ def _text(tokenizer: Any) -> dict[str, Tensor]:
         return dict(tokenizer(_TEXT[0], return_tensors="pt"))
     tokenizer.padding_side = "right"
     return dict(tokenizer(list(_TEXT), padding=True, return_tensors="pt"))
+
+
+def _prompt(name: str, model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs with two texts of different lengths, each as a user's turn where the model is for chat."""
+    tokenizer = _preprocessor(name, "AutoTokenizer")
+    if model.config.is_encoder_decoder:
+        return dict(inputs)
+    rows = [_tokens(tokenizer, text, as_chat=True)["input_ids"][0] for text in _TEXT]
+    if "attention_mask" not in inputs:
+        return {"input_ids": rows[0][None]}
+    padding = next((id_ for id_ in (tokenizer.pad_token_id, tokenizer.eos_token_id) if id_ is not None), 0)
+    return {
+        "input_ids": pad_sequence(rows, batch_first=True, padding_value=padding),
+        "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), batch_first=True),
+    }
+
+
+def _tokens(tokenizer: Any, text: str, as_chat: bool, **options: Any) -> Mapping[str, Tensor]:
+    if not (as_chat and tokenizer.chat_template):
+        return dict(tokenizer(text, return_tensors="pt", **options))
+    turn = [{"role": "user", "content": text}]
+    chat = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    return dict(tokenizer(chat, add_special_tokens=False, return_tensors="pt", **options))
 
 
 def _reply(name: str, model: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """What a user needs beside the policy: how `patch` does, a diff, and the error at each step."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,13 +9,12 @@ from torch import Tensor
 from numerics._support.errors import NumericsError, OpError
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.deploy.editing.change import source_change
-from numerics.diagnosis.deploy.generation import generated, generates, token_drift
 from numerics.diagnosis.deploy.in_eager import patched_run, wide_share
 from numerics.diagnosis.deploy.loops import loop_progression
-from numerics.diagnosis.records import PATCH, Diagnosis, Drift, Progression
+from numerics.diagnosis.records import PATCH, Diagnosis, Drift, Progression, TokenChange
 from numerics.diagnosis.search.plans import EAGER, Plan
 from numerics.model.runs import Run
-from numerics.runners.backends.cpu import Cpu
+from numerics.reference.judge.measure import measure
 from numerics.runners.runner import Runner
 from numerics.runners.sessions.observations import ObservationError
 
@@ -31,7 +31,7 @@ def with_deployment(
 
     What needs another copy of the weights is left out where they take more than `memory`.
     """
-    source, fix, patched = reference.source, diagnosis.fix, None
+    source, fix = reference.source, diagnosis.fix
     if source.target.gradients:
         return diagnosis
     is_small = sum(tensor.nbytes for tensor in source.original.weights.tensors()) <= memory
@@ -48,11 +48,22 @@ def with_deployment(
                 fix = replace(fix, patched=run, cost=cost if run.adequate else fix.cost)
     runner.progress("following the error from step to step")
     mended, progression = fixed and replace(runner, policy=fixed.policy), None
-    if is_cast and type(runner.backend) is Cpu and generates(source.target.model):
-        progression = generated(reference, patched)
     with contextlib.suppress(ObservationError, OpError):
-        progression = progression or loop_progression(reference, runner, mended)
+        progression = loop_progression(reference, runner, mended)
     return replace(diagnosis, fix=fix, progression=progression or _by_position(reference, runner, mended))
+
+
+def token_drift(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Drift:
+    """From each step's scores, which have a row for each sequence."""
+    errors, first = [], None
+    for step, (ours, truth) in enumerate(zip(actual, expected, strict=True)):
+        errors.append(measure(ours, truth).relative_l2)
+        (top, picked), (best, wanted) = ours.max(-1), truth.max(-1)
+        differs = top.isnan() | (truth.gather(-1, picked[:, None])[:, 0] != best)
+        if first is None and differs.any():
+            row = int(differs.nonzero()[0])
+            first = TokenChange(step, row, None if top[row].isnan() else int(picked[row]), int(wanted[row]))
+    return Drift(tuple(errors), first, has_tokens=True)
 
 
 def _by_position(reference: Reference, runner: Runner, fixed: Runner | None) -> Progression | None:

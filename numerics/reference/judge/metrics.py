@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,15 +72,30 @@ class Scores:
     def __init__(self, metrics: Iterable[Metric]) -> None:
         self._metrics = tuple(metrics)
         self._tallies = {metric.name: _BUILT_IN.get(metric.name, _Own)(metric) for metric in self._metrics}
+        self.inputs: Sequence[Tensor] = ()
+        """Those of the sample that is added next. A generated sequence may begin with one of them."""
+        self._has_steps = False
 
     def add(self, index: int, actual: Outputs, expected: Outputs) -> None:
         """Count sample `index`. `expected` is the float64 truth."""
         asked = {metric.name for metric in self._metrics}
         for name in filter(asked.__contains__, self._tallies):
-            self._tallies[name].add(index, actual, expected)
+            given = (
+                _without_prompts(actual, expected, self.inputs) if name == "tokens" else (actual, expected)
+            )
+            self._tallies[name].add(index, *given)
         logits = {name: expected[name] for name in _logits(expected) if name in actual}
         if logits and "top1" not in asked:
             self._tallies.setdefault("top1", _Top1(Metric("top1"))).add(index, actual, logits)
+
+    def add_steps(self, actual: Tensor, expected: Tensor) -> None:
+        """Count the logits of decoding, by row and step. `tokens` is then of those alone."""
+        if not self._has_steps and (forward := self._tallies.get("tokens")):
+            self._tallies["tokens"] = _Tokens(forward.metric)
+        self._has_steps = True
+        for tally in self._tallies.values():
+            if isinstance(tally, _Pooled) and actual.shape == expected.shape:
+                tally.count("decoding", actual, expected)
 
     def values(self) -> dict[str, float]:
         return {name: tally.value(tally.metric) for name, tally in self._tallies.items()}
@@ -293,6 +308,17 @@ class _Own(_Tally):
 
 
 _BUILT_IN: dict[str, type[_Tally]] = {"top1": _Top1, "kl": _Kl, "tokens": _Tokens}
+
+
+def _without_prompts(actual: Outputs, expected: Outputs, inputs: Sequence[Tensor]) -> tuple[Outputs, Outputs]:
+    """Both sides, without the input that a true sequence of tokens begins with."""
+    ours, truths = dict(actual), dict(expected)
+    for name, truth in expected.items():
+        prompts = (ids for ids in inputs if _is_integer(ids) and _is_integer(truth) and ids.dim())
+        for ids in (ids for ids in prompts if ids.dim() == truth.dim() and name in actual):
+            if (length := ids.shape[-1]) < truth.shape[-1] and torch.equal(truth[..., :length], ids.cpu()):
+                ours[name], truths[name] = actual[name][..., length:], truth[..., length:]
+    return ours, truths
 
 
 def _has_rows(tensor: Tensor) -> bool:

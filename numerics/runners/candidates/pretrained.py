@@ -44,6 +44,10 @@ class Pretrained(Candidate):
         model = model.to(self.place) if self.is_on_cuda else model
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            return model(*map_tensors(cast, args), **map_tensors(cast, kwargs))
+            own = {
+                key: value if key == "encoder_outputs" else map_tensors(cast, value)
+                for key, value in kwargs.items()
+            }
+            return model(*map_tensors(cast, args), **own)
 
         return run

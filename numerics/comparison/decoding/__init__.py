@@ -1,0 +1,1 @@
+"""Decoding with a cache, held step by step against one float64 pass with none."""

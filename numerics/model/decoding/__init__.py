@@ -1,0 +1,1 @@
+"""Models that generate: their prompts, and their steps."""
