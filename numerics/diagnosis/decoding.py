@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,50 +12,60 @@ from torch import nn
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import Checker, RunnerResult, check_calls
 from numerics.comparison.decoding.check import CheckedReply, Decoding
-from numerics.comparison.decoding.replies import Reply
 from numerics.comparison.reference import NoReferenceError
+from numerics.comparison.samples import Samples
 from numerics.diagnosis.deploy.deploying import token_drift
+from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.records import Culprit, Diagnosis, Drift, Progression
 from numerics.diagnosis.search.fixes import policy_of
 from numerics.reference.judge.records import FAIL, PASS
 
+_NOT_IN_ONE_PASS = (
+    "the forward pass has no such fault. Look at the cache, and at what only a step of decoding runs, such "
+    "as the code for its positions and its mask."
+)
+_Search = Callable[[RunnerResult], Diagnosis]
 
-def diagnose_decoding(
-    blank: Diagnosis, judged: RunnerResult, diagnose_forward: Callable[[RunnerResult], Diagnosis]
-) -> Diagnosis:
-    """A fault that one pass shows is searched for there. Any other is one of the cache."""
+
+def diagnose_decoding(blank: Diagnosis, judged: RunnerResult, search: _Search, tell: Listener) -> Diagnosis:
+    """A fault that one pass shows is left to `search`. Any other is one of the cache."""
     checked = judged.reply
     assert checked
-    forward = judged if judged.checked.result.verdict == FAIL or not checked.decoded.reason else None
-    if forward := forward or _whole_pass(judged, checked.reply):
-        found = replace(diagnose_forward(replace(forward, reply=None)), results=blank.results)
-    else:
-        found = replace(blank, culprits=_culprits(checked)).noting(
-            "one pass over the same tokens has no such fault, so it lies in the cache, or in code that only "
-            "a decoding step runs, as for its positions or its mask."
-        )
     if blank.verdict != FAIL:
-        return found
-    after = None
+        return search(judged)
+    tell(blank)
+    found = None
+    if judged.checked.result.verdict == FAIL or not checked.decoded.reason:
+        found = _with_steps(search(judged), judged)
+    if found is None or (found.fix and found.fix.after.decoding and found.fix.after.verdict == FAIL):
+        found = _with_the_reply(judged, search) or found
+    found = found or _with_steps(replace(blank, culprits=_culprits(checked)), judged).noting(_NOT_IN_ONE_PASS)
+    return replace(found, results=blank.results)
+
+
+def _with_the_reply(judged: RunnerResult, search: _Search) -> Diagnosis | None:
+    """The diagnosis with the prompt and the reply as one more sample. None if that call does not fail."""
+    assert judged.reply
+    assert judged.reply.reply
+    calls, whole = judged.calls, judged.reply.reply.reference.source.target
+    if judged.runner.is_black_box or whole.model is not calls.target.model:
+        return None
+    given = itertools.chain(calls.samples or [calls.target.sample], [whole.sample])
+    with contextlib.suppress(NoReferenceError), Samples(given, by_shape=not calls.samples) as samples:
+        again = check_calls(Calls(calls.target, samples, calls.request), judged.runner, judged.result.case)
+        if again.result.samples[-1].verdict == FAIL:
+            return _with_steps(search(again), judged)
+    return None
+
+
+def _with_steps(found: Diagnosis, judged: RunnerResult) -> Diagnosis:
+    """With the error at each step. A policy stays verified only if decoding passes under it."""
+    before, after = _drift(judged.reply), None
     if (fix := found.fix) and fix.verified and fix.policy:
         fixed = _with_policy(judged, fix.policy)
         fix = replace(fix, verified=fixed.result.verdict == PASS, after=replace(fixed.result, applied=()))
         found, after = replace(found, fix=fix), _drift(fixed.reply)
-    before = _drift(checked)
-    assert before
-    return replace(found, progression=Progression("generated token", before, after))
-
-
-def _whole_pass(judged: RunnerResult, reply: Reply | None) -> RunnerResult | None:
-    """The runner's result on the prompt and the reply as one call, if that fails too."""
-    assert reply
-    target, request = reply.reference.source.target, judged.calls.request
-    if judged.runner.is_black_box or target.model is not judged.calls.target.model:
-        return None
-    with contextlib.suppress(NoReferenceError):
-        whole = check_calls(Calls(target, None, request), judged.runner, judged.result.case)
-        return whole if whole.checked.result.verdict == FAIL else None
-    return None
+    return replace(found, progression=before and Progression("generated token", before, after))
 
 
 def _with_policy(judged: RunnerResult, text: str) -> RunnerResult:

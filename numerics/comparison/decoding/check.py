@@ -147,6 +147,8 @@ class Decoding:
         logits, is_own = outputs["output['logits']"], getattr(runner.backend, "casts", True)
         facts = Run((), is_deployed=not is_own, audit=audit)
         decoded = judge_steps(whole, reply.logits_name(), logits, facts, reply.tokens.shape[1])
+        truths = self._calls.first.truth.outputs.values()
+        decoded = replace(decoded, stands_alone=not any(truth.value.is_floating_point() for truth in truths))
         entry = None
         if decoded.blame == RUNTIME and not audit:
             entry = entry_of(outputs, reply, whole.program.dtype, decoded.first_failure or 0)

@@ -9,7 +9,6 @@ from numerics.comparison.callers import build_request, exclusions_for
 from numerics.comparison.calls import Calls
 from numerics.comparison.decoding.replies import Reply
 from numerics.model.capture.copier import Copier
-from numerics.model.casts.patching.patch import patch
 from numerics.model.decoding.prompts import NoDecodingError
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
@@ -52,6 +51,8 @@ def decode_model(runner: Runner, calls: Calls, reply: Reply) -> Run | Stopped:
     request = replace(request, target=target, is_quantised=False)
     sample = Sample((), {"prompt": reply.prompt, "tokens": reply.tokens})
     if backend.casts and set(rewritten.changed.values()) - {"eager"}:  # The graph's casts hold for one shape.
+        from numerics.model.casts.patching.patch import patch  # It brings in Dynamo.
+
         try:
             with warnings.catch_warnings(action="ignore"):
                 model = patch(target.model, runner.policy, dtype=source.dtype, backend=backend.name)

@@ -81,7 +81,8 @@ def reply_of(target: Target, eager: EagerRun, prompt: dict[str, Any], steps: int
     def drafted(use_cache: bool) -> tuple[Reply, Tensor]:
         request.progress("finding the truth's tokens")
         with running_plainly(eager, request.seed):
-            logits = decode(model, model, own, steps, use_cache=use_cache).logits
+            with torch.inference_mode():
+                logits = decode(model, model, own, steps, use_cache=use_cache).logits
             call = whole_call(model, own, tokens := logits.argmax(-1))
         floats = {k: v for k, v in prompt.items() if isinstance(v, Tensor) and v.is_floating_point()}
         whole = Sample((), {name: floats.get(name, value) for name, value in call.items()})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from numerics._support.errors import counted
+from numerics._support.formats.floats import HALVES
 from numerics.model.runs import Run
 from numerics.reference.expectation import Expectation
 from numerics.reference.judge.claims import failing
@@ -34,6 +35,8 @@ class Decoded:
     blame: str | None = None
     unchecked: tuple[Unchecked, ...] = ()
     notes: tuple[str, ...] = ()
+    stands_alone: bool = False
+    """Whether the call itself returns only token ids, whose distance as numbers means nothing."""
 
     @property
     def first_failure(self) -> int | None:
@@ -54,12 +57,17 @@ def judge_steps(whole: Expectation, name: str, logits: Tensor, run: Run, count: 
     `run` has what else is known of the call.
     """
     dtype = whole.lineage[name].dtype
+    # In 16 bits the baseline has most of a sound run's error. In 32, that comes from accumulators.
+    may_borrow = whole.lineage[name].gate in HALVES and count > 1 and not run.audit
     results, steps, answer, notes = list[Result](), list[StepResult](), list[str](), list[str]()
     for index, actual in enumerate(logits.unbind(1)):
         expectation = StepExpectation.of(whole, name, index - count)
         given = actual.to(dtype).contiguous()
         outputs = tuple(given if output == name else None for output in whole.program.output_names)
-        results.append(result := judge(expectation, replace(run, outputs=outputs)))
+        result = judge(expectation.among(count), replace(run, outputs=outputs)) if may_borrow else None
+        if result is None or result.verdict != PASS:
+            result = judge(expectation, replace(run, outputs=outputs))
+        results.append(result)
         truth = expectation.truth.outputs[name].value
         row, token, expected = _tokens(actual, truth)
         steps.append(StepResult(result.relative_l2, token, expected, result.verdict))
@@ -138,8 +146,10 @@ def with_decoding(result: Result, decoded: Decoded) -> Result:
     if not decoded.results:
         return result
 
+    measured = decoded.results if decoded.stands_alone else (result, *decoded.results)
+
     def worst(key: str) -> float:
-        values = [getattr(one, key) for one in (result, *decoded.results)]
+        values = [getattr(one, key) for one in measured]
         return math.nan if any(map(math.isnan, values)) else (min if key == "cosine" else max)(values)
 
     figures = "cosine", "relative_l2", "max_abs_error", "max_ulp", "tolerance_used"

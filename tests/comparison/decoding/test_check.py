@@ -9,7 +9,7 @@ from torch import nn
 
 from examples.models import RMSNorm
 from numerics import compare, diagnose
-from numerics.model.decoding.prompts import prompt_of
+from numerics.model.decoding.prompts import prompt_of, within_context
 from numerics.model.huggingface import load_pretrained
 from tests.doubles import honest
 
@@ -88,20 +88,21 @@ def test_a_token_that_rounding_changes_is_called_a_tie():
     assert found.notes[0].startswith("token 0 differs, and it is a tie within bfloat16's noise")
 
 
-def test_an_overflow_in_a_later_step_gets_a_fix_that_holds_in_decoding():
+def test_a_fix_also_mends_an_overflow_that_only_the_reply_shows():
     model = gpt2()
-    model.transformer.ln_f = RMSNorm(16)
-    model.transformer.wpe.weight.data[6, 3] = 400
+    model.transformer.ln_f, model.transformer.h[0].ln_1 = RMSNorm(16), RMSNorm(16)
+    model.transformer.h[0].mlp.c_proj.bias.data[3] = 400
+    model.transformer.wpe.weight.data[6, 5] = 400
+    model.transformer.h[0].attn.c_proj.weight.data *= 100
     found = diagnose(model, ROW, dtype="float16", tokens=3)
-    assert verdicts(found.results[0]) == ["pass", "pass", "fail"]
-    assert (found.culprits[0].module, found.fix.verified) == ("transformer.ln_f", True)
-    assert verdicts(found.fix.after) == ["pass"] * 3
+    assert {op.module for op in found.fix.ops} >= {"transformer.ln_f", "transformer.h.0.ln_1"}
+    assert (found.fix.verified, verdicts(found.fix.after)) == (True, ["pass"] * 3)
+    assert min(found.progression.before.errors) > 0.5 > 0.01 > max(found.progression.after.errors)
 
 
-def test_an_encoder_decoder_candidate_runs_its_own_encoder():
+def test_an_encoder_decoder_model_and_functions_with_its_interface():
     model, inputs = t5(), {**PADDED, "decoder_input_ids": torch.tensor([[0, 4], [0, 5]])}
-    twin, encoded = copy.deepcopy(model), []
-    twin.encoder.register_forward_hook(lambda *_: encoded.append(twin.config.use_cache))
+    twin = copy.deepcopy(model)
 
     def function(**inputs):
         return twin(**inputs)
@@ -153,9 +154,22 @@ def test_a_candidate_that_raises_in_a_step_does_not_pass():
     assert (found.verdict, [claim.item for claim in found.unchecked]) == ("inconclusive", ["decoding"])
 
 
-def test_decoding_stops_at_the_last_position():
-    found = result(gpt2(n_positions=8), ROW)
-    assert (found.verdict, len(found.decoding)) == ("pass", 4)
+@pytest.mark.parametrize(("positions", "length", "steps"), [(64, 5, 16), (8, 5, 4), (5, 2, 4)])
+def test_decoding_stops_at_the_last_position(positions, length, steps):
+    prompt, count = within_context(gpt2(n_positions=positions), ROW, 16, may_exceed=True)
+    assert (prompt["input_ids"].tolist(), count) == (ROW["input_ids"][:, -length:].tolist(), steps)
+
+
+def test_generated_ids_give_no_headline_figure():
+    def reply(table):
+        first = table[0].argmax()
+        return torch.stack([first, table.index_select(0, first[None])[0].argmax()]), table * 2
+
+    def other(table):
+        return reply(table)[0] + 50, table * 2
+
+    found = result(reply, torch.randn(8, 8), candidate=other)
+    assert (found.verdict, found.relative_l2) == ("fail", 0)
 
 
 def test_the_tokens_metric_counts_no_prompt():

@@ -120,8 +120,7 @@ def test_blocks_with_weights_of_their_own_are_no_loop():
     assert diagnose(model, torch.randn(4, 8) * 900, dtype="float16").progression is None
 
 
-@pytest.mark.parametrize(("backend", "steps"), [("cpu", "generated token"), (honest, "position")])
-def test_a_language_model_shows_its_tokens(backend, steps):
+def test_one_pass_of_a_language_model_shows_its_tokens():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)
     config.bos_token_id = config.eos_token_id = None
@@ -129,9 +128,9 @@ def test_a_language_model_shows_its_tokens(backend, steps):
     model.transformer.ln_f = RMSNorm(16)
     model.transformer.h[0].mlp.c_proj.bias.data[3] = 400
     ids = torch.randint(50, (2, 5))
-    progression = diagnose(model, {"input_ids": ids}, backend=backend, dtype="float16").progression
-    wanted = model(ids).logits[0, -1 if backend == "cpu" else 0].argmax()
-    assert progression.of.startswith(steps)
+    progression = diagnose(model, {"input_ids": ids}, backend=honest, dtype="float16").progression
+    wanted = model(ids).logits[0, 0].argmax()
+    assert progression.of.startswith("position")
     assert (progression.before.first_token.step, progression.before.first_token.expected) == (0, wanted)
     assert min(progression.before.errors) > 0.5
     assert (max(progression.after.errors) < 0.01, progression.after.first_token) == (True, None)
