@@ -31,14 +31,14 @@ SIZES = {
     8: """qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size
         hidden_size_per_layer_input chunk_size mamba_chunk_size""",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads",
-    2: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head
-        n_heads num_heads decoder_attention_heads num_key_value_heads num_experts_per_tok moe_k moe_topk
-        linear_num_key_heads linear_num_value_heads index_n_heads""",
-    1: "n_group n_groups topk_group mamba_n_groups first_k_dense_replace",
-    0: "num_kv_shared_layers",
+    2: """num_attention_heads n_head n_heads num_heads decoder_attention_heads num_key_value_heads moe_k
+        moe_topk num_experts_per_tok linear_num_key_heads linear_num_value_heads index_n_heads""",
+    1: "n_group n_groups topk_group mamba_n_groups",
+    0: "num_kv_shared_layers first_k_dense_replace",
 }
 SETTINGS: dict[str, Any] = {name: size for size, names in SIZES.items() for name in names.split()}
 SETTINGS |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "is_decoder": True}
+DEPTHS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
@@ -55,9 +55,14 @@ IDS = torch.tensor([[11, 52, 7, 93, 34, 65], [0, 0, 28, 79, 40, 101]])
 
 
 def tiny(name: str) -> Any:
+    """With one layer, or two where they are of different kinds."""
     kind = transformers.CONFIG_MAPPING[name]
     known = kind().to_dict()
     settings = {key: value for key, value in SETTINGS.items() if key in known}
+    is_mixed = name in SPECIAL or any(
+        len({*map(str, value)}) > 1 for key, value in known.items() if key.endswith("_types") and value
+    )
+    settings |= {key: 1 + is_mixed for key in DEPTHS if key in known}
     if "qk_rope_head_dim" in known:
         settings.pop("head_dim", None)
     if "head_dim" in settings and known["head_dim"] is None:

@@ -25,26 +25,30 @@ def timed(label: str, work: Callable[[], Any]) -> tuple[Any, float]:
     return value, seconds
 
 
+def plain_seconds(name: str, dtype: str, tokens: int) -> float:
+    target = load_pretrained(name)
+    model, prompt = target.model, prompt_of(target)
+    narrow, wide = copy.deepcopy(model).to(getattr(torch, dtype)), copy.deepcopy(model).double()
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    text, plain = timed("generate()", lambda: narrow.generate(**prompt, **lengths, do_sample=False))
+    with torch.no_grad():
+        _, one_pass = timed("one float64 pass", lambda: wide(text, use_cache=False))
+    return plain + one_pass
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
-    target = load_pretrained(options.model)
-    model, prompt = target.model, prompt_of(target)
-    narrow, wide = copy.deepcopy(model).to(getattr(torch, options.dtype)), copy.deepcopy(model).double()
-    lengths = {"min_new_tokens": options.tokens, "max_new_tokens": options.tokens}
-    text, plain = timed("generate()", lambda: narrow.generate(**prompt, **lengths, do_sample=False))
-    with torch.no_grad():
-        _, one_pass = timed("one float64 pass", lambda: wide(text, use_cache=False))
-    del narrow, wide, model, target
+    yardstick = plain_seconds(options.model, options.dtype, options.tokens)
     found, ours = timed(
         f"compare(tokens={options.tokens})",
         lambda: numerics.compare(f"hf:{options.model}", dtype=options.dtype, tokens=options.tokens),
     )
     (result,) = found.results
-    print(f"{ours / (plain + one_pass):.2f} times the two together, its forward pass included")
+    print(f"{ours / yardstick:.2f} times the two together, its forward pass included")
     print(result.verdict, f"{len(result.decoding)} steps", result.reason or "", *result.notes, sep="\n")
 
 

@@ -19,6 +19,8 @@ from numerics.reference.spreads.spread import rms
 from numerics.reference.steps import StepExpectation
 
 DECODING_CLAIM = "decoding"
+_ONE_IN = 16
+"""So few of the steps may be outliers."""
 _STANDS_OUT = 3
 """An error of fewer times the noise has failed for its shape, and not for its size."""
 
@@ -56,18 +58,11 @@ def judge_steps(whole: Expectation, name: str, logits: Tensor, run: Run, count: 
 
     `run` has what else is known of the call.
     """
-    dtype = whole.lineage[name].dtype
-    # In 16 bits the baseline has most of a sound run's error. In 32, that comes from accumulators.
-    may_borrow = whole.lineage[name].gate in HALVES and count > 1 and not run.audit
-    results, steps, answer, notes = list[Result](), list[StepResult](), list[str](), list[str]()
-    for index, actual in enumerate(logits.unbind(1)):
-        expectation = StepExpectation.of(whole, name, index - count)
-        given = actual.to(dtype).contiguous()
-        outputs = tuple(given if output == name else None for output in whole.program.output_names)
-        result = judge(expectation.among(count), replace(run, outputs=outputs)) if may_borrow else None
-        if result is None or result.verdict != PASS:
-            result = judge(expectation, replace(run, outputs=outputs))
-        results.append(result)
+    expectations = [StepExpectation.of(whole, name, index - count) for index in range(logits.shape[1])]
+    results = _results(expectations, logits.to(whole.lineage[name].dtype), run, count)
+    steps, answer, notes = list[StepResult](), list[str](), list[str]()
+    for index, (expectation, result) in enumerate(zip(expectations, results, strict=True)):
+        actual = logits[:, index]
         truth = expectation.truth.outputs[name].value
         row, token, expected = _tokens(actual, truth)
         steps.append(StepResult(result.relative_l2, token, expected, result.verdict))
@@ -85,6 +80,37 @@ def judge_steps(whole: Expectation, name: str, logits: Tensor, run: Run, count: 
         tuple(_unchecked(results)),
         tuple(notes),
     )
+
+
+def _results(expectations: Sequence[StepExpectation], logits: Tensor, run: Run, count: int) -> list[Result]:
+    """In 16 bits the baseline has most of a sound run's error, so other steps' can stand in for draws.
+
+    That error has long tails, and of many steps a few will be far out. Those few may be as far out as the
+    baseline's own worst steps are. A step fails only against real draws.
+    """
+
+    def judged(index: int, expectation: StepExpectation) -> Result:
+        names = expectation.program.output_names
+        outputs = (logits[:, index].contiguous() if name == expectation.name else None for name in names)
+        return judge(expectation, replace(run, outputs=tuple(outputs)))
+
+    def left() -> list[int]:
+        return [index for index, result in enumerate(results) if result.verdict != PASS]
+
+    def admit_outliers() -> None:
+        for index in left() if len(left()) <= max(1, count // _ONE_IN) else ():
+            result = judged(index, expectations[index].among_the_noisiest(count))
+            results[index] = result if result.verdict == PASS else results[index]
+
+    first = expectations[0]
+    if first.lineage[first.name].gate not in HALVES or count < 2 or run.audit:
+        return [judged(index, expectation) for index, expectation in enumerate(expectations)]
+    results = [judged(index, one.among_neighbours(count)) for index, one in enumerate(expectations)]
+    admit_outliers()
+    for index in left():
+        results[index] = judged(index, expectations[index])
+    admit_outliers()
+    return results
 
 
 def of_the_export(decoded: Decoded) -> Decoded:

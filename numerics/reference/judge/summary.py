@@ -32,7 +32,7 @@ class Summary:
         times = {kind: result.seconds[kind] for kind in ("first_call", "steady") if kind in result.seconds}
         row = SampleResult(result.verdict, result.relative_l2, name, sample.shapes, times)
         (self.made_up if is_made_up else self.given).append(row)
-        self.scores.inputs = sample.tensors
+        self.scores.inputs = self.scores.inputs if is_made_up else sample.tensors
         empty = {output_claim(output.name) for output in result.outputs if output.is_empty}
         self._filled |= {output_claim(output.name) for output in result.outputs} - empty
         for claim in result.unchecked:
@@ -46,7 +46,7 @@ class Summary:
 
     def add_decoding(self, decoded: Decoded, logits: tuple[Tensor, Tensor] | None) -> bool:
         """Count the steps from one prompt, with their logits and the truth's. Says if they are the worst."""
-        self.unchecked += decoded.unchecked
+        self.unchecked = sorted([*self.unchecked, *decoded.unchecked], key=lambda claim: claim.waived)
         if logits:
             self.scores.add_steps(*logits)
         if is_worst := self._decoded is None or decoded.severity > self._decoded.severity:
