@@ -48,6 +48,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 4},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "rwkv": {},
     "xmod": {"default_language": "en_XX"},
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"), HYBRID),
 }

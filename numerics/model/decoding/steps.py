@@ -39,6 +39,8 @@ def decode(
 ) -> Steps:
     """Have `built`, which has the interface of `model`, decode. It is fed `tokens`, or else its own best."""
     inner = unwrapped(built) if wrapping_of(built) else built
+    if isinstance(inner, torch.fx.GraphModule | torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise NoDecodingError("it is a graph of the one forward pass")
     owner = inner if generates(inner) else model
     forward = _Forward(built, inner, owner, prompt, use_cache)
     if owner.config.is_encoder_decoder and built is not owner:
@@ -60,6 +62,8 @@ def whole_call(model: Any, prompt: Inputs, tokens: Tensor) -> dict[str, Any]:
     has_encoder = model.config.is_encoder_decoder
     given = _with_blank_encoding(model, prompt) if has_encoder else prompt
     _generate(model, forward, given, tokens.shape[1], tokens, use_cache=False)
+    if not has_encoder and last["input_ids"].shape[1] != prompt["input_ids"].shape[1] + tokens.shape[1] - 1:
+        raise NoDecodingError("each step adds tokens of its own, so no one pass gives them all")
     rest = {
         name: value
         for name, value in prompt.items()

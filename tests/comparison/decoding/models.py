@@ -27,20 +27,6 @@ def t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
-def phi3():
-    """Past 8 tokens its rotary embedding changes, for the tokens in the cache too."""
-    torch.manual_seed(0)
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 8}
-    config = transformers.Phi3Config(
-        **{"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.3},
-        **{"num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0, "eos_token_id": 2},
-        max_position_embeddings=64,
-        original_max_position_embeddings=8,
-        rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [2.0, 4.0, 8.0, 16.0]},
-    )
-    return transformers.Phi3ForCausalLM(config).eval()
-
-
 def late_position(model, args):
     model.transformer.wpe.register_forward_pre_hook(
         lambda _, inputs: (inputs[0] + 1,) if inputs[0].shape[-1] == 1 else None

@@ -13,7 +13,7 @@ from numerics.model.decoding.prompts import prompt_of, within_context
 from numerics.model.huggingface import load_pretrained
 from tests.doubles import honest
 
-from .models import PADDED, ROW, float8_in_the_last_layer, gpt2, greedy, late_position, phi3, t5, transformers
+from .models import PADDED, ROW, float8_in_the_last_layer, gpt2, greedy, late_position, t5, transformers
 
 
 def result(model, inputs, **options):
@@ -64,7 +64,7 @@ def test_a_fault_of_the_models_own_cache_fails_and_the_truth_keeps_its_tokens():
 class Looping(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lm = phi3()
+        self.lm = late_position(gpt2(), ())
 
     def forward(self, ids):
         out = self.lm(ids[:, :6], use_cache=True)
@@ -73,10 +73,9 @@ class Looping(nn.Module):
         return out.logits[:, -1]
 
 
-@pytest.mark.parametrize(("length", "verdict"), [(7, "pass"), (9, "fail")])
-def test_a_module_that_decodes_inside_the_target_is_judged_as_far_as_it_goes(length, verdict):
-    found = result(Looping().eval(), torch.arange(3, 3 + length)[None])
-    assert (found.verdict, len(found.decoding)) == (verdict, length - 5)
+def test_a_module_that_decodes_inside_the_target_is_judged_as_far_as_it_goes():
+    found = result(Looping().eval(), torch.arange(7)[None])
+    assert (found.verdict, verdicts(found)) == ("fail", ["pass", "fail"])
 
 
 def test_a_token_that_rounding_changes_is_called_a_tie():
@@ -88,16 +87,14 @@ def test_a_token_that_rounding_changes_is_called_a_tie():
     assert found.notes[0].startswith("token 0 differs, and it is a tie within bfloat16's noise")
 
 
-def test_a_fix_also_mends_an_overflow_that_only_the_reply_shows():
+def test_an_overflow_in_a_later_step_gets_a_fix_that_holds_in_decoding():
     model = gpt2()
-    model.transformer.ln_f, model.transformer.h[0].ln_1 = RMSNorm(16), RMSNorm(16)
-    model.transformer.h[0].mlp.c_proj.bias.data[3] = 400
-    model.transformer.wpe.weight.data[6, 5] = 400
-    model.transformer.h[0].attn.c_proj.weight.data *= 100
+    model.transformer.ln_f = RMSNorm(16)
+    model.transformer.wpe.weight.data[6, 3] = 400
     found = diagnose(model, ROW, dtype="float16", tokens=3)
-    assert {op.module for op in found.fix.ops} >= {"transformer.ln_f", "transformer.h.0.ln_1"}
-    assert (found.fix.verified, verdicts(found.fix.after)) == (True, ["pass"] * 3)
-    assert min(found.progression.before.errors) > 0.5 > 0.01 > max(found.progression.after.errors)
+    assert verdicts(found.results[0]) == ["pass", "pass", "fail"]
+    assert (found.culprits[0].module, found.fix.verified) == ("transformer.ln_f", True)
+    assert found.progression.before.errors[2] > 0.5 > 0.01 > max(found.progression.after.errors)
 
 
 def test_an_encoder_decoder_model_and_functions_with_its_interface():
@@ -125,8 +122,7 @@ def test_the_steps_of_a_compiled_model_are_compiled():
         return run
 
     model = gpt2()
-    inputs = {"input_ids": ROW["input_ids"], "use_cache": False}
-    found = result(torch.compile(model, backend=wrong_on_one_token), inputs, tokens=2, waive="input:*")
+    found = result(torch.compile(model, backend=wrong_on_one_token), ROW, tokens=2)
     assert (found.verdict, found.decoding[1].verdict) == ("fail", "fail")
 
 
