@@ -6,17 +6,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from numerics._support.errors import NumericsError, OpError
+from numerics._support.errors import NumericsError
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.deploy.editing.change import source_change
 from numerics.diagnosis.deploy.in_eager import patched_run, wide_share
-from numerics.diagnosis.deploy.loops import loop_progression
 from numerics.diagnosis.records import PATCH, Diagnosis, Drift, Progression, TokenChange
 from numerics.diagnosis.search.plans import EAGER, Plan
 from numerics.model.runs import Run
 from numerics.reference.judge.measure import measure
 from numerics.runners.runner import Runner
-from numerics.runners.sessions.observations import ObservationError
 
 
 def with_deployment(
@@ -47,10 +45,8 @@ def with_deployment(
                 cost = fix.cost and replace(fix.cost, weights=wide_share(patched, source.dtype))
                 fix = replace(fix, patched=run, cost=cost if run.adequate else fix.cost)
     runner.progress("following the error from step to step")
-    mended, progression = fixed and replace(runner, policy=fixed.policy), None
-    with contextlib.suppress(ObservationError, OpError):
-        progression = loop_progression(reference, runner, mended)
-    return replace(diagnosis, fix=fix, progression=progression or _by_position(reference, runner, mended))
+    mended = fixed and replace(runner, policy=fixed.policy)
+    return replace(diagnosis, fix=fix, progression=_by_position(reference, runner, mended))
 
 
 def token_drift(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Drift:
