@@ -65,7 +65,7 @@ def _with_steps(found: Diagnosis, judged: RunnerResult) -> Diagnosis:
         fixed = _with_policy(judged, fix.policy)
         fix = replace(fix, verified=fixed.result.verdict == PASS, after=replace(fixed.result, applied=()))
         found, after = replace(found, fix=fix), _drift(fixed.reply)
-    return replace(found, progression=before and Progression("generated token", before, after))
+    return replace(found, progression=Progression("generated token", before, after) if before else None)
 
 
 def _with_policy(judged: RunnerResult, text: str) -> RunnerResult:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class StepExpectation(Expectation):
             )
 
         shared = {field.name: getattr(whole, field.name) for field in fields(Expectation)}
-        own = {"truth": cut(whole.truth), "graph": whole.graph and cut_graph(whole.graph)}
+        own: dict[str, Any] = {"truth": cut(whole.truth), "graph": whole.graph and cut_graph(whole.graph)}
         return cls(**shared | own, name=name, position=position, whole_truth=whole.truth.outputs[name].value)
 
     def among_neighbours(self, steps: int) -> "StepExpectation":

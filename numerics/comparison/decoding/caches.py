@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -49,15 +49,16 @@ def entry_of(cache: Mapping[str, Tensor], reply: Reply, dtype: str, first_failur
         if mask is not None and mask.ndim == 2 and truth.ndim == 4 and truth.shape[2] == mask.shape[1]:
             live = mask.bool()[:, None, :, None]  # What padding leaves there is never read.
             values = theirs.where(live, 0), sound[path].where(live, 0), truth.where(live, 0)
-        if error := _error(*values, dtype):
+        if error := _error(values, dtype):
             old = truth.shape[2] - reply.tokens.shape[1] + 1 if truth.ndim == 4 else 0
-            is_stored = first_failure and old > 0 and _error(*(part[:, :, :old] for part in values), dtype)
+            is_stored = first_failure and old > 0 and _error([part[:, :, :old] for part in values], dtype)
             found.append(Entry(int(layer[1]), error, bool(is_stored)))
     return min(found, key=lambda entry: (entry.layer, not entry.is_stored_wrongly), default=None)
 
 
-def _error(actual: Tensor, sound: Tensor, truth: Tensor, dtype: str) -> float:
+def _error(values: Sequence[Tensor], dtype: str) -> float:
     """The relative L2 error, or 0 if rounding explains it."""
+    actual, sound, truth = values
     error, noise = (measure(value, truth).relative_l2 for value in (actual, sound))
     return error if error > max(_STANDS_OUT * noise, _LEAST.get(dtype) or 2 * roundoff(dtype)) else 0.0
 

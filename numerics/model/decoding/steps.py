@@ -41,7 +41,7 @@ def decode(
     inner = unwrapped(built) if wrapping_of(built) else built
     if isinstance(inner, torch.fx.GraphModule | torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise NoDecodingError("it is a graph of the one forward pass")
-    owner = inner if generates(inner) else model
+    owner: Any = inner if generates(inner) else model
     forward = _Forward(built, inner, owner, prompt, use_cache)
     if owner.config.is_encoder_decoder and built is not owner:
         prompt = _with_blank_encoding(owner, prompt)
@@ -150,7 +150,7 @@ class _Forward:
         if self._source is not None:  # Its first call runs its own encoder.
             del inputs["encoder_outputs"]
             inputs |= {self._main: self._source, **self._encoded}
-        ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        ids: Any = inputs.get("decoder_input_ids", inputs.get("input_ids"))
         if self._use_cache and len(self.logits) == 1 and self.cache is None and ids.shape[1] > 1:
             raise NoDecodingError("the model keeps no cache")
         outputs = self._built(**inputs) if self._is_model else self._call_foreign(inputs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -67,7 +68,9 @@ def judge_steps(whole: Expectation, name: str, logits: Tensor, run: Run, count: 
         row, token, expected = _tokens(actual, truth)
         steps.append(StepResult(result.relative_l2, token, expected, result.verdict))
         if result.verdict == FAIL and not answer:
-            answer.append(_failure(result, replace(expectation, quantised=run.audit and run.audit.format)))
+            answer.append(
+                _failure(result, replace(expectation, quantised=run.audit.format if run.audit else None))
+            )
         if token != expected and not notes:
             where = f"token {index}" + (f" of row {row}" if len(truth) > 1 else "")
             notes.append(f"{where} differs{_tie(result, actual[row], truth[row], token, expected)}")
@@ -174,7 +177,7 @@ def with_decoding(result: Result, decoded: Decoded) -> Result:
 
     measured = decoded.results if decoded.stands_alone else (result, *decoded.results)
 
-    def worst(key: str) -> float:
+    def worst(key: str) -> Any:
         values = [getattr(one, key) for one in measured]
         return math.nan if any(map(math.isnan, values)) else (min if key == "cosine" else max)(values)
 
