@@ -113,7 +113,7 @@ class GraphCaller(Caller):
     def _range(self, program: Program, reference: Reference) -> Sequence[Sample]:
         """The samples that span the sizes which one build must take. A file says which sizes are open."""
         if self.runner.runs_the_file(program) and self._calls.samples and self._family:
-            return self._calls.samples.spanning(self._family)
+            return list(map(reference.as_taken, self._calls.samples.spanning(self._family)))
         return reference.serves
 
     def _auditor(

@@ -9,6 +9,7 @@ from numerics._support.errors import NumericsError, OpError, counted, summarize
 from numerics.comparison.callers import open_caller
 from numerics.comparison.calls import Call, Calls
 from numerics.comparison.check import CheckedCall, blank_result, check_reference
+from numerics.comparison.decoding.check import CheckedReply, Decoding
 from numerics.comparison.patterns import pattern_of
 from numerics.comparison.quantised_callables import with_unquantised
 from numerics.comparison.reference import Reference
@@ -42,6 +43,8 @@ class RunnerResult:
     """All of them, as it took them."""
     found: tuple[Sample, ...] = ()
     """The explored calls that fail, each after those that it needs."""
+    reply: CheckedReply | None = None
+    """The worst of decoding."""
 
 
 class Checker(contextlib.AbstractContextManager["Checker"]):
@@ -63,6 +66,7 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         """Have `outcome` forget the calls so far. What was built stays, with its state."""
         self._summary = Summary(self.calls.request.metrics, self.runner.waivers)
         self._worst: tuple[Call, CheckedCall] | None = None
+        self._reply: CheckedReply | None = None
 
     def check(self, sample: Sample, independent: bool = False) -> Result:
         """Make one more call, and judge it. It goes on from the state that the last one left, unless
@@ -108,6 +112,11 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         if is_last:
             self.runner.release()
         return checked
+
+    def decode(self, decoding: Decoding) -> None:
+        """After the last call, judge the steps of a target that generates."""
+        assert self._worst is not None
+        self._reply = decoding.add_to(self._summary, self.runner, self._worst[1].run)
 
     def _with_caveats(self, result: Result, reference: Reference) -> Result:
         file, precision = self.runner.candidate, self.calls.request.precision
@@ -167,7 +176,9 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         if samples and len(samples) == len(result.samples):
             verdicts, names = [row.verdict for row in result.samples], list(input_names(self.calls.target))
             result = replace(result, pattern=pattern_of(verdicts, samples, names))
-        return RunnerResult(result, self.runner, *self._worst, self._caller.carries_state, self.calls)
+        return RunnerResult(
+            result, self.runner, *self._worst, self._caller.carries_state, self.calls, reply=self._reply
+        )
 
     def so_far(self) -> Result:
         """The result of a check that was stopped, which is never a pass."""

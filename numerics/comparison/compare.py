@@ -14,6 +14,7 @@ from numerics.comparison.caveats import unclassified, unused_waivers, warnings_f
 from numerics.comparison.check import blank_result
 from numerics.comparison.checker import Checker, RunnerResult
 from numerics.comparison.components import compare_components
+from numerics.comparison.decoding.check import Decoding
 from numerics.comparison.exploring.explorer import explored
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.request import Options, Request
@@ -114,11 +115,12 @@ def _check_all(
 ) -> tuple[list[RunnerResult], tuple[Pair, ...]]:
     """Each runner's result, and the runners against each other. A sample's truth serves them all."""
     pairs: dict[tuple[str, str], Pair] = {}
-    request, outcomes = calls.request, list[RunnerResult]()
+    request, outcomes, decoding = calls.request, list[RunnerResult](), Decoding(calls)
 
     def outputs_of(checker: Checker, call: Call, is_last: bool) -> dict[str, Any]:
         outputs = checker.add(call, is_last).outputs()
         if is_last:
+            checker.decode(decoding)
             outcomes.append(explored(checker.outcome(), request.seed, request.found))
             request.tell(outcomes[-1].result, True)
         return outputs

@@ -16,8 +16,10 @@ from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.quantised.float_weights import FloatWeights
 from numerics.model.saved_graph import SavedGraph
+from numerics.model.target import Target
 from numerics.onnx.candidate import CandidateFile, CandidateSource
 from numerics.onnx.cut import traced_of
+from numerics.onnx.decoders import with_blank_past
 from numerics.onnx.model import OnnxModel, sizes_of
 from numerics.onnx.quantised.graph import QuantisedGraph
 from numerics.onnx.quantised.trials import GraphTrials
@@ -43,6 +45,9 @@ class FileReference(Reference):
     @property
     def model(self) -> Reference:
         return self.target
+
+    def as_taken(self, sample: Sample) -> Sample:
+        return with_blank_past(replace(self.target.source.target, sample=sample), self.source.model).sample
 
     def _find_truth(self, previous: Reference | None) -> Truth:
         self._own = self._truth_of(self.source.narrowed)
@@ -150,13 +155,14 @@ class FileView:
         return Unquantised(outputs(), not (self._trials.lost or self._trials.altered))
 
     def _on_file(self, target: Reference) -> Reference | NoReferenceError:
-        call, last = replace(target.source.target, model=self._file.model), self._last
+        fed = with_blank_past(target.source.target, self._file.model)
+        call, last = replace(fed, model=self._file.model), self._last
         try:
             if last and last.holds_for(call):
                 source = last.at(call, last.eager)
             else:
                 choose = functools.partial(self._outputs, target, last)
-                source = CandidateSource(self._file, call.sample, self._ports(target), choose, last)
+                source = CandidateSource(self._file, call.sample, self._ports(fed), choose, last)
             assert isinstance(source, CandidateSource)
             self._last = source
             return FileReference(source, target, self)
@@ -173,8 +179,8 @@ class FileView:
         except NoReferenceError as error:
             return error
 
-    def _ports(self, target: Reference) -> list[tuple[str, str | None]]:
-        model, call = self._file.model, target.source.target
+    def _ports(self, call: Target) -> list[tuple[str, str | None]]:
+        model = self._file.model
         ours = {name: tensor.shape for name, tensor in in_declared_order(call).items()}
         theirs = {name: sizes_of(value) for name, value in model.inputs.items()}
         pairs = matched(ours, theirs, f"inputs of {model.name}") if theirs else {}

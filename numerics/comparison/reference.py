@@ -147,6 +147,10 @@ class Reference:
         """The target's own, where this is that of a candidate's graph."""
         return self
 
+    def as_taken(self, sample: Sample) -> Sample:
+        """One of the target's samples, with whatever else the programs take."""
+        return sample
+
     @property
     def has_state(self) -> bool:
         """Whether the call writes to the model's weights."""

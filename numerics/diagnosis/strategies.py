@@ -1,6 +1,7 @@
 """The ways to go on from a failure, in the order in which they are tried."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from numerics.comparison.check import CheckedCall, check_reference
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.comparison.targets import is_onnx
+from numerics.diagnosis.decoding import diagnose_decoding
 from numerics.diagnosis.locate.backward import diagnose_backward
 from numerics.diagnosis.locate.black_box import diagnose_black_box
 from numerics.diagnosis.locate.culprits import culprit
@@ -77,6 +79,8 @@ class Failure:
 def diagnose_result(failure: Failure) -> Diagnosis:
     """Go on from what `compare` found on the worst call, in the first way that applies."""
     judged, tell = failure.judged, failure.tell
+    if judged.reply and judged.reply.reply:
+        return diagnose_decoding(failure.blank, judged, functools.partial(_of_one_pass, failure), tell)
     if notes := _nothing_to_look_at(judged):
         return failure.blank.noting(*notes)
     if judged.result.verdict != FAIL:
@@ -91,6 +95,11 @@ def diagnose_result(failure: Failure) -> Diagnosis:
     with keeping_wide_weights():
         found = next(filter(None, (strategy(failure) for strategy in STRATEGIES)))
     return located(with_avoiding_settings(found, judged, verify, failure.budget()))
+
+
+def _of_one_pass(failure: Failure, judged: RunnerResult) -> Diagnosis:
+    verify = replace(failure.verify, calls=judged.calls)
+    return diagnose_result(replace(failure, judged=replace(judged, reply=None), verify=verify))
 
 
 def _of_a_lost_truth(judged: RunnerResult) -> tuple[Culprit, ...]:

@@ -9,13 +9,14 @@ from rich.text import Text
 from numerics._support.errors import counted
 from numerics._support.formats.floats import FORMATS, is_wider
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, Result, SampleResult
+from numerics.reporting.decoding import decoding_lines
 from numerics.reporting.text import field, number
 
 
 def call_lines(result: Result) -> list[Text]:
     lines = _sample_lines(result.samples, result.verdict) if len(result.samples) > 1 else []
     lines += [field("in common", result.pattern)] if result.pattern else []
-    lines += _time_lines(result.samples)
+    lines += _time_lines(result.samples) + decoding_lines(result)
     if result.made_up:
         calls = "; ".join(f"{row.name}: {row.verdict}" for row in result.made_up)
         lines.append(field("made up", f"{calls} (held to conformance only)"))

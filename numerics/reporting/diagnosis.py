@@ -45,8 +45,10 @@ def verdict_lines(diagnosis: Diagnosis) -> list[Text]:
     title = f"  {result.label}, {result.dtype}, {result.basis}, policy {diagnosis.policy}"
     lines = [safe(diagnosis.case, "bold") + safe(title)]
     if result.verdict == PASS:
+        parts = any(step.token != step.expected_token for step in result.decoding)
         lines += [
-            figures(result) + Text(": there is nothing to diagnose."),
+            figures(result)
+            + Text(": a token differs, at a tie." if parts else ": there is nothing to diagnose."),
             *claim_lines(result),
             *call_lines(result),
             *resolution_lines(result),
@@ -62,7 +64,11 @@ def verdict_lines(diagnosis: Diagnosis) -> list[Text]:
             blamed = next(output for output in result.outputs if output.blame == result.blame)
             lines.append(field("reason", str(blamed.reason).partition("; ")[0]))
         is_quiet = len(result.samples) < 2 and all(row.verdict == PASS for row in result.made_up)
-        lines += [] if is_quiet and not (result.metrics or result.explored) else call_lines(result)
+        lines += (
+            []
+            if is_quiet and not (result.metrics or result.explored or result.decoding)
+            else call_lines(result)
+        )
     return lines
 
 

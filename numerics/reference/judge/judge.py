@@ -62,6 +62,9 @@ def judge(
     result = _with_outputs(result, outputs if gated else list(map(_ungated, outputs)))
     if not audit and (run.narrow_sums or result.verdict != FAIL):
         result = replace(result, notes=narrow_sums_note(expectation, run, outputs, shown))
+    lineage = expectation.lineage  # The distance between generated token ids means nothing.
+    scores = [one for one in outputs if not (lineage[one.name].chained and lineage[one.name].indices)]
+    result = replace(result, **_figures(scores)) if 0 < len(scores) < len(outputs) else result
     if run.changed_inputs:
         result = failing(
             result, f"it wrote to input {run.changed_inputs[0]}, which the graph only reads", RUNTIME
