@@ -6,6 +6,7 @@ Run: python -m benchmarks.exploring [--set hidden_faults] [--calls 200] [--rando
 """
 
 import argparse
+import copy
 import importlib
 import inspect
 import time
@@ -29,12 +30,18 @@ def judged(make, side, **options):
     given = getattr(pair, side)
     given = given if isinstance(given, dict) else {"candidate": given}
     if count := options.pop("random_calls", 0):
-        options["samples"] = [
-            pair.args,
-            *(tree_map_only(torch.Tensor, drawn_like, pair.args) for _ in range(count)),
-        ]
+        draws = (tree_map_only(torch.Tensor, drawn_like, pair.args) for _ in range(count))
+        options["samples"] = [pair.args, *(args for args in draws if is_taken(pair.model, args))]
     (result,) = numerics.compare(pair.model, pair.args, **pair.options, **given, **options).results
     return result
+
+
+def is_taken(model, args):
+    try:
+        copy.deepcopy(model)(*copy.deepcopy(args))
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return True
 
 
 def drawn_like(tensor):
@@ -60,7 +67,7 @@ def main():
             print(f"{name}: left out, since its sample gives {plain.verdict}: {plain.reason}")
             continue
         faulty, sound = (judged(make, side, explore=given.calls) for side in ("faulty", "sound"))
-        counts.update(pairs=1, found=faulty.verdict == "fail")
+        counts.update(pairs=1, found=int(faulty.verdict == "fail"))
         counts[f"sound {sound.verdict}"] += 1
         if given.random:
             counts["found at random"] += judged(make, "faulty", random_calls=given.calls).verdict == "fail"

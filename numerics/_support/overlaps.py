@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_FARTHEST = 256
+
 
 @dataclass(frozen=True)
 class Block:
@@ -43,25 +45,33 @@ def blocks_of(tensors: Sequence[Tensor]) -> list[Block]:
 
 
 def with_sharing(copies: Sequence[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
-    """The copies, of which two are one object, overlap or are expanded where the originals do so."""
-    shared, first = list(map(_expanded_as, copies, originals)), dict[int, int]()
+    """The copies, of which two are one object, overlap, are expanded or have an offset as the originals."""
+    shared, first = list(map(_placed_as, copies, originals)), dict[int, int]()
     for block in (other for other in blocks_of(originals) if _has_several(other, originals)):
         for index, view in block.laid_out(copies).items():
             shared[index] = view
     return [shared[first.setdefault(id(original), index)] for index, original in enumerate(originals)]
 
 
-def _expanded_as(copy: Tensor, original: Tensor) -> Tensor:
+def _placed_as(copy: Tensor, original: Tensor) -> Tensor:
+    """A far offset is made smaller, and keeps its alignment."""
     if (
-        original.layout != torch.strided
-        or original.is_nested
-        or original.is_contiguous()
-        or 0 not in original.stride()
+        type(copy) is not Tensor
+        or copy.layout != torch.strided
+        or copy.is_nested
+        or copy.is_quantized
+        or not copy.numel()
     ):
         return copy
-    return (
-        copy[tuple(slice(None if step else 1) for step in original.stride())].clone().expand(original.shape)
-    )
+    if 0 in original.stride() and not original.is_contiguous():
+        return (
+            copy[tuple(slice(None if step else 1) for step in original.stride())].clone().expand(copy.shape)
+        )
+    if not (offset := int(original.storage_offset())):
+        return copy
+    offset = min(offset, _FARTHEST + offset % _FARTHEST)
+    memory = copy.new_zeros(offset + copy.untyped_storage().nbytes() // copy.itemsize)
+    return memory.as_strided(copy.shape, copy.stride(), offset).copy_(copy)
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:

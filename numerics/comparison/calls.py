@@ -187,7 +187,10 @@ class Calls:
                 yield again
         if index not in self._changes and not self.request.keeps_inputs:
             found = changes_of(
-                target, lambda sample: self.outputs_on(replace(target, sample=sample)), self.request.seed
+                target,
+                lambda sample: self.outputs_on(replace(target, sample=sample)),
+                self.request.seed,
+                self.request.ranges,
             )
             self._changes[index] = list(found)
         for change in self._changes.get(index, ()):

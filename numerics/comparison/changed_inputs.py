@@ -1,9 +1,10 @@
 """Samples with one input changed at a time, for calls that show whether a build has baked that input in."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from numerics._support.tensors import identical, is_inexact
 from numerics._support.torch_internals import tree_flatten, tree_unflatten
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.flat import input_names
-from numerics.model.inputs.domains import Domain, changing_together
+from numerics.model.inputs.domains import Domain, Span, changing_together, widened
 from numerics.model.program.sample import Sample
 from numerics.model.target import Target
 from numerics.reference.judge.measure import measure
@@ -37,7 +38,9 @@ class Change:
     """Whether it is a Python number or flag, which a graph holds as a constant."""
 
 
-def changes_of(target: Target, outputs_on: Callable[[Sample], Outputs | None], seed: int) -> Iterator[Change]:
+def changes_of(
+    target: Target, outputs_on: Callable[[Sample], Outputs | None], seed: int, ranges: Mapping[str, Span]
+) -> Iterator[Change]:
     """All tensors together, and then each input in turn. One that moves nothing is left out."""
     sample, before = target.sample, outputs_on(target.sample)
     leaves = tree_flatten((sample.args, dict(sample.kwargs)))[0]
@@ -58,6 +61,11 @@ def changes_of(target: Target, outputs_on: Callable[[Sample], Outputs | None], s
     def tried(chosen: Iterable[int]) -> Iterator[dict[int, Variant]]:
         generator = torch.Generator().manual_seed(seed)
         rows = {place: _variants(leaves[place], domains.get(place), generator) for place in chosen}
+        for place, row in rows.items():
+            if place in domains and (limits := ranges.get(domains[place].name)):
+                rows[place] = [
+                    functools.partial(_within, replace(domains[place], limits=limits), one) for one in row
+                ]
         for rank in range(max(map(len, rows.values()), default=0)):
             yield {place: row[rank] for place, row in rows.items() if rank < len(row)}
 
@@ -70,6 +78,10 @@ def changes_of(target: Target, outputs_on: Callable[[Sample], Outputs | None], s
         name = CHANGED if len(tensors) == 1 and names[0] in tensors else f"a call with another {names[0]}"
         if move > _AT_ALL or (move < 0 and names[0] in tensors):
             yield Change(name, tuple(names), changed if move > 0 else None, names[0] in constants)
+
+
+def _within(domain: Domain, variant: Variant, tensor: Tensor) -> Tensor:
+    return domain.fitted(widened(variant(tensor)))
 
 
 def _constants(target: Target) -> Iterator[tuple[str, int]]:

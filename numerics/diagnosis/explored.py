@@ -32,7 +32,7 @@ def with_found_calls(
                 blank = Diagnosis(result.case, judged.runner.policy.name, judged.runner.seed, FAIL, (result,))
                 return blank.noting("the call that was found did not fail again, so it needs a longer run.")
             told = {name: getattr(result, name) for name in ("explored", "skipped", "found", "margin")}
-            again = replace(again, result=replace(again.result, **told))
+            again = replace(again, result=replace(again.result, pattern=None, **told))
             verify = replace(verify, calls=again.calls, seed=number + 1, broken=[])
             diagnosis = replace(diagnose(again, verify), results=(result,))
     assert diagnosis is not None

@@ -1,12 +1,14 @@
 """Calls on which PyTorch leaves an op's result open, so that two sound backends may differ."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from numerics._support.tensors import is_inexact
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
-from numerics.model.program.nodes import parts_of
+from numerics.model.program.nodes import info, parts_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.policy.ops import families, family, op_class
@@ -15,21 +17,43 @@ from numerics.reference.truth import WideInterpreter
 _SHIFTS = families("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__")
 _WRITES = families("index_put index_copy scatter put")
 _PICKS = families("topk sort argsort kthvalue median mode")
+_KINKED: dict[str, tuple[int, ...]] = {"relu6": (0, 6)}
+_KINKED |= dict.fromkeys(families("relu leaky_relu prelu _prelu_kernel elu selu abs"), (0,))
+_KINKED |= dict.fromkeys(families("clamp clip clamp_min clamp_max hardtanh threshold maximum minimum"), ())
+_KINKED |= dict.fromkeys(families("hardswish hardsigmoid"), (-3, 3))
+"""The points of each, where its arguments do not give them."""
+_BOUNDS = "min", "max", "min_val", "max_val", "threshold", "other"
 
 
 class _Watcher(WideInterpreter):
-    found = False
+    def __init__(
+        self, program: Program, holds: Callable[[fx.Node, OpOverload, dict[str, Any], Any], bool]
+    ) -> None:
+        super().__init__(program)
+        self._holds, self.found = holds, False
 
     def op(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         result = super().op(node, op, args, kwargs)
-        self.found = self.found or _is_open(node, op, named_arguments(op, args, kwargs), result)
+        self.found = self.found or self._holds(node, op, named_arguments(op, args, kwargs), result)
         return result
 
 
 def is_undefined(program: Program, sample: Sample) -> bool:
-    watcher = _Watcher(program)
-    watcher.run(program, sample.tensors)
+    (watcher := _Watcher(program, _is_open)).run(program, sample.tensors)
     return watcher.found
+
+
+def is_on_a_kink(program: Program, sample: Sample) -> bool:
+    """Whether a value lies exactly where an elementwise op has two derivatives, as 0 does for `relu`."""
+    (watcher := _Watcher(program, _has_two_slopes)).run(program, sample.tensors)
+    return watcher.found
+
+
+def _has_two_slopes(node: fx.Node, op: OpOverload, given: dict[str, Any], _: Any) -> bool:
+    if (name := family(str(op))) not in _KINKED or not is_inexact(given["self"]) or info(node).backward:
+        return False
+    bounds = [given[key] for key in _BOUNDS if given.get(key) is not None]
+    return any(bool((given["self"] == bound).any()) for bound in bounds or _KINKED[name])
 
 
 def _is_open(node: fx.Node, op: OpOverload, given: dict[str, Any], result: Any) -> bool:

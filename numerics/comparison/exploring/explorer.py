@@ -51,7 +51,11 @@ def explored(judged: RunnerResult, seed: int, folder: Path | None = None) -> Run
     doubt = trials.doubt or (
         "no call could be explored: the model or the build refused them all" if made == skipped else None
     )
-    notes = (*result.notes, *([note] if note else []))
+    outside = ", ".join(trials.space.outside_their_ranges())
+    notes = (
+        *result.notes,
+        *filter(None, (note, outside and f"the first sample lies outside the range of {outside}")),
+    )
     result = replace(result, explored=made, skipped=skipped, margin=margin, notes=notes)
     found = tuple(sample for call in explorer.failing for sample in (*call.earlier, call.sample))
     return replace(judged, result=with_exploration(result, failures, doubt, waivers), found=found)
@@ -70,7 +74,7 @@ class _Explorer:
         self._trials, self._count, self._random = trials, count, random.Random(seed)
         self._dtype, self._progress = judged.result.dtype, judged.runner.progress
         space, model = trials.space, judged.calls.target.model
-        self._dimensions = dimensions_of(space, trials.accepts)
+        self._dimensions = dimensions_of(space, trials.accepts, may_part=not trials.has_a_file)
         dtype = self._dtype if self._dtype in FLOATS else "float32"
         values = list(in_turns(value_edits(space)))
         layouts = list(layout_edits(space, trials.is_called_as_the_model)) if trials.sees_layouts else []

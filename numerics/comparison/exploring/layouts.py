@@ -28,6 +28,7 @@ _LAYOUTS: list[tuple[str, int, Callable[[Tensor], Tensor]]] = [
     ("is transposed in memory", 2, lambda tensor: tensor.mT.contiguous().mT),
     ("is a slice of longer rows", 2, _sliced),
     ("is channels-last", 3, lambda tensor: tensor.movedim(1, -1).contiguous().movedim(-1, 1)),
+    ("starts inside its storage", 0, lambda tensor: torch.stack([torch.zeros_like(tensor), tensor])[1]),
     ("is every second element of longer rows", 1, _strided),
     ("is expanded, with a stride of 0", 1, _expanded),
     (
@@ -51,15 +52,17 @@ def layout_edits(space: Space, may_alias: bool) -> Iterator[Edit]:
 
 def _layout(space: Space, places: list[int], predicate: str, function: Callable[[Tensor], Tensor]) -> Edit:
     def change(tensors: list[Tensor], *_: object) -> bool:
-        before = [tensors[place].stride() for place in places]
+        before = [_layout_of(tensors[place]) for place in places]
         for place in places:
             tensors[place] = function(tensors[place].detach()).requires_grad_(tensors[place].requires_grad)
-        return any(
-            tensors[at].stride() != was and tensors[at].numel() > 1
-            for at, was in zip(places, before, strict=True)
-        )
+        return any(_layout_of(tensors[at]) != was for at, was in zip(places, before, strict=True))
 
     return Edit(Step.LAYOUT, space.subject(places), predicate, change)
+
+
+def _layout_of(tensor: Tensor) -> tuple[int, ...]:
+    strides = (stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return int(tensor.storage_offset()), *strides
 
 
 def _aliases(space: Space) -> Iterator[Edit]:

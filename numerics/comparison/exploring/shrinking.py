@@ -129,6 +129,11 @@ class Shrinker:
         ):
             if tried((below + min(sizes(True))) // 2) is None:
                 break
+        while (
+            power := 1 << max((min(sizes(True)) - 2).bit_length() - 1, 0)
+        ) > 1 and power + 1 not in verdicts:
+            if not tried(power + 1):  # The search by halves may have met a whole tile, which passes.
+                break
         least = min(sizes(True))
         tried(least + 1)
         if least > 2 and tried(power := 1 << least.bit_length()) is False:

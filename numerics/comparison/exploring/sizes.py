@@ -61,23 +61,32 @@ class _Work(DispatchMode):
         return result
 
 
-def dimensions_of(space: Space, accepts: Callable[[Sample], bool]) -> list[Dimension]:
-    """Those that the model takes in another size. A ranged one comes first, and then the later axes."""
+def dimensions_of(space: Space, accepts: Callable[[Sample], bool], may_part: bool) -> list[Dimension]:
+    """Those that the model takes in another size. A ranged one comes first, and then the later axes.
+
+    Unless `may_part`, axes that the model takes together are not also tried apart.
+    """
 
     def work_of(edit: Edit, size: int) -> _Work | None:
         with _Work() as work:
             sample = space.made((replace(edit, amount=size),))
             return work if sample and accepts(sample) else None
 
-    found, covered = [], set[Axis]()
+    found, covered, wholes = [], set[Axis](), list[set[Axis]]()
     for axes, is_further in _candidates(space):
         ranges = [space.ranges.sizes[axis] for axis in axes if axis in space.ranges.sizes]
-        if covered.issuperset(axes) and not is_further:
+        is_part = any(set(axes) < other for other in wholes)
+        if covered.issuperset(axes) and not (is_further and (may_part or not is_part)):
             continue
         edit, size = _resizing(space, axes), space.size_of(axes[0])
-        if any(work_of(edit, other) for other in dict.fromkeys((2 * size, size // 2 or 3, size + 1))):
+        if any(
+            work_of(edit, other)
+            for other in dict.fromkeys((2 * size, max(size // 2, 2), size + 1))
+            if other != size
+        ):
+            wholes.append(set(axes))
             covered.update(axes)
-            least = max((low for low, _ in ranges), default=1)
+            least = max((low for low, _ in ranges), default=1 + is_part)  # A 1 would be broadcast.
             most = min((high for _, high in ranges), default=None) or _longest(edit, work_of)
             found.append(Dimension(edit, least, most, bool(ranges)))
     for place, dim in space.ranges.sizes.keys() - covered:

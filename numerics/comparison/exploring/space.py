@@ -23,6 +23,7 @@ from numerics.reference.judge.explored import Scope
 
 _LOOKUPS = families("embedding _embedding_bag embedding_bag index_select index")
 _SIZING = families("repeat_interleave bincount one_hot item _local_scalar_dense")
+_NAMED = 4
 _SIZING_GROWTH = 2
 """How far beyond the samples' values an input may go if sizes follow from it."""
 
@@ -109,8 +110,19 @@ class Space:
             yield [self.names.index(name) for name in names]
 
     def subject(self, places: Sequence[int]) -> str:
-        first, *others = (self.names[place] for place in places)
-        return first if not others else f"each of {first} and {others[0] if len(others) == 1 else 'its like'}"
+        *others, last = names = [self.names[place] for place in places]
+        if len(names) > _NAMED:
+            return f"each of {others[0]} and {len(others)} more inputs"
+        return f"each of {', '.join(others)} and {last}" if others else last
+
+    def outside_their_ranges(self) -> Iterator[str]:
+        for place, (low, high) in self.ranges.values.items():
+            least, most = span_of(self.sample.tensors[place])
+            yield from [] if low <= least <= most <= high else [self.names[place]]
+        for (place, dim), (low, high) in self.ranges.sizes.items():
+            yield from (
+                [] if low <= self.size_of((place, dim)) <= high else [f"{self.names[place]}.shape[{dim}]"]
+            )
 
     def made(self, edits: Edits, within_limits: bool = True) -> Sample | None:
         """The sample after the edits. None where one of them cannot be made."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from numerics.comparison.checker import RunnerResult
 from numerics.comparison.exploring.space import Edits, Space, Step, words_for
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.model.program.interpreter import Interpreter
+from numerics.model.program.outputs import is_gradient
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
 from numerics.reference.expectation import Expectation
@@ -29,8 +31,9 @@ from numerics.reference.judge.explored import (
     judge_explored,
     usual_outputs,
 )
-from numerics.reference.judge.judge import judge
-from numerics.reference.undefined import is_undefined
+from numerics.reference.judge.judge import judge, stopped
+from numerics.reference.judge.records import FAIL
+from numerics.reference.undefined import is_on_a_kink, is_undefined
 from numerics.runners.backends.base import CallableBackend
 from numerics.runners.candidates.base import OfflineCandidate
 
@@ -98,10 +101,13 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
         return self.runner.backend.facts.compiles and not (self._caller.carries_state or is_file)
 
     @property
+    def has_a_file(self) -> bool:
+        return self._calls.first.source.is_saved_graph
+
+    @property
     def sees_layouts(self) -> bool:
         """A file, and whatever goes through an exporter, is given dense copies."""
-        is_file = self._calls.first.source.is_saved_graph
-        return not (self.is_offline or is_file or self.runner.backend.facts.exports)
+        return not (self.is_offline or self.has_a_file or self.runner.backend.facts.exports)
 
     def accepts(self, sample: Sample) -> bool:
         """Whether the model runs on the sample."""
@@ -164,14 +170,12 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
     def _judged(self, edits: Edits, sample: Sample) -> Finding | None:
         call, scope = self._call(sample), self.space.scope_of(sample)
         keeps_values = all(edit.step in (Step.SIZE, Step.LAYOUT) for edit in edits)
-        reference = call.checked_reference()
+        reference = call.reference
+        run = self._run(call) if isinstance(reference, Reference) else reference.stopped
+        if isinstance(run, Stopped):
+            return self._after_refusal(run, edits, sample, scope)
+        assert isinstance(reference, Reference)
         expectation = reference.prepared_for(self.runner).expectation
-        if isinstance(run := self._run(call), Stopped):
-            self.refused += 1
-            is_reshaped = any(edit.step in (Step.SIZE, Step.LAYOUT) for edit in edits)
-            if run.has_crashed or run.at_limit or not (is_reshaped or scope == Scope.BEYOND):
-                self.doubt = self.doubt or f"when {words_for(edits)}, it stopped: {run.reason}"
-            return None
         self.last, ways = sample, self.runner.backend.alternatives(expectation.program).values()
         others = (
             replace(self.runner, backend=way).run(expectation.program, expectation.sample) for way in ways
@@ -191,10 +195,32 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
             Finding(max(one.used for one in known), all(one.is_adequate for one in known)) if known else None
         )
 
+    def _after_refusal(self, run: Stopped, edits: Edits, sample: Sample, scope: Scope) -> Finding | None:
+        """What was built may refuse sizes that no range asks for, layouts, and values beyond the samples'."""
+        self.refused += 1
+        if run.is_unfaithful:  # A file that leaves a size open is built for that size.
+            return Finding(math.inf, failure=stopped(self._blank, run))
+        resized = {
+            axis for axis in self.space.axes() if sample.shapes[axis[0]][axis[1]] != self.space.size_of(axis)
+        }
+        is_free = any(edit.step == Step.LAYOUT for edit in edits) or scope == Scope.BEYOND
+        is_free = is_free or any(
+            edit.step == Step.SIZE and resized.isdisjoint(self.space.ranges.sizes) for edit in edits
+        )
+        if run.has_crashed or run.at_limit or not is_free:
+            self.doubt = self.doubt or f"when {words_for(edits)}, it stopped: {run.reason}"
+        return None
+
     def _is_excused(self, finding: Finding, model: Reference, scope: Scope) -> bool:
         assert finding.failure is not None
         own = model.expectation(model.source.original, self.runner.policy, None)
         if is_undefined(own.program, own.sample):
+            return True
+        failed = [output.name for output in finding.failure.outputs if output.verdict == FAIL]
+        is_finite = not any(
+            one.measurement and one.measurement.nonfinite_mismatches for one in finding.failure.outputs
+        )
+        if failed and all(map(is_gradient, failed)) and is_finite and is_on_a_kink(own.program, own.sample):
             return True
         is_asked = scope == Scope.RANGE and not all(output.adequate for output in finding.failure.outputs)
         return not is_asked and is_the_targets_own(

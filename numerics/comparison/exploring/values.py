@@ -44,7 +44,8 @@ def _edits(
                 new = function(matrix, space.domains[place], amount, generator)
                 tensors[place] = new.to(matrix.dtype).expand_as(matrix).reshape(shape).clone()
 
-        return Edit(step, space.subject(places), predicate, change, amount)
+        whose = "its range" if space.domains[places[0]].limits else "the samples' range"
+        return Edit(step, space.subject(places), predicate.replace("its range", whose), change, amount)
 
     return [edit(*row) for row in rows(space.domains[places[0]], space.sample.tensors[places[0]])]
 
@@ -246,6 +247,9 @@ def _integers(domain: Domain, sample: Tensor) -> Iterator[Row]:
         yield "holds ids from all of its table", spread, 0
     inside: list[Row] = [("repeats one value", lambda rows, *_: rows[:1, :1], 0), *_ANY, *_ORDERED]
     beyond: list[Row] = [("holds a -1", lambda rows, domain, _, g: _outlier(rows, domain, -1, g), 0)]
+    beyond += [
+        ("holds a -100", lambda rows, domain, _, g: _outlier(rows, domain, -100, g), 0)
+    ]  # An ignored label.
     beyond += [("is negated", lambda rows, *_: -rows, 0), (offset, _shifted, -math.ceil(_size(domain) / 2))]
     for bits in () if domain.rows else (33, 12, 25, 17, 54, 5, 42):
         if 2**bits < form.max * 4:

@@ -161,8 +161,43 @@ def test_a_command_is_explored(tmp_path):
     assert (result.verdict, len(result.found)) == ("fail", 1)
 
 
-def test_an_expanded_input_reaches_a_candidate_expanded():
-    assert Copier().sample(Sample((drawn(1, 3).expand(4, 3),))).args[0].stride() == (0, 1)
+def test_an_input_reaches_a_candidate_as_it_lies_in_memory():
+    expanded, inner = Copier().sample(Sample((drawn(1, 3).expand(4, 3), drawn(3, 2)[1]))).args
+    assert (expanded.stride(), inner.storage_offset(), inner.tolist()) == ((0, 1), 2, drawn(3, 2)[1].tolist())
+
+
+def test_a_size_that_a_range_asks_for_may_not_be_refused():
+    def short(x):
+        return x * torch.full((8,), 2.0)[torch.arange(len(x))]
+
+    result = result_of(lambda x: x * 2, drawn(4), candidate=short, explore=3, ranges={"x.shape[0]": (1, 64)})
+    assert (result.verdict, result.unchecked[0].item) == ("inconclusive", "explore")
+
+
+def test_made_up_calls_keep_to_a_range():
+    options = {"candidate": lambda x: x.clamp(min=1).log(), "explore": 2, "ranges": {"input": (1, 2)}}
+    assert result_of(lambda input: input.log(), torch.linspace(1, 2, 9), **options).verdict == "pass"
+
+
+def test_either_slope_of_a_kink_is_right():
+    result = result_of(nn.ReLU(), drawn(4, 4), candidate=lambda x: x.clamp(min=0), gradients=True, explore=4)
+    assert (result.verdict, result.skipped > 0) == ("pass", True)
+
+
+def test_a_file_that_leaves_a_size_open_must_take_it(tmp_path):
+    import onnx.parser
+
+    text = """<ir_version: 9, opset_import: ["": 19]>
+    g (float[n, 4] x) => (float[m] y) <int64[1] s = {8}> {y = Reshape(x, s)}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    result = result_of(
+        lambda x: x.flatten(), drawn(2, 4), candidate=tmp_path / "m.onnx", backends="cpu", explore=3
+    )
+    assert (result.verdict, result.blame, result.found[0].inputs) == (
+        "fail",
+        "export",
+        "x.shape[0] is not 2 (x [1, 4])",
+    )
 
 
 @pytest.mark.parametrize(
