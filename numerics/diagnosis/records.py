@@ -28,6 +28,10 @@ class Culprit:
     """The type of the ONNX node."""
     backward: str | None = field(default=None, kw_only=True)
     """For an op of a backward, autograd's name for that. The module and line are the forward op's."""
+    counterpart: str | None = field(default=None, kw_only=True)
+    """Where two implementations part, the target's module that this one was held against."""
+    call: int | None = field(default=None, kw_only=True)
+    """Which call of `module` went wrong first, from 0."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,10 @@ class Step:
     largest: float
     smallest: float
     """The smallest magnitude that is not zero. Both are those of the float64 values."""
+    counterpart: str | None = field(default=None, kw_only=True)
+    """For a value of another implementation, the target's module that has it too."""
+    target_error: float | None = field(default=None, kw_only=True)
+    """The error that the target has there, if each of its ops rounds to the same dtype."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from numerics.comparison.targets import is_onnx
 from numerics.diagnosis.locate.backward import diagnose_backward
 from numerics.diagnosis.locate.black_box import diagnose_black_box
 from numerics.diagnosis.locate.culprits import culprit
+from numerics.diagnosis.locate.parting.differences import NAN
+from numerics.diagnosis.locate.parting.eager import Pair, paired
 from numerics.diagnosis.locate.suspects import Suspect
 from numerics.diagnosis.on_graph import Listener, diagnose_after_earlier_calls, diagnose_graph
 from numerics.diagnosis.quantised.diagnose import diagnose_quantised, diagnose_undeclared, is_quantised
@@ -112,7 +114,7 @@ def _of_the_export(failure: Failure) -> Diagnosis | None:
         return None
     from numerics.diagnosis.onnx.export_fault import diagnose_export
 
-    return diagnose_export(failure.blank, failure.judged)
+    return diagnose_export(failure.blank, failure.judged, failure.limits)
 
 
 def _of_the_quantiser(failure: Failure) -> Diagnosis | None:
@@ -120,7 +122,19 @@ def _of_the_quantiser(failure: Failure) -> Diagnosis | None:
         return None
     path = failure.fix if is_onnx(failure.fix) else None
     found = diagnose_quantised(failure.blank, failure.judged, failure.verify, failure.budget(), path)
+    found = _beside_quantisation(failure, found)
     return replace(found, no_repro="none is cut from a quantised model" if failure.repro else None)
+
+
+def _beside_quantisation(failure: Failure, found: Diagnosis) -> Diagnosis:
+    """Where leaving ops in float mends nothing, a quantised callable is followed as any other is."""
+    if found.fix or found.avoided_by or any(one.confirmed for one in found.culprits):
+        return found
+    pair = paired(failure.judged, failure.reference)
+    parted = pair.diagnose(failure.blank, failure.limits) if isinstance(pair, Pair) else None
+    if not parted or (found.culprits and not parted.culprits[0].confirmed):
+        return found
+    return parted if parted.culprits[0].cause == NAN else replace(parted, notes=found.notes)
 
 
 def _of_the_forward(failure: Failure) -> Diagnosis | None:
@@ -189,7 +203,7 @@ def _of_an_undeclared_quantiser(failure: Failure) -> Diagnosis | None:
 
 
 def _of_a_black_box(failure: Failure) -> Diagnosis:
-    return diagnose_black_box(failure.blank, failure.judged, failure.reference)
+    return diagnose_black_box(failure.blank, failure.judged, failure.reference, failure.limits)
 
 
 STRATEGIES: Sequence[Callable[[Failure], Diagnosis | None]] = (

@@ -117,6 +117,7 @@ def _culprit_lines(culprits: Sequence[Culprit]) -> list[Text]:
         lines += (
             [field("backward", f"{culprit.backward}, which comes from that line")] if culprit.backward else []
         )
+        lines += [field("against", against(culprit))] if culprit.counterpart is not None else []
         lines.append(field("evidence", culprit.evidence))
     brief = groups[len(full) : len(full) + _IN_BRIEF]
     rows = [(f"{n}.", g.first.cause, g.op, g.modules, _status(g)) for n, g in enumerate(brief, len(full) + 1)]
@@ -124,6 +125,12 @@ def _culprit_lines(culprits: Sequence[Culprit]) -> list[Text]:
     if more := len(groups) - len(full) - len(brief):
         lines.append(Text(f"and {more} more, listed by --json and --html"))
     return lines
+
+
+def against(culprit: Culprit) -> str:
+    """The counterpart, and the call if an earlier one was right."""
+    later = f"; it first goes wrong in call {culprit.call}, counting from 0" if culprit.call else ""
+    return f"the target's {culprit.counterpart or 'root module'}{later}"
 
 
 def _progression_lines(progression: Progression) -> list[Text]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from numerics._support.formats.floats import FORMATS
 from numerics.diagnosis.records import Culprit, Diagnosis
 from numerics.reporting import charts, findings
+from numerics.reporting.diagnosis import against
 from numerics.reporting.templates import rendered
 from numerics.reporting.text import source
 
@@ -90,6 +91,8 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
         ],
         groups=groups,
         findings=findings,
+        against=against,
+        is_pair=any(step.target_error is not None for step in steps),
         tree=_tree(diagnosis),
         listing=functools.partial(_listing, shown=set()),
         source=source,

@@ -16,6 +16,7 @@ from numerics.comparison.request import Request
 from numerics.diagnosis.deploy.as_deployed import with_deployable_fix
 from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.loss_scale import find_underflow, mending_scale
+from numerics.diagnosis.locate.parting.eager import Pair, paired
 from numerics.diagnosis.locate.suspects import Suspect, computes
 from numerics.diagnosis.on_graph import diagnose_graph
 from numerics.diagnosis.records import Diagnosis
@@ -71,6 +72,9 @@ def diagnose_backward(
     budget = limits.budget(reference.source.narrowed)
     if trials := CompileKnobs.showing(verify.calls, judged, budget):
         return _of_the_compile(blank, judged, trials, verify)
+    if isinstance(pair := paired(judged, reference), Pair) and (parted := pair.diagnose(found, limits)):
+        named = (replace(one, cause=CAUSE) if one.backward else one for one in parted.culprits)
+        return replace(parted, culprits=tuple(named))
     culprits = tuple(culprit(suspect, confirmed=False) for suspect in _parting(judged, program, reference))
     kind = "candidate" if runner.is_black_box else "backend"
     note = f"eager PyTorch's backward passes. The {kind}'s cannot be mended here, so nothing is confirmed."

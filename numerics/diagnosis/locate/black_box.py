@@ -1,36 +1,29 @@
-"""A candidate whose inside cannot be scanned. What is said of it is evidence, and never confirmed."""
+"""A candidate, which has no graph of ours. One that runs eagerly is followed, and any other is guessed at."""
 
 import contextlib
-import re
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from numerics._support.errors import OpError
 from numerics._support.formats.floats import HALVES
 from numerics._support.formats.precision import Precision
 from numerics.comparison.check import CheckedCall, check_reference
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.diagnosis.locate.culprits import culprit
+from numerics.diagnosis.locate.parting.eager import Pair, paired
+from numerics.diagnosis.locate.parting.saved import first_wrong
 from numerics.diagnosis.locate.scan import Scanner
-from numerics.diagnosis.locate.shadow import Shadow
-from numerics.diagnosis.locate.suspects import Suspect, upstream
 from numerics.diagnosis.records import Diagnosis
+from numerics.diagnosis.search.limits import Limits
 from numerics.model.capture.capture import CaptureError
-from numerics.model.program.nodes import info, is_op
-from numerics.model.program.program import Program
 from numerics.model.runs import Run
 from numerics.model.source import Source
-from numerics.reference.judge.measure import measure
 from numerics.reference.judge.records import FAIL
 from numerics.runners.backends.registry import find_backend
-from numerics.runners.runner import Runner
 
-CAUSE = "first_divergence"
 _STAND_INS = ("cpu", "sim:pytorch-cuda", "sim:tensorrt")
 _MOST_HAZARDS = 5
 _SAME_ERROR = 0.5
@@ -38,21 +31,33 @@ _SAME_ERROR = 0.5
 _LIKE_SIZE = 3.0
 
 
-def diagnose_black_box(blank: Diagnosis, judged: RunnerResult, reference: Reference) -> Diagnosis:
-    runner, run = judged.runner, judged.checked.run
+def diagnose_black_box(
+    blank: Diagnosis, judged: RunnerResult, reference: Reference, limits: Limits
+) -> Diagnosis:
+    runner, run, pair = judged.runner, judged.checked.run, paired(judged, reference)
+    if isinstance(pair, Pair) and not pair.is_narrower and (found := pair.diagnose(blank, limits)):
+        return found
     reproduced = _reproduction(judged, reference)
     if not reproduced and (narrower := _undeclared(judged, reference)):
         reference, reproduced = narrower
+    if (
+        isinstance(pair, Pair)
+        and not reproduced
+        and (found := pair.diagnose(blank, limits, with_rounding=True))
+    ):
+        return found
     tried = (
         f"no simulation reproduces its error in {judged.result.dtype}: {', '.join(_STAND_INS)} were tried."
     )
     program = reference.prepared_for(runner).rewritten.program
     hazards = Scanner(program, reference, runner.policy).without_backend().suspects
     hazards.sort(key=lambda other: -other.size)
-    found = f"these are the model's own hazards in {program.dtype}, and none is confirmed"
-    found = found if hazards else f"the model has no hazard of its own in {program.dtype}"
-    notes = [f"the inside of {runner.backend.name} cannot be scanned: {found}."]
-    if isinstance(run, Run) and (parted := _divergence(run.exposed, program, reference, runner)):
+    own = f"these are the model's own hazards in {program.dtype}, and none is confirmed"
+    own = own if hazards else f"the model has no hazard of its own in {program.dtype}"
+    why = f"cannot be followed, since {pair}" if isinstance(pair, str) else "was not seen to leave the target"
+    notes = [f"{runner.backend.name} {why}: {own}."]
+    gate = runner.policy.tables[f"gate.{program.dtype}.relative_l2"].value
+    if isinstance(run, Run) and (parted := first_wrong(run.exposed, program, reference, gate, limits.memory)):
         suspect, between = parted
         near = [replace(hazard, evidence=f"{hazard.evidence}; {suspect.evidence}") for hazard in hazards]
         hazards = [other for other in near if between.intersection(other.nodes)] or [suspect]
@@ -118,57 +123,3 @@ def _errs_alike(ours: Any, theirs: Any, truth: Tensor) -> bool:
             truth.is_floating_point() or torch.equal(ours, theirs)
         )
     return bool((ours - theirs)[finite].norm() <= _SAME_ERROR * (theirs - truth)[finite].norm())
-
-
-def _divergence(
-    exposed: Mapping[str, Tensor], program: Program, reference: Reference, runner: Runner
-) -> tuple[Suspect, set[fx.Node]] | None:
-    """The first op whose saved result is outside the gate, and the ops since the last ones inside it."""
-    if len(exposed) <= len(program.outputs):
-        return None
-    gate = runner.policy.tables[f"gate.{program.dtype}.relative_l2"].value
-    sound: dict[fx.Node, str] = {}
-    for node, name, error in _errors(exposed, program, reference):
-        if error <= gate:
-            sound[node] = name
-            continue
-        everything = len(program.nodes)
-        between = upstream([node], everything) - upstream(sound, everything) | {node}
-        last = f"{[*sound.values()][-1]} before it is right" if sound else "no earlier one was saved"
-        text = (
-            f"the first saved tensor that is wrong is {name}, with a relative L2 of {error:.3g}, and {last}"
-        )
-        return (Suspect(node, CAUSE, text, error), between) if sound or node not in program.outputs else None
-    return None
-
-
-def _errors(
-    exposed: Mapping[str, Tensor], program: Program, reference: Reference
-) -> Iterator[tuple[fx.Node, str, float]]:
-    """Each saved tensor with its op, along the graph: the closest of those that its name may mean."""
-    shadow, best = Shadow(program, reference), dict[str, tuple[bool, float, fx.Node]]()
-    with contextlib.suppress(OpError):
-        for node in filter(is_op, program.nodes):
-            value = shadow.advance(node)
-            for name, tensor in exposed.items():
-                if isinstance(value, Tensor) and value.is_floating_point() and value.shape == tensor.shape:
-                    error, is_named = measure(tensor, value).relative_l2, _may_mean(name, node)
-                    if is_named or error < _SAME_ERROR:
-                        entry = not is_named, error, node
-                        best[name] = min(best.get(name, entry), entry)
-    for name, (_, error, node) in sorted(best.items(), key=lambda row: row[1][2]):
-        yield node, name, error
-
-
-def _may_mean(name: str, node: fx.Node) -> bool:
-    """Exporters name a value for its node, for its module, or as in `/block/fc/Gemm_output_0`."""
-    *path, last = name.strip("/").split("/")
-    if not path or not (op := re.match(r"[A-Za-z]+", last)):
-        return name in (node.name, info(node).module) or name == f"{info(node).module}.output"
-    modules = [
-        part
-        for part, following in zip(path, [*path[1:], ""], strict=True)
-        if not following.startswith(f"{part}.")
-    ]
-    is_only_op = op[0].lower() in node.name or op[0] in ("Gemm", "MatMul")
-    return ".".join(modules) == info(node).module and is_only_op

@@ -1,95 +1,69 @@
 """Where a file's graph parts from its model's, with both in float64 so that no runtime plays a part."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from numerics._support.formats.rounding import roundoff
+from numerics._support.errors import OpError
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.onnx_candidate import FileReference
-from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.node_names import with_node_names
-from numerics.diagnosis.locate.suspects import Suspect, computes
+from numerics.diagnosis.locate.parting import blame
+from numerics.diagnosis.locate.parting.index import ValueIndex
+from numerics.diagnosis.locate.parting.layouts import distance
+from numerics.diagnosis.locate.parting.values import Store, Values
+from numerics.diagnosis.locate.parting.walk import Walk
 from numerics.diagnosis.records import Culprit, Diagnosis
-from numerics.model.program.nodes import info, is_op, op_of, source_of
-from numerics.model.program.program import Program
-from numerics.model.program.sample import Sample
-from numerics.reference.judge.measure import measure
+from numerics.diagnosis.search.limits import Limits
+from numerics.diagnosis.search.minimise import Outcome
+from numerics.model.program.nodes import info
 from numerics.reference.judge.records import EXPORT
-from numerics.reference.truth import WideInterpreter
 
 CAUSE = "wrong_export"
-_Figures = dict[fx.Node, Tensor]
+_HARMLESS = 0.1
+"""A difference that gives less than this share of the output's error is not what fails it."""
 
 
-def diagnose_export(blank: Diagnosis, judged: RunnerResult) -> Diagnosis:
+def diagnose_export(blank: Diagnosis, judged: RunnerResult, limits: Limits) -> Diagnosis:
     reference, result = judged.call.reference, judged.result
-    notes = (f"{result.backend} is not to blame for it, and no choice of dtypes mends it.",)
+    found = blank.noting(f"{result.backend} is not to blame for it, and no choice of dtypes mends it.")
     if not isinstance(reference, FileReference):
-        return replace(blank, notes=notes)
+        return found
     name = next(output.name for output in result.outputs if output.blame == EXPORT)
-    found = replace(blank, culprits=_culprits(reference, name), notes=notes)
+    with Store(limits.memory // 2) as store, torch.no_grad(), contextlib.suppress(OpError):
+        found = replace(found, culprits=_culprits(judged, reference, name, store, limits))
     return with_node_names(found, reference.source.narrowed)
 
 
-def _culprits(reference: FileReference, name: str) -> tuple[Culprit, ...]:
-    """The first node on the way to this output from which no value of the model's comes back.
+def _culprits(
+    judged: RunnerResult, reference: FileReference, name: str, store: Store, limits: Limits
+) -> tuple[Culprit, ...]:
+    (file, sample), target, runner = reference.source.unrounded(0), reference.target, judged.runner
+    model, truth = target.source.original, reference.truth.outputs[name].value
+    ours, theirs = (program.outputs[program.output_names.index(name)] for program in (file, model))
+    gap = distance(reference.unrounded(0).outputs[name].value, truth)
 
-    Values are known by figures that no reshaping changes, since an exporter lays them out anew.
-    """
-    (file, sample), target = reference.source.unrounded(0), reference.target
-    model = target.source.original
-    exact, truth = reference.unrounded(0).outputs[name].value, reference.truth.outputs[name].value
-    gap = measure(exact, truth).relative_l2 if exact.shape == truth.shape else 1.0
-    limit = min(1e-3, max(gap / 1000, 2 * roundoff(file.dtype)))
-    ours, theirs = _figures(file, sample), _figures(model, target.sample)
-    nodes = _astray(file.outputs[file.output_names.index(name)], ours, theirs, limit)
-    others = _astray(model.outputs[model.output_names.index(name)], theirs, ours, limit)
-    if not nodes:
-        return ()
-    other = next(iter(others), None)
-    alike = (source for source in nodes if other and info(source).module == info(other).module)
-    node = next(alike, nodes[0])
-    text = "in float64, the file's values are the model's up to this node, and no longer after it"
-    text += f"; the model goes on with {op_of(other)}" if other else ""
-    found = culprit(Suspect(node, CAUSE, text, gap), confirmed=False)
-    if other and (info(other).file or not found.module) and not found.file:
-        found = replace(found, module=info(other).module, file=info(other).file, line=info(other).line)
-    return (found,)
+    def judge(outputs: Mapping[str, Tensor]) -> Outcome:
+        return Outcome((error := distance(outputs[name], truth)) <= _HARMLESS * min(gap, 1), error)
 
-
-def _figures(program: Program, sample: Sample) -> _Figures:
-    found, fed = {}, set[fx.Node]()
-    for node, values in WideInterpreter(program).steps(program, sample.tensors):
-        if node.op == "placeholder" or not fed.isdisjoint(node.all_input_nodes):
-            fed.add(node)
-            if isinstance(value := values.get(node), Tensor) and value.numel() and not value.is_complex():
-                data = value.double().nan_to_num(0, 0, 0)
-                sizes = data.square().mean().sqrt(), data.abs().mean(), data.mean(), data.max(), data.min()
-                found[node] = torch.stack(sizes)
-    return found
-
-
-def _astray(output: fx.Node, own: _Figures, others: _Figures, limit: float) -> list[fx.Node]:
-    """In order, with those that only move values last."""
-    table = torch.stack(list(others.values())) if others else torch.empty(0, 5)
-
-    def is_known(node: fx.Node) -> bool:
-        return node in own and bool(
-            ((table - own[node]).abs() <= limit * (own[node].abs() + own[node][0])).all(1).any()
-        )
-
-    def behind(starts: Iterable[fx.Node]) -> set[fx.Node]:
-        found, pending = set[fx.Node](), list(starts)
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += node.all_input_nodes
-        return found
-
-    way = behind([output])
-    astray = sorted(source_of(node) for node in (way & own.keys()) - behind(filter(is_known, way)))
-    last = ([source_of(output)]) if (is_op(source_of(output))) else []
-    return [*filter(computes, astray), *filter(is_op, astray), *last]
+    index = ValueIndex(Values(model, target.sample.tensors, store))
+    gate = runner.policy.tables[f"gate.{judged.result.dtype}.relative_l2"].value
+    walk = Walk(
+        Values(file, sample.tensors, store),
+        index,
+        {ours: theirs},
+        None if judged.result.dtype == file.dtype else gate,
+    )
+    walk.run(runner.progress)
+    found = blame.harmful(walk, judge, limits.budget(model))
+    confirmed = judge({name: blame.mended(walk, walk.partings, wide=True)[ours]}).passed
+    culprits = []
+    for difference, effect in blame.explained(walk, found):
+        own, other = blame.culprit_of(difference, confirmed, effect), info(difference.counterpart)
+        if not own.file and (other.file or not own.module):
+            own = replace(own, module=other.module, file=other.file, line=other.line)
+        culprits.append(replace(own, cause=CAUSE, evidence=f"in float64, {own.evidence}"))
+    return tuple(culprits)

@@ -25,6 +25,7 @@ from numerics.model.capture.copier import Copier
 from numerics.model.capture.effects import observe_call
 from numerics.model.capture.flat import copy_model
 from numerics.model.capture.gradients import thaw
+from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.runs import Run, Stopped
 from numerics.runners.backends.base import CallableBackend
@@ -33,6 +34,7 @@ from numerics.runners.backends.cuda_flags import gpu_details
 from numerics.runners.sessions.quantised_calls import CallAudit
 from numerics.runners.sessions.session import Session
 from numerics.runners.sessions.stages import Stages, finished
+from numerics.runners.sessions.traced import trace_call
 
 _SHOWN_BREAKS = 5
 
@@ -73,6 +75,21 @@ class CallableSession(Session):
         details = {"graphs": graphs, "graph_breaks": breaks.total(), "break_reasons": reasons}
         details |= {"compiler": "Inductor"} if self._activity.inductor else {}
         return replace(outcome, details={**outcome.details, **details}, graphs=graphs, uncompiled=not graphs)
+
+    def traced(self, sample: Sample) -> Program | Stopped:
+        """Make one call with nothing compiled, and give its graph."""
+        if isinstance(built := self.built(), Stopped):
+            return built
+        target = replace(self._request.target, sample=self._own(sample))
+
+        def call() -> Program:
+            self._stages.enter("run")
+            with self._running():
+                return replace(
+                    trace_call(target, built, self._model, self._modules), dtype=self._request.dtype
+                )
+
+        return self._stages.attempt(call)
 
     def _is_a_compile(self, built: Callable[..., Any]) -> bool:
         return (self._backend.casts and self._backend.facts.compiles) or bool(wrapping_of(built))

@@ -1,0 +1,395 @@
+"""Following a candidate's graph in float64 beside the target's, and mending it wherever the two part.
+
+A value that the target lacks is no fault: it may be a step of another formula. They part where no later value
+is the target's again. One of the target's values is then put in, so each piece is judged on true inputs.
+"""
+
+import functools
+import heapq
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from numerics._support.errors import OpError, counted
+from numerics._support.formats.floats import is_wider
+from numerics._support.formats.rounding import roundoff
+from numerics._support.logs import Progress
+from numerics._support.torch_internals import named_arguments
+from numerics.diagnosis.locate.parting.guesses import Guess, Guesser
+from numerics.diagnosis.locate.parting.index import ValueIndex, is_real
+from numerics.diagnosis.locate.parting.layouts import (
+    Layout,
+    by_rank,
+    distance,
+    figures,
+    plain,
+)
+from numerics.diagnosis.locate.parting.values import Values, ancestors
+from numerics.diagnosis.locate.suspects import computes
+from numerics.diagnosis.names import pattern
+from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
+from numerics.policy.ops import PRODUCTS, families, family, op_class
+from numerics.reference.wide import wide_dtype
+from numerics.runners.sessions.traced import OPAQUE
+
+MATCHED, CARRIED, LOST = "matched", "carried", "lost"
+"""A value is the target's, is only moved from such values or from weights, or is neither."""
+TIGHT = 5e-7
+"""The error that is put down to a constant written with float32's digits."""
+_TABLES = 1e-5
+"""How far two sound ways to fill a float32 table may differ, as for the sines of large angles."""
+_LINEAR = families("add sub rsub mul div neg sum mean")
+_ANCHORS, _NEAREST, _GUESSES = 4, 24, 3
+_SHALLOW = 3
+"""Behind more layers than this with no match, only a cheap look-up is made."""
+_TRIED_NODES, _TRIAL_STEPS = 120, 150
+_FULL_PASSES, _MOST_PARTINGS = 6, 400
+_NOT, _PARTLY, _WHOLLY = range(3)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one of the candidate's values stands to the target's."""
+
+    status: str
+    anchors: tuple[fx.Node, ...] = ()
+    """The target's nodes that have this value, or else the last ones that it was computed from."""
+    starts: tuple[float, ...] = ()
+    """Where it may begin in them, as shares of a dimension, if it is a part such as one step or tile."""
+    depth: int = 0
+    """How many layers with weights it has come through since."""
+    steps: int = 0
+    """And how many ops."""
+    tolerance: float = 0.0
+
+
+@dataclass(frozen=True)
+class Parting:
+    """A value of the candidate's that is wrong on true inputs, with the one that it should be."""
+
+    node: fx.Node
+    counterpart: fx.Node
+    layout: Layout
+    standing: Standing
+    error: float
+    region: tuple[fx.Node, ...]
+    """The nodes that it is computed from, in order, from the last matched ones on."""
+
+
+def place_of(node: fx.Node) -> tuple[Any, ...]:
+    """What the copies of an op in repeated layers and calls have in common."""
+    details = info(node)
+    return details.file, details.line, op_of(node), pattern(details.module), details.backward
+
+
+class Walk:
+    """After `run`, the candidate's values are those with every parting mended."""
+
+    def __init__(
+        self,
+        own: Values,
+        index: ValueIndex,
+        outputs: Mapping[fx.Node, fx.Node],
+        quantised: float | None = None,
+    ) -> None:
+        """`outputs` pairs the candidate's with the target's. `quantised` is the error that a quantiser may make."""
+        self.own, self.index, self.target, self.outputs = own, index, index.values, outputs
+        self._loose = quantised or max(2 * roundoff(own.program.dtype), _TABLES)
+        self._least = quantised or TIGHT
+        self.standings: dict[fx.Node, Standing] = {}
+        self.partings: list[Parting] = []
+        self._seen: dict[Any, tuple[Any, set[Any]]] = {}
+        """For the place of each parting, that of its counterpart and those of the ops behind it."""
+        self._inputs = dict(zip(own.program.placeholders, self.target.program.placeholders, strict=True))
+        self.is_foreign = functools.cache(lambda node: node in own.shapes and not index.has_weight(own[node]))
+        self.guesser = Guesser(own, self.target, lambda node: not self._is_lost(node))
+
+    def run(self, progress: Progress) -> None:
+        while len(self.partings) < _MOST_PARTINGS:
+            progress(f"following the candidate, past {counted(len(self.partings), 'difference')}")
+            found = self._advance()
+            wrong = list(filter(self._is_lost, self.outputs))
+            if not (found or wrong):
+                return
+            lost = [] if found else self._lost_behind(wrong)
+            self._mend(
+                found or self._repeat_among(lost) or self._mend_among(lost) or self._at_output(min(wrong))
+            )
+
+    def _advance(self) -> Parting | None:
+        """Go on to the end, since only the outputs show that a new place is wrong. Stop at one seen before."""
+        for node in itertools.filterfalse(self.standings.__contains__, self.own.program.nodes[:-1]):
+            self._visit(node)
+            if self._seen and self.standings[node].depth == _SHALLOW and self._has_weights(node):
+                lost = self._lost_behind([node])
+                is_long = len(self._seen) > _FULL_PASSES
+                if found := self._repeat_among(lost) or (is_long and self._mend_among(lost)):
+                    return found
+        return None
+
+    def _repeat_among(self, lost: Sequence[fx.Node]) -> Parting | None:
+        """A parting like an earlier one, as in the next layer or step, with nothing else behind it."""
+        for node in (node for node in lost if place_of(node) in self._seen and node in self.own.shapes):
+            other, places = self._seen[place_of(node)]
+            if self._places_behind(node) <= places:
+                return self._mend_among([node], other)
+        return None
+
+    def _places_behind(self, node: fx.Node) -> set[Any]:
+        return {
+            place_of(other)
+            for other in self._lost_behind([node])
+            if computes(other) and other in self.own.fed
+        }
+
+    def wanted(self, parting: Parting) -> Tensor:
+        return parting.layout(self.target[parting.counterpart])
+
+    def given(self, parting: Parting) -> Tensor:
+        """The candidate's own value there, before it was mended."""
+        return self.own.store[parting.node, "unmended"]
+
+    def _is_lost(self, node: fx.Node) -> bool:
+        return node in self.standings and self.standings[node].status == LOST
+
+    def _visit(self, node: fx.Node) -> None:
+        value = self.own.advance(node)
+        self.standings[node], true = self._examine(node, value, self.standings)
+        if self.standings[node].status == MATCHED and node in self.own.shapes:
+            self.guesser.note(node, self.standings[node].anchors)
+        if true is not value:
+            self.own.store[node] = true
+
+    def _examine(self, node: fx.Node, value: Any, known: Mapping[fx.Node, Standing]) -> tuple[Standing, Any]:
+        """How the value stands, and the one to go on with: the target's, if only rounding tells them apart."""
+        if node.op != "call_function":
+            return Standing(CARRIED, (self._inputs[node],) if node in self._inputs else ()), value
+        standing = self._inherited(node, known)
+        if node in self.outputs:
+            standing = replace(standing, status=LOST, tolerance=self._tolerance(node, known))
+            is_right = distance(value, self.target[self.outputs[node]]) <= standing.tolerance
+            return Standing(MATCHED, (self.outputs[node],)) if is_right else standing, value
+        if standing.status == CARRIED or node not in self.own.shapes or not is_real(node):
+            return standing, value
+        own, is_shallow = figures(value), standing.depth < _SHALLOW
+        near = self.index.near(standing.anchors) if is_shallow or self._is_cut(node) else []
+        if same := self.index.same(own):
+            closest = [other for other in same if other in near] or same
+            is_idle = set(closest) & set(standing.anchors) and all(
+                known[n].status != LOST for n in node.all_input_nodes
+            )
+            return Standing(CARRIED if is_idle else MATCHED, self._anchors(closest[:_ANCHORS])), value
+        if near and (parts := self.index.holding(value, near)):
+            starts = _starts(value, self.target[parts[0]]) if len(parts) == 1 else ()
+            return Standing(MATCHED, self._anchors(parts), starts or standing.starts), value
+        standing = replace(standing, tolerance=self._tolerance(node, known))
+        if is_shallow and (found := self._rounded(node, value, own, standing)):
+            return Standing(MATCHED, self._anchors([found[0]]), standing.starts), _like(value, found[1])
+        return standing, value
+
+    def _anchors(self, nodes: Sequence[fx.Node]) -> tuple[fx.Node, ...]:
+        return tuple(sorted(self.target.fed.intersection(nodes))[-_ANCHORS:])
+
+    def _inherited(self, node: fx.Node, known: Mapping[fx.Node, Standing]) -> Standing:
+        sources = [known[source] for source in sorted(node.all_input_nodes, reverse=True)]
+        if node.meta.get(OPAQUE):
+            fed = (known[n] for n in reversed(self.own.program.nodes) if n < node and n in known)
+            return replace(next((last for last in fed if last.anchors), Standing(LOST)), status=LOST)
+        is_lost = any(source.status == LOST for source in sources)
+        is_new = (
+            computes(node) and any(d and (d.is_floating_point or d.is_complex) for d in info(node).dtypes)
+        ) or (self.narrows(node))
+        starts = [*self._slice_start(node), *next((source.starts for source in sources if source.starts), ())]
+        return Standing(
+            LOST if is_lost or is_new else CARRIED,
+            self._anchors([anchor for source in sources for anchor in source.anchors]),
+            tuple(dict.fromkeys(starts))[:2],
+            max((source.depth for source in sources), default=0) + self._has_weights(node),
+            max((source.steps for source in sources), default=0) + (is_new and node in self.own.fed),
+        )
+
+    def narrows(self, node: fx.Node) -> bool:
+        """Whether it casts to a dtype that is narrower than the declared one."""
+        is_cast = is_op(node) and op_class(op_of(node)) == "cast"
+        return is_cast and any(is_wider(self.own.program.dtype, name) for name in float_dtypes(node))
+
+    def _slice_start(self, node: fx.Node) -> list[float]:
+        """For a slice of an input, where it begins."""
+        name = family(op_of(node)) if is_op(node) else ""
+        if name not in ("slice", "select", "narrow") or not self._is_cut(node):
+            return []
+        if not all(n.op == "placeholder" or not computes(n) for n in ancestors(node, lambda _: False, 4)):
+            return []
+        given = named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+        start, size = (
+            given.get("start", given.get("index")) or 0,
+            self.own.shapes[given["self"]][given["dim"]],
+        )
+        return [start % size / size] if isinstance(start, int) and node in self.own.fed else []
+
+    def _is_cut(self, node: fx.Node) -> bool:
+        shapes, source = self.own.shapes, next(iter(node.all_input_nodes), None)
+        is_less = node in shapes and source in shapes and shapes[node].numel() < shapes[source].numel()  # type: ignore[index]
+        return is_less and not computes(node)
+
+    def _has_weights(self, node: fx.Node) -> bool:
+        is_product = (
+            is_op(node) and op_class(op_of(node)) in ("matmul", "convolution") and node in self.own.fed
+        )
+        return is_product and not self.own.fed.issuperset(node.all_input_nodes)
+
+    def _tolerance(self, node: fx.Node, known: Mapping[fx.Node, Standing]) -> float:
+        """Loose if a rounded constant that the target lacks goes into it, or an op with no float64 form."""
+        if node not in self.own.fed or node.meta.get(OPAQUE) or op_of(node) in self.own.wide.unlifted:
+            return self._loose
+        behind = ancestors(
+            node, lambda other: known[other].status == MATCHED or bool(known[other].tolerance), 40
+        )
+        if any(known[n].tolerance == self._loose or op_of(n) in self.own.wide.unlifted for n in behind[1:]):
+            return self._loose
+        is_rounded = any(
+            other.op == "get_attr" and is_real(other) and self.is_foreign(other) for other in behind
+        )
+        return self._loose if is_rounded else self._least
+
+    def _rounded(
+        self, node: fx.Node, value: Tensor, own: np.ndarray, standing: Standing
+    ) -> tuple[fx.Node, Tensor] | None:
+        near, same = self.index.near(standing.anchors), self.index.same(own, standing.tolerance)
+        others = [other for other in same if other in near]
+        if standing.starts and standing.tolerance == self._loose and standing.steps <= _SHALLOW:
+            others += [other for other in near if self.target.shapes[other].numel() > value.numel()][
+                :_NEAREST
+            ]
+        guesses = self.guesser.guesses(node, value, others, standing.starts)
+        if (
+            best := min(guesses, key=lambda guess: guess.error, default=None)
+        ) and best.error <= 2 * standing.tolerance:
+            true = best.layout(self.target[best.node])
+            if distance(value, true) <= standing.tolerance:
+                return best.node, true
+        for other in same[:_ANCHORS] if value.is_floating_point() else ():
+            whole = self.target[other]
+            if whole.is_floating_point() and distance(value, true := by_rank(value)(whole)) <= TIGHT:
+                return other, true
+        return None
+
+    def _lost_behind(self, ends: Sequence[fx.Node]) -> list[fx.Node]:
+        found, pending = set(ends), list(ends)
+        while pending:
+            new = set(filter(self._is_lost, pending.pop().all_input_nodes)) - found
+            found |= new
+            pending += new
+        return sorted(found)
+
+    def _mend_among(self, lost: Sequence[fx.Node], likely: Any = None) -> Parting | None:
+        """The first of these nodes at which a value of the target's makes later values match again."""
+        nodes = (n for n in lost if n in self.own.shapes and n in self.own.fed and is_real(n))
+        for node in itertools.islice(nodes, _TRIED_NODES):
+            if node in self.outputs and not any(map(self._is_lost, node.users)):
+                return self._at_output(node)
+            best: tuple[int, fx.Node, Layout] | None = None
+            for guess in sorted(self._likeliest(node), key=lambda guess: place_of(guess.node) != likely):
+                other, layout = guess.node, guess.layout
+                healing = self._healing(node, other, layout)
+                best = (healing, other, layout) if healing > (best[0] if best else _NOT) else best
+                if healing == _WHOLLY or (healing and place_of(other) == likely):
+                    break
+            if best:
+                return self._parting(node, *best[1:])
+        return None
+
+    def _likeliest(self, node: fx.Node) -> list[Guess]:
+        """The closest values, and then the nearest in the graph, since a wrong one may be wholly unlike."""
+        standing, value, shapes = self.standings[node], self.own[node], self.target.shapes
+        near = [
+            other
+            for other in self.index.near(standing.anchors)
+            if shapes[other].numel() == value.numel()
+            or (standing.starts and shapes[other].numel() > value.numel())
+        ]
+        guesses = list(self.guesser.guesses(node, value, near[: 2 * _NEAREST], standing.starts))
+
+        def unlike(guess: Guess) -> tuple[bool, bool, bool]:
+            is_same_op = is_op(guess.node) and op_class(op_of(guess.node)) == op_class(op_of(node))
+            return (
+                guess.node in standing.anchors,
+                not is_same_op,
+                info(guess.node).module != info(node).module,
+            )
+
+        closest = sorted(guesses, key=lambda guess: guess.error)[:_GUESSES]
+        parallel = sorted(guesses, key=lambda guess: -abs(guess.cosine))[:1]
+        return list(dict.fromkeys([*closest, *parallel, *sorted(guesses, key=unlike)[: 3 * _GUESSES]]))
+
+    def _healing(self, start: fx.Node, other: fx.Node, layout: Layout) -> int:
+        """How far values match with this one put in: past a layer's weights, past a nonlinear op, or not."""
+        changed = {start: _like(self.own[start], layout(self.target[other]))}
+        known = ChainMap({start: Standing(MATCHED, (other,), self.standings[start].starts)}, self.standings)
+        passed, pending, best = {start: _NOT}, sorted(filter(self._is_lost, start.users)), _NOT
+        while pending and len(changed) < _TRIAL_STEPS:
+            if (node := heapq.heappop(pending)) in changed:
+                continue
+            try:
+                known[node], changed[node] = self._examine(node, self.own.computed(node, changed), known)
+            except OpError:
+                return _NOT
+            is_bent = (
+                computes(node)
+                and family(op_of(node)) not in _LINEAR
+                and op_class(op_of(node)) not in PRODUCTS
+            )
+            is_bent = is_bent or (is_op(node) and op_class(op_of(node)) == "attention")
+            own = _WHOLLY if self._has_weights(node) or node in self.outputs else _PARTLY if is_bent else _NOT
+            passed[node] = max(own, *(passed.get(source, _NOT) for source in node.all_input_nodes))
+            if known[node].status == MATCHED and (best := max(best, passed[node])) == _WHOLLY:
+                break
+            for user in filter(self._is_lost, node.users) if known[node].depth < 2 else ():
+                heapq.heappush(pending, user)
+        return best
+
+    def _at_output(self, node: fx.Node) -> Parting:
+        return self._parting(node, self.outputs[node], lambda tensor: tensor)
+
+    def _parting(self, node: fx.Node, other: fx.Node, layout: Layout) -> Parting:
+        def is_last(earlier: fx.Node) -> bool:
+            return self.standings[earlier].status == MATCHED and earlier in self.own.fed
+
+        region = tuple(sorted(ancestors(node, is_last, len(self.standings))))
+        error = distance(self.own[node], layout(self.target[other]))
+        return Parting(node, other, layout, self.standings[node], error, region)
+
+    def _mend(self, parting: Parting) -> None:
+        node, store = parting.node, self.own.store
+        self._seen[place_of(node)] = place_of(parting.counterpart), self._places_behind(node)
+        store[node, "unmended"] = self.own[node]
+        store[node] = _like(self.own[node], self.wanted(parting))
+        self.standings[node] = Standing(MATCHED, (parting.counterpart,), parting.standing.starts)
+        self.partings.append(parting)
+        pending = list(node.users)
+        while pending:
+            if self._is_lost(later := pending.pop()):
+                del self.standings[later]
+                pending += later.users
+
+
+def _like(own: Tensor, true: Tensor) -> Tensor:
+    """The true values, laid out in memory as the candidate's are."""
+    return torch.empty_like(own, dtype=wide_dtype(own.dtype)).copy_(true) if own.shape == true.shape else true
+
+
+def _starts(part: Tensor, whole: Tensor) -> tuple[float, ...]:
+    """Where a slice begins in the whole, going by where its largest element is in each."""
+    if part.dim() != whole.dim() or part.numel() >= whole.numel() or part.is_complex() or whole.is_complex():
+        return ()
+    values, others = plain(part)[0], plain(whole)[0]
+    own = np.unravel_index(int(values.argmax()), part.shape)
+    theirs = np.unravel_index(int((others - values.max()).abs().argmin()), whole.shape)
+    dims = zip(own, theirs, part.shape, whole.shape, strict=True)
+    return tuple(float(at - first) / most for first, at, size, most in dims if size < most and at >= first)
