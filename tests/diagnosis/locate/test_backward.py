@@ -49,12 +49,14 @@ def test_a_compilers_wrong_backward_is_named_with_its_factor():
     assert "3 times the truth" in culprit.evidence
 
 
-def test_a_candidate_is_suspected_where_wrong_and_right_gradients_part():
+def test_a_candidate_is_named_at_the_line_whose_backward_is_wrong():
     def build(model, args):
         return lambda x: model[2](steeper(model[:2](x), 3))
 
     found = numerics.diagnose(*small(), build=build, gradients=True)
-    assert ("TanhBackward0", "1", "wrong_backward", False) in map(place, found.culprits)
+    (culprit,) = found.culprits
+    assert place(culprit) == ("MulBackward0", "", "wrong_backward", True)
+    assert culprit.line == steeper.__code__.co_firstlineno + 2
 
 
 def test_underflow_gets_a_loss_scale_that_mends_it():

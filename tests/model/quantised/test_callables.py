@@ -135,7 +135,8 @@ def test_a_fault_beside_quantisation_is_not_blamed_on_it():
         return nn.Sequential(_dynamic()(model, args), nn.ReLU())
 
     found = diagnose(mlp(), rows()[0], build=build, dtype="int8")
-    assert (found.verdict, found.fix, found.culprits) == ("fail", None, ())
+    assert (found.verdict, found.fix) == ("fail", None)
+    assert [(each.module, each.cause) for each in found.culprits] == [("1", "extra_op")]
     assert "more than quantisation" in found.notes[0]
 
 

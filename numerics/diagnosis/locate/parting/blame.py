@@ -38,13 +38,12 @@ def harmful(walk: Walk, judge: Judge, budget: Budget) -> list[tuple[Parting, flo
     That is measured in the target, with the candidate's value put in. Those of one line go in together.
     """
     groups: dict[Any, list[Parting]] = {}
-    for parting in walk.partings:
+    is_spoilt = False
+    for parting in sorted(walk.partings, key=lambda parting: parting.node):
         # What came from outside PyTorch was computed from the wrong values of an earlier parting.
-        if (
-            not (groups and any(node.meta.get(OPAQUE) for node in parting.region))
-            or place_of(parting.node) in groups
-        ):
+        if not (is_spoilt and any(node.meta.get(OPAQUE) for node in parting.region)):
             groups.setdefault(place_of(parting.node), []).append(parting)
+        is_spoilt |= parting.error > 10 * parting.standing.tolerance
     outcomes = {
         place: judge(_with_errors(walk, group)) if number == 0 or budget.take() else Outcome(False, math.nan)
         for number, (place, group) in enumerate(groups.items())

@@ -26,7 +26,7 @@ from numerics.model.program.nodes import info, is_op, op_of
 from numerics.policy.ops import family, op_class
 
 DIVERGENCE, WEIGHT, NAN = "first_divergence", "wrong_weight", "makes_nan"
-MISSING, EXTRA = "missing_op", "extra_op"
+MISSING = "missing_op"
 LARGE_REGION = 80
 """Among more nodes than this, only the first ones are tried."""
 _FIT_STEPS = 8
@@ -64,10 +64,15 @@ class Explainer:
         self._inner = [node for node in self._region if node not in self._last]
         self._ops = [node for node in self._inner if isinstance(node.target, OpOverload)][:LARGE_REGION]
         self._anchors = {anchor for node in self._last for anchor in walk.standings[node].anchors}
-        self._theirs = sorted(ancestors(parting.counterpart, self._anchors.__contains__, LARGE_REGION))
+        self._theirs = self._behind(parting.counterpart)
         self._lacking = [
             n for n in self._theirs if computes(n) and n not in self._anchors and n in self._target.fed
         ]
+
+    def _behind(self, other: fx.Node) -> list[fx.Node]:
+        """The target's nodes from the last matched ones up to this one."""
+        is_last = self._anchors.__contains__
+        return [other] if is_last(other) else sorted(ancestors(other, is_last, LARGE_REGION))
 
     def explained(self, hint: int | None) -> tuple[Difference, int]:
         """Also gives the number of the test that held. As the `hint` for a like parting, that saves time."""
@@ -136,13 +141,16 @@ class Explainer:
             return sum(
                 int((t.double().isnan() | t.double().isposinf()).sum())
                 for t in tensors_in(value)
-                if not t.is_complex()
+                if t.is_floating_point()
             )
 
         if lost(self._walk.given(self._parting)) <= lost(self._wanted):
             return None
-        for node in (node for node in self._inner if is_op(node)):
-            if (count := lost(self._value(node))) and not lost(self._own.arguments(node, {})):
+        for node in self._inner:
+            if node.op == "get_attr" and (count := lost(self._own[node])):
+                text = f"the weight {info(node).label or 'that it reads'} has {count:,} NaN or inf, and the target's has none"
+                return self._found(self._op_at(node), NAN, text)
+            if is_op(node) and (count := lost(self._value(node))) and not lost(self._own.arguments(node, {})):
                 zero = ", since it divides by zero" if family(op_of(node)) in ("div", "reciprocal") else ""
                 text = f"it gives {count:,} NaN or inf from inputs that have none{zero}, and the target gives none"
                 return self._found(node, NAN, text)
@@ -150,7 +158,7 @@ class Explainer:
 
     def _narrow_cast(self) -> Difference | None:
         casts = list(filter(self._walk.narrows, self._ops))
-        if not casts or not self._mends({}, dict.fromkeys(casts, _first_argument)):
+        if not casts or not self._mends({}, dict.fromkeys(casts, edits.DROPPED.edit)):
             return None
         text = f"it rounds to {name_of(info(casts[0]).dtypes[0])}, and without that the value is the target's"
         return self._found(casts[0], relations.CAST, text)
@@ -166,8 +174,7 @@ class Explainer:
         source = next(iter(node.all_input_nodes), None)
         if node not in self._own.shapes or self._own.shapes.get(source) != self._own.shapes[node]:  # type: ignore[arg-type]
             return None
-        text = "the target has no such op: without it, the value is the target's"
-        return self._changed(node, edits.Change(_first_argument, EXTRA, text))
+        return self._changed(node, edits.DROPPED)
 
     def _transposed(self, node: fx.Node) -> Difference | None:
         shape = self._own.shapes.get(node, ())
@@ -301,6 +308,8 @@ class Explainer:
             cause = relations.POSITION if self._parting.standing.starts else DIVERGENCE
             cause, text = said or (cause, "is the target's at another position or step")
             return Difference(node, cause, f"its result {text}", other)
+        if any(_of_the_kind([node], skipped[:1])) and not any(_of_the_kind([node], anchors)):
+            return self._found(node, DIVERGENCE, f"its result {_unlike(own, true)}", skipped[0])
         cause, text = said or (MISSING, "lacks a step")
         text = f"its result {text}; the target goes on with {_kinds(skipped)}"
         return Difference(node, cause, text, skipped[0], (way[-1], next(iter(reached))))
@@ -314,9 +323,19 @@ class Explainer:
             for n in ops
             if computes(n) and (n is self._parting.node or self._walk.standings[n].status == LOST)
         ]
-        lost = [n for n in lost if n in self._own.fed] or lost
-        theirs = set(ancestors(other, self._anchors.__contains__, LARGE_REGION))
+        theirs = set(self._behind(other))
         lacking = [n for n in self._lacking if n in theirs]
+        # The same line of code should give the same values, even among constants that the target computes too.
+        twins = {
+            _line_of(n): n for n in (*reversed(self._target.program.nodes[:-1]), *lacking) if info(n).file
+        }
+        if len(lost) > 1 and (twin := twins.get(_line_of(lost[0]))):
+            text = (
+                "the target runs this line too, and never has its result; from here on the value "
+                + _unlike(own, true)
+            )
+            return Difference(lost[0], DIVERGENCE, text, twin, is_pinned=len(lost) < LARGE_REGION // 2)
+        lost = [n for n in lost if n in self._own.fed] or lost
         blamed = next(_of_the_kind(lost, lacking[:1]), None) or next(
             iter(lost or ops[-1:]), self._op_at(node)
         )
@@ -334,8 +353,8 @@ class Explainer:
         return replace(self._found(blamed, cause, text, counterpart), is_pinned=len(lost) < LARGE_REGION // 2)
 
 
-def _first_argument(args: Sequence[Any], _: Any) -> Any:
-    return args[0]
+def _line_of(node: fx.Node) -> tuple[str | None, int | None]:
+    return info(node).file, info(node).line
 
 
 def _is_weight(node: fx.Node) -> bool:

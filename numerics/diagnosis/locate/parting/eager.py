@@ -55,6 +55,10 @@ def paired(judged: RunnerResult, reference: Reference) -> "Pair | str":
         return program.reason
     if fed_by_inputs(program).isdisjoint(program.outputs):
         return "its outputs are not computed from its inputs by PyTorch's ops"
+    if not program.weights and any(
+        isinstance(w, nn.Parameter) for w in reference.source.original.weights.values()
+    ):
+        return "it reads no weights, as the target does"
     return Pair(program, judged, reference)
 
 

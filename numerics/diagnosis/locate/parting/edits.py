@@ -44,6 +44,11 @@ class Change:
     text: str
 
 
+DROPPED = Change(
+    lambda args, _: args[0], "extra_op", "the target has no such op, and without it this is right"
+)
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     return named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
 
@@ -67,6 +72,7 @@ def changes(values: Values, node: fx.Node) -> Iterator[Change]:
 
     if name in ACTIVATIONS or name == "hardtanh":
         own = "gelu (tanh)" if given.get("approximate") == "tanh" else name
+        yield DROPPED
         for other, function in ACTIVATIONS.items():
             yield calling(function, 1, ACTIVATION, f"its activation is {own}, and the target's is {other}")
     for key, value in given.items():

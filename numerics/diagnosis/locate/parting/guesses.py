@@ -84,7 +84,7 @@ class Guesser:
             layouts = self.layouts(node, other, starts)
             if not layouts or (whole := self._target[other]).is_complex() != value.is_complex():
                 continue
-            taken = whole.take(torch.stack([one.places for one in layouts]))
+            taken = _taken(whole, torch.stack([one.places for one in layouts]))
             rows, base = plain(taken)[0].numpy().reshape(len(layouts), -1), other
             while is_view(base):
                 base = base.all_input_nodes[0]
@@ -115,6 +115,12 @@ def _sampled(layout: Layout, whole: torch.Size) -> _Sampled:
     return _Sampled(layout, _sample(places), int(places.min()))
 
 
+def _taken(tensor: Tensor, places: Tensor) -> Tensor:
+    return (tensor.float() if tensor.itemsize == 1 else tensor).take(places)
+
+
 def _sample(tensor: Tensor) -> Tensor:
     count = tensor.numel()
-    return tensor.take(torch.arange(min(count, _SAMPLED)) * (1 if count <= _SAMPLED else 1_000_003) % count)
+    return _taken(
+        tensor, torch.arange(min(count, _SAMPLED)) * (1 if count <= _SAMPLED else 1_000_003) % count
+    )

@@ -24,6 +24,7 @@ from numerics._support.torch_internals import named_arguments
 from numerics.diagnosis.locate.parting.guesses import Guess, Guesser
 from numerics.diagnosis.locate.parting.index import ValueIndex, is_real
 from numerics.diagnosis.locate.parting.layouts import (
+    EXACT,
     Layout,
     by_rank,
     distance,
@@ -48,7 +49,10 @@ _LINEAR = families("add sub rsub mul div neg sum mean")
 _ANCHORS, _NEAREST, _GUESSES = 4, 24, 3
 _SHALLOW = 3
 """Behind more layers than this with no match, only a cheap look-up is made."""
-_TRIED_NODES, _TRIAL_STEPS = 120, 150
+_TRIAL_STEPS, _MISSES = 80, 10
+"""A trial ends after so many ops, or so many that should have matched."""
+_MOST_WORK = 2500
+"""After so many ops in the trials of one search, it tries only the closest value at each product."""
 _FULL_PASSES, _MOST_PARTINGS = 6, 400
 _NOT, _PARTLY, _WHOLLY = range(3)
 
@@ -104,6 +108,7 @@ class Walk:
         self._least = quantised or TIGHT
         self.standings: dict[fx.Node, Standing] = {}
         self.partings: list[Parting] = []
+        self._work = 0
         self._seen: dict[Any, tuple[Any, set[Any]]] = {}
         """For the place of each parting, that of its counterpart and those of the ops behind it."""
         self._inputs = dict(zip(own.program.placeholders, self.target.program.placeholders, strict=True))
@@ -179,18 +184,19 @@ class Walk:
             return standing, value
         own, is_shallow = figures(value), standing.depth < _SHALLOW
         near = self.index.near(standing.anchors) if is_shallow or self._is_cut(node) else []
-        if same := self.index.same(own):
-            closest = [other for other in same if other in near] or same
-            is_idle = set(closest) & set(standing.anchors) and all(
-                known[n].status != LOST for n in node.all_input_nodes
+        same, starts = self.index.same(own), tuple[float, ...]()
+        found = ([other for other in same if other in near] or same)[:_ANCHORS]
+        if not found and near and (found := self.index.holding(value, near)):
+            starts = _starts(value, self.target[found[0]], standing.starts) if len(found) == 1 else ()
+            starts = starts or standing.starts
+        if found:  # An op that changes nothing, as adding zero does, is no evidence of anything.
+            is_idle = set(found) & set(standing.anchors) and not any(
+                known[source].status == LOST for source in node.all_input_nodes
             )
-            return Standing(CARRIED if is_idle else MATCHED, self._anchors(closest[:_ANCHORS])), value
-        if near and (parts := self.index.holding(value, near)):
-            starts = _starts(value, self.target[parts[0]]) if len(parts) == 1 else ()
-            return Standing(MATCHED, self._anchors(parts), starts or standing.starts), value
+            return Standing(CARRIED if is_idle else MATCHED, self._anchors(found), starts), value
         standing = replace(standing, tolerance=self._tolerance(node, known))
-        if is_shallow and (found := self._rounded(node, value, own, standing)):
-            return Standing(MATCHED, self._anchors([found[0]]), standing.starts), _like(value, found[1])
+        if is_shallow and (close := self._rounded(node, value, own, standing)):
+            return Standing(MATCHED, self._anchors([close[0]]), standing.starts), _like(value, close[1])
         return standing, value
 
     def _anchors(self, nodes: Sequence[fx.Node]) -> tuple[fx.Node, ...]:
@@ -290,12 +296,19 @@ class Walk:
 
     def _mend_among(self, lost: Sequence[fx.Node], likely: Any = None) -> Parting | None:
         """The first of these nodes at which a value of the target's makes later values match again."""
-        nodes = (n for n in lost if n in self.own.shapes and n in self.own.fed and is_real(n))
-        for node in itertools.islice(nodes, _TRIED_NODES):
+        self._work = 0
+        for node in (n for n in lost if n in self.own.shapes and n in self.own.fed and is_real(n)):
             if node in self.outputs and not any(map(self._is_lost, node.users)):
                 return self._at_output(node)
+            is_thorough = self._work < _MOST_WORK
+            if not (
+                is_thorough
+                or (self._work < 2 * _MOST_WORK and is_op(node) and op_class(op_of(node)) in PRODUCTS)
+            ):
+                continue
             best: tuple[int, fx.Node, Layout] | None = None
-            for guess in sorted(self._likeliest(node), key=lambda guess: place_of(guess.node) != likely):
+            guesses = self._likeliest(node)[: None if is_thorough else 1]
+            for guess in sorted(guesses, key=lambda guess: place_of(guess.node) != likely):
                 other, layout = guess.node, guess.layout
                 healing = self._healing(node, other, layout)
                 best = (healing, other, layout) if healing > (best[0] if best else _NOT) else best
@@ -332,24 +345,28 @@ class Walk:
         """How far values match with this one put in: past a layer's weights, past a nonlinear op, or not."""
         changed = {start: _like(self.own[start], layout(self.target[other]))}
         known = ChainMap({start: Standing(MATCHED, (other,), self.standings[start].starts)}, self.standings)
-        passed, pending, best = {start: _NOT}, sorted(filter(self._is_lost, start.users)), _NOT
-        while pending and len(changed) < _TRIAL_STEPS:
+        passed, pending, best, misses = {start: _NOT}, sorted(filter(self._is_lost, start.users)), _NOT, 0
+        while pending and len(changed) < _TRIAL_STEPS and misses < _MISSES:
             if (node := heapq.heappop(pending)) in changed:
                 continue
+            self._work += 1
             try:
-                known[node], changed[node] = self._examine(node, self.own.computed(node, changed), known)
+                changed[node] = self.own.computed(node, changed)
             except OpError:
                 return _NOT
-            is_bent = (
-                computes(node)
-                and family(op_of(node)) not in _LINEAR
-                and op_class(op_of(node)) not in PRODUCTS
+            own = (
+                _WHOLLY if self._has_weights(node) or node in self.outputs else _PARTLY * _is_nonlinear(node)
             )
-            is_bent = is_bent or (is_op(node) and op_class(op_of(node)) == "attention")
-            own = _WHOLLY if self._has_weights(node) or node in self.outputs else _PARTLY if is_bent else _NOT
             passed[node] = max(own, *(passed.get(source, _NOT) for source in node.all_input_nodes))
-            if known[node].status == MATCHED and (best := max(best, passed[node])) == _WHOLLY:
-                break
+            if passed[node] and (computes(node) or node in self.outputs or self._is_cut(node)):
+                known[node], changed[node] = self._examine(node, changed[node], known)
+                misses += computes(node) and known[node].status == LOST
+            else:
+                known[node] = self._inherited(node, known)
+                known[node] = replace(known[node], tolerance=self.standings[node].tolerance)
+            if known[node].status == MATCHED and (other not in known[node].anchors or own == _WHOLLY):
+                if (best := max(best, passed[node])) == _WHOLLY:
+                    break
             for user in filter(self._is_lost, node.users) if known[node].depth < 2 else ():
                 heapq.heappush(pending, user)
         return best
@@ -379,17 +396,28 @@ class Walk:
                 pending += later.users
 
 
+def _is_nonlinear(node: fx.Node) -> bool:
+    is_linear = family(op_of(node)) in _LINEAR or op_class(op_of(node)) == "matmul" if is_op(node) else True
+    return computes(node) and not is_linear
+
+
 def _like(own: Tensor, true: Tensor) -> Tensor:
     """The true values, laid out in memory as the candidate's are."""
     return torch.empty_like(own, dtype=wide_dtype(own.dtype)).copy_(true) if own.shape == true.shape else true
 
 
-def _starts(part: Tensor, whole: Tensor) -> tuple[float, ...]:
-    """Where a slice begins in the whole, going by where its largest element is in each."""
+def _starts(part: Tensor, whole: Tensor, likely: tuple[float, ...]) -> tuple[float, ...]:
+    """Where a slice begins in the whole, going by its largest element. A repeated token has several places."""
     if part.dim() != whole.dim() or part.numel() >= whole.numel() or part.is_complex() or whole.is_complex():
         return ()
     values, others = plain(part)[0], plain(whole)[0]
-    own = np.unravel_index(int(values.argmax()), part.shape)
-    theirs = np.unravel_index(int((others - values.max()).abs().argmin()), whole.shape)
-    dims = zip(own, theirs, part.shape, whole.shape, strict=True)
-    return tuple(float(at - first) / most for first, at, size, most in dims if size < most and at >= first)
+    own, gaps = np.unravel_index(int(values.argmax()), part.shape), (others - values.max()).abs()
+
+    def starts(place: list[int]) -> tuple[float, ...]:
+        dims = zip(own, place, part.shape, whole.shape, strict=True)
+        return tuple(
+            float(at - first) / most for first, at, size, most in dims if size < most and at >= first
+        )
+
+    places = (gaps <= gaps.min() + EXACT * values.max().abs()).nonzero()[:_NEAREST].tolist()
+    return max(map(starts, places), key=lambda found: set(found) <= set(likely))

@@ -161,7 +161,8 @@ def test_of_ops_that_cannot_be_opened_only_the_wrong_one_is_named(function):
         for block, gain in zip(model, (1.0, 1.5, 1.0), strict=True):
             block.act.forward = lambda x, gain=gain: function(x, gain)
 
-    assert places(diagnosed(change)) == [("1.act", "wrong_scale", True)]
+    (culprit,) = diagnosed(change).culprits
+    assert (culprit.module, culprit.confirmed, "1.5" in culprit.evidence) == ("1.act", True, True)
 
 
 def test_tiles_with_no_overlap_are_wrong_at_the_first_convolution():
