@@ -107,11 +107,12 @@ class Calls:
         if self._kept:
             yield from self._kept
             return
-        yield Call("sample 0", self.target.sample, last := self._own_first, 0)
+        name = self.samples.names[0] if self.samples else "sample 0"
+        yield Call(name, self.target.sample, last := self._own_first, 0)
         for index in range(1, len(self)):
             assert self.samples is not None
             self.request.progress(f"sample {index + 1} of {len(self)}")
-            call = self.following(last, self.samples[index], f"sample {index}", index)
+            call = self.following(last, self.samples[index], self.samples.names[index], index)
             last = call.reference if isinstance(call.reference, Reference) else last
             yield call
 
@@ -149,9 +150,9 @@ class Calls:
         source = self._own_first.source
         if source.is_saved_graph or not source.eager:
             return True
-        again = self._outputs_on(self._after(self._own_first, self.target.sample, 0))
+        again = self.outputs_on(self._after(self._own_first, self.target.sample, 0))
         return not self._own_first.has_state and same_outputs(
-            list((again or {}).values()), list((self._outputs_on(self.target) or {}).values())
+            list((again or {}).values()), list((self.outputs_on(self.target) or {}).values())
         )
 
     def made_up(self, last: Reference | None, kind: ProbeKind) -> list[Call]:
@@ -186,7 +187,7 @@ class Calls:
                 yield again
         if index not in self._changes and not self.request.keeps_inputs:
             found = changes_of(
-                target, lambda sample: self._outputs_on(replace(target, sample=sample)), self.request.seed
+                target, lambda sample: self.outputs_on(replace(target, sample=sample)), self.request.seed
             )
             self._changes[index] = list(found)
         for change in self._changes.get(index, ()):
@@ -201,7 +202,19 @@ class Calls:
                 call = Call(change.name, target.sample, NoReferenceError("reference", reason))
             yield replace(call, inputs=change.inputs)
 
-    def _beside(self, like: Reference, target: Target, recaptures: bool) -> Reference:
+    def alone(self, like: Reference, sample: Sample, traces: bool) -> Reference:
+        """That of one more call, from the state that the model was given in.
+
+        With `traces`, a graph that is made anew is traced, in a tenth of the time of an export.
+        """
+        traces = traces and not isinstance(self.target.model, ExportedProgram)
+        return self._beside(
+            like, replace(self.target, sample=sample), True, "none was made" if traces else None
+        )
+
+    def _beside(
+        self, like: Reference, target: Target, recaptures: bool, refusal: str | None = None
+    ) -> Reference:
         """From the state that the model was given in, and on the programs of `like` if they hold."""
         if like.source.is_saved_graph:
             return like.following(target)
@@ -212,6 +225,10 @@ class Calls:
                     return Reference(
                         like.source.at(target, eager), quietly, self.request.memos, None, like.serves
                     )
+        if refusal := refusal or like.source.rejection:
+            with contextlib.suppress(CaptureError, NoReferenceError):
+                source = Source(target, self.request.precision, self.request.seed, eager, refusal)
+                return Reference(source, memos=self.request.memos)
         return Reference.open(target, self.request, eager)
 
     def _eager_run(self, target: Target) -> EagerRun:
@@ -220,7 +237,7 @@ class Calls:
         except CaptureError as error:
             raise NoReferenceError("capture", str(error)) from error
 
-    def _outputs_on(self, target: Target) -> Mapping[str, Tensor] | None:
+    def outputs_on(self, target: Target) -> Mapping[str, Tensor] | None:
         """What the uncast model gives and writes to its inputs. None if it refuses the sample."""
         try:
             if isinstance(target.model, SavedGraph):

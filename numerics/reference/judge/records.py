@@ -7,6 +7,8 @@ from typing import Any
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 EXPORT, RUNTIME, PRECISION = "export", "runtime", "precision"
+BETWEEN = "(between)"
+"""The `module` of the result for a program's arithmetic between components, if that makes a NaN."""
 
 
 def worst_verdict(verdicts: Iterable[str]) -> str:
@@ -112,6 +114,16 @@ class SampleResult:
 
 
 @dataclass(frozen=True)
+class Found:
+    """The smallest explored call that shows one fault."""
+
+    inputs: str
+    """In words, with their shapes."""
+    reason: str
+    file: str | None = None
+
+
+@dataclass(frozen=True)
 class StepResult:
     """One step of decoding, fed the truth's tokens."""
 
@@ -160,6 +172,12 @@ class Result:
     blame: str | None = None
     """For a failure: `export`, `runtime` or `precision`."""
     unchecked: tuple[Unchecked, ...] = ()
+    explored: int = 0
+    """How many calls were explored, with those `skipped` since the model or the build refused them."""
+    skipped: int = 0
+    found: tuple[Found, ...] = ()
+    margin: float | None = None
+    """How many times larger the floating inputs can be, where exploration met a limit."""
     module: str | None = None
     """The component, for a program or a pipeline."""
     decoding: tuple[StepResult, ...] = ()
@@ -201,6 +219,8 @@ class Comparison:
     unclassified: tuple[str, ...] = ()
     """Ops that have no class, and so no derived tolerance."""
     warnings: tuple[str, ...] = ()
+    interrupted: bool = False
+    """Whether it was stopped, and holds only what had been checked. Its verdict is then no pass."""
 
     def __bool__(self) -> bool:
         """So that `assert compare(...)` holds only for a pass."""
