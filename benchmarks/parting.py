@@ -99,7 +99,7 @@ def with_attention(model: Any, path: str) -> nn.Module:
 
 
 def library_cases() -> Iterator[Case]:
-    """Both halves are the libraries' own. transformers' `sdpa` path leaves out Gemma 2's cap on the scores."""
+    """Both halves are the libraries' own. The `sdpa` path leaves out Gemma 2's cap on the scores."""
     yield Case("timm ViT", vit, timm_vit, None)
     yield Case(
         "timm ViT, quick GELU", vit, functools.partial(timm_vit, act_layer="quick_gelu"), "blocks.0.mlp.act"
@@ -166,7 +166,7 @@ def _of_the_peer(model: nn.Module, candidate: nn.Module, args: tuple[Tensor]) ->
 
 
 def score(cases: Iterator[Case]) -> None:
-    """A fault counts if the verdict is `fail`. The peer gets the point for any module inside the right one."""
+    """A fault counts if the verdict is `fail`. The peer may name any module inside the right one."""
     counts = Counter[tuple[str, str]]()
     for case in cases:
         for dtype in DTYPES:

@@ -92,6 +92,10 @@ def diagnose_result(failure: Failure) -> Diagnosis:
     failure = replace(failure, verify=verify, tell=lambda so_far: tell(located(so_far)))
     with keeping_wide_weights():
         found = next(filter(None, (strategy(failure) for strategy in STRATEGIES)))
+    if found.fix and 0 in (found.fix.after.details.get(key) for key in ("graphs", "compiled_ops")):
+        found = found.noting(
+            "the fix leaves nothing compiled: with it, the whole model runs in eager PyTorch."
+        )
     return located(with_avoiding_settings(found, judged, verify, failure.budget()))
 
 

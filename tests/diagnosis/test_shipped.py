@@ -52,6 +52,46 @@ def test_an_earlier_line_of_operators_does_not_take_the_blame():
     assert [(each.op, each.confirmed) for each in found.culprits] == [("aten.tanh.default", True)]
 
 
+def test_a_line_in_a_loop_does_not_take_the_blame_for_a_later_one():
+    def model(x):
+        for _ in range(2):
+            x = x * 2
+            x = torch.tanh(x)
+        return x + 1
+
+    found = numerics.diagnose(torch.compile(model, backend=wrong_tanh), (torch.randn(4, 8),))
+    assert [(each.op, each.confirmed) for each in found.culprits] == [("aten.tanh.default", True)]
+    assert "leaves nothing compiled" in found.notes[-1]
+
+
+class Holder:
+    def __init__(self, hidden):
+        self.hidden = hidden
+
+
+HELD = Holder(torch.zeros(1))
+
+
+@torch.compiler.nested_compile_region
+def from_held():
+    return HELD.hidden.tanh() + 1
+
+
+class ThroughAGlobal(Net):
+    def forward(self, x):
+        global HELD
+        for _ in range(3):
+            HELD = Holder(x)
+            x = from_held()
+        return self.last(x)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the fault is that of torch 2.13")
+def test_a_line_that_calls_a_nested_region_is_named():
+    found = numerics.diagnose(ThroughAGlobal(), (torch.zeros(1, 8),), backend="dynamo:eager")
+    assert [each.line for each in found.culprits] == [ThroughAGlobal.forward.__code__.co_firstlineno + 4]
+
+
 def test_a_layer_inside_torchs_own_loop_is_told_from_its_neighbours():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)).eval()
     found = numerics.diagnose(torch.compile(model, backend=wrong_tanh), (torch.randn(4, 8),))

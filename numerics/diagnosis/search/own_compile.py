@@ -51,6 +51,7 @@ class CompileKnobs(Knobs[CompileExclusions]):
             frozenset().union(*(item.lines for item in chosen)),
             frozenset().union(*(item.modules for item in chosen)),
             next((item.backend for item in chosen if item.backend), None),
+            frozenset().union(*(item.withheld for item in chosen)),
         )
         result = check_calls(self.calls, replace(self._runner, exclusions=exclusions), "").result
         return Outcome(result.verdict == PASS, math.inf if result.verdict == FAIL else math.nan)
@@ -78,6 +79,8 @@ def diagnose_compile(
         list(minimiser.needed([[place] for place in reversed(places)]))
         is_searched = minimiser.finished
     left = [place for place in places if place in minimiser.kept]
+    if knobs(left).passed and early != "eager" and (others := _hidden_by(left, [*places], stopping, knobs)):
+        left, minimiser.kept = others, frozenset([*stopping, *others])
     if not knobs(left).passed:
         note = (
             f"{stage} brings the fault in, and no line was found to leave uncompiled: leave the whole model."
@@ -95,6 +98,28 @@ def diagnose_compile(
     fix = _by_hand(verify(plan, is_searched and minimiser.is_minimal, reference, runner))
     note = "to deploy the fix, move that code into a function under @torch.compiler.disable."
     return replace(blank, stage=stage, culprits=culprits, fix=fix, notes=(note,))
+
+
+def _hidden_by(
+    left: list[CompileExclusions],
+    places: list[CompileExclusions],
+    stopping: list[CompileExclusions],
+    knobs: CompileKnobs,
+) -> list[CompileExclusions]:
+    """The lines that are wrong, if those `left` only hide them, as a break in a loop does."""
+    uncut = {place: CompileExclusions(withheld=place.lines) for place in places if place.lines}
+    if (
+        len(uncut) < 2
+        or not uncut.keys() >= set(left)
+        or not knobs([*stopping, *map(uncut.__getitem__, left)]).failed
+    ):
+        return []
+    minimiser = Minimiser(knobs, [*stopping, *uncut.values()])
+    if not knobs(minimiser.kept).passed:
+        return []
+    list(minimiser.needed([[item] for item in uncut.values()]))
+    found = [place for place, item in uncut.items() if item in minimiser.kept]
+    return found if minimiser.finished and knobs(found).passed else []
 
 
 def _by_hand(fix: Fix) -> Fix:

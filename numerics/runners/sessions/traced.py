@@ -156,7 +156,9 @@ def trace_call(target: Target, built: Any, made_from: Any, modules: Mapping[str,
 
 def _module_names(program: Program, known: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
     """A module that only a function holds is the root if it is the only one, and else goes by its class."""
-    named = (pair for name, module in reversed([*known.items()]) for pair in module.named_modules(prefix=name))
+    named = (
+        pair for name, module in reversed([*known.items()]) for pair in module.named_modules(prefix=name)
+    )
     names = {module: name for name, module in named}  # A builder may have put in others since.
     outermost = dict.fromkeys(calls[0][0] for node in program.nodes if (calls := node.meta.get(CALLS)))
     roots = [unwrapped(root) if wrapping_of(root) else root for root in outermost if root not in names]

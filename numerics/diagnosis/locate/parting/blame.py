@@ -1,4 +1,4 @@
-"""From the places where two graphs part to culprits: those that do harm, each in the candidate's own terms."""
+"""From the places where two graphs part to culprits: those that do harm, in the candidate's terms."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -48,8 +48,14 @@ def harmful(walk: Walk, judge: Judge, budget: Budget) -> list[tuple[Parting, flo
         place: judge(_with_errors(walk, group)) if number == 0 or budget.take() else Outcome(False, math.nan)
         for number, (place, group) in enumerate(groups.items())
     }
+    target = walk.target.program
+    plain = judge(
+        {name: walk.target[node] for name, node in zip(target.output_names, target.outputs, strict=True)}
+    )
+    if not plain.passed:  # Rounding the weights fails the outputs already.
+        outcomes = {place: one for place, one in outcomes.items() if not one.error <= 2 * plain.error}
     kept = {place for place, outcome in outcomes.items() if not outcome.passed}
-    if not kept and len(groups) > 1 and judge(_with_errors(walk, walk.partings)).failed:  # They add up.
+    if not kept and len(outcomes) > 1 and judge(_with_errors(walk, walk.partings)).failed:  # They add up.
         most = max(outcome.error for outcome in outcomes.values())
         kept = {place for place, outcome in outcomes.items() if outcome.error > most / 3}
     found = []

@@ -148,11 +148,11 @@ class Explainer:
             return None
         for node in self._inner:
             if node.op == "get_attr" and (count := lost(self._own[node])):
-                text = f"the weight {info(node).label or 'that it reads'} has {count:,} NaN or inf, and the target's has none"
+                text = f"the weight {info(node).label or 'that it reads'} has {count:,} NaN or inf"
                 return self._found(self._op_at(node), NAN, text)
             if is_op(node) and (count := lost(self._value(node))) and not lost(self._own.arguments(node, {})):
                 zero = ", since it divides by zero" if family(op_of(node)) in ("div", "reciprocal") else ""
-                text = f"it gives {count:,} NaN or inf from inputs that have none{zero}, and the target gives none"
+                text = f"it gives {count:,} NaN or inf from inputs that have none{zero}"
                 return self._found(node, NAN, text)
         return None
 
@@ -315,7 +315,7 @@ class Explainer:
         return Difference(node, cause, text, skipped[0], (way[-1], next(iter(reached))))
 
     def _described(self, node: fx.Node, other: fx.Node, own: Tensor, true: Tensor) -> Difference:
-        """The value is the first that is known to be wrong. The ops behind it are told apart by their kinds."""
+        """For the first value that is known to be wrong. The ops behind it are told apart by kind."""
         behind = set(ancestors(node, self._last.__contains__, len(self._region)))
         ops = [n for n in self._inner if n in behind and is_op(n)]
         lost = [
@@ -325,7 +325,7 @@ class Explainer:
         ]
         theirs = set(self._behind(other))
         lacking = [n for n in self._lacking if n in theirs]
-        # The same line of code should give the same values, even among constants that the target computes too.
+        # The same line of code should give the same values, even where they are constants.
         twins = {
             _line_of(n): n for n in (*reversed(self._target.program.nodes[:-1]), *lacking) if info(n).file
         }

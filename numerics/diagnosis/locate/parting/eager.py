@@ -50,7 +50,7 @@ def paired(judged: RunnerResult, reference: Reference) -> "Pair | str":
     session = CallableSession(backend, replace(request, is_quantised=False), runner.progress)
     for earlier in itertools.islice(calls.samples or [calls.target.sample], judged.call.index):
         session.run(earlier)
-    program = session.traced(judged.call.sample)
+    program = session.traced(reference.source.target.sample)
     if isinstance(program, Stopped):
         return program.reason
     if fed_by_inputs(program).isdisjoint(program.outputs):

@@ -38,7 +38,7 @@ class Guess:
 
 
 class Guesser:
-    """Knows the usual layouts, and learns others, such as permuted heads, from earlier values that matched."""
+    """Knows the usual layouts, and learns others, such as permuted heads, from earlier matches."""
 
     def __init__(self, own: Values, target: Values, is_true: Callable[[fx.Node], bool]) -> None:
         self._own, self._target, self._is_true = own, target, is_true

@@ -75,7 +75,7 @@ class ValueIndex:
         return np.sort(np.concatenate([[np.inf], *(s for n in matrices for s in _line_sums(self.values[n]))]))
 
     def near(self, anchors: tuple[fx.Node, ...]) -> list[fx.Node]:
-        """The floating values that follow from these, nearest first. With none, those that no input affects."""
+        """The floating values that follow from these, nearest first. With none, the constants."""
         if not anchors:
             return self._constants[:_WINDOW]
         if anchors not in self._windows:

@@ -31,7 +31,7 @@ _ROOM = 32
 def first_wrong(
     saved: Mapping[str, Tensor], program: Program, reference: Reference, gate: float, memory: int
 ) -> tuple[Suspect, set[fx.Node]] | None:
-    """The first op whose saved result errs more than sound arithmetic does, and those since the last right ones."""
+    """The first op whose saved result errs far more than rounding does, and those since the right ones."""
     if len(saved) <= len(program.outputs):
         return None
     with Store(memory // 2) as store, torch.no_grad(), contextlib.suppress(OpError):
@@ -46,7 +46,7 @@ def first_wrong(
                 continue
             between = upstream([node], len(program.nodes)) - upstream(right, len(program.nodes)) | {node}
             last = f"{[*right.values()][-1]} before it is right" if right else "no earlier one was saved"
-            text = f"the first saved tensor that is wrong is {name}, with a relative L2 of {error:.3g}, and {last}"
+            text = f"the first saved tensor that is wrong is {name}, by {error:.3g} of its size, and {last}"
             text += f"; it {said[1]}" if (said := relation(saved[name], true, limit)) else ""
             return (
                 (Suspect(node, DIVERGENCE, text, error), between)

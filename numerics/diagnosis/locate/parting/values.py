@@ -142,7 +142,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 def ancestors(start: fx.Node, is_last: Callable[[fx.Node], bool], most: int) -> list[fx.Node]:
-    """The node and up to `most` that it is computed from, nearest first, and none behind one that `is_last`."""
+    """The node and up to `most` that it is computed from, nearest first, and none behind a last one."""
     found, seen = [start], {start}
     for node in found:
         if len(found) > most:

@@ -102,7 +102,7 @@ class Walk:
         outputs: Mapping[fx.Node, fx.Node],
         quantised: float | None = None,
     ) -> None:
-        """`outputs` pairs the candidate's with the target's. `quantised` is the error that a quantiser may make."""
+        """`outputs` pairs the candidate's with the target's. `quantised` is the error of a quantiser."""
         self.own, self.index, self.target, self.outputs = own, index, index.values, outputs
         self._loose = quantised or max(2 * roundoff(own.program.dtype), _TABLES)
         self._least = quantised or TIGHT
@@ -128,7 +128,7 @@ class Walk:
             )
 
     def _advance(self) -> Parting | None:
-        """Go on to the end, since only the outputs show that a new place is wrong. Stop at one seen before."""
+        """Go to the end, as only the outputs show that a new place is wrong. Stop at one seen before."""
         for node in itertools.filterfalse(self.standings.__contains__, self.own.program.nodes[:-1]):
             self._visit(node)
             if self._seen and self.standings[node].depth == _SHALLOW and self._has_weights(node):
@@ -172,7 +172,7 @@ class Walk:
             self.own.store[node] = true
 
     def _examine(self, node: fx.Node, value: Any, known: Mapping[fx.Node, Standing]) -> tuple[Standing, Any]:
-        """How the value stands, and the one to go on with: the target's, if only rounding tells them apart."""
+        """How the value stands, and the one to go on with: the target's, if it is that but rounded."""
         if node.op != "call_function":
             return Standing(CARRIED, (self._inputs[node],) if node in self._inputs else ()), value
         standing = self._inherited(node, known)
@@ -342,7 +342,7 @@ class Walk:
         return list(dict.fromkeys([*closest, *parallel, *sorted(guesses, key=unlike)[: 3 * _GUESSES]]))
 
     def _healing(self, start: fx.Node, other: fx.Node, layout: Layout) -> int:
-        """How far values match with this one put in: past a layer's weights, past a nonlinear op, or not."""
+        """How far values match with this one put in: past a layer's weights, past a telling op, or not."""
         changed = {start: _like(self.own[start], layout(self.target[other]))}
         known = ChainMap({start: Standing(MATCHED, (other,), self.standings[start].starts)}, self.standings)
         passed, pending, best, misses = {start: _NOT}, sorted(filter(self._is_lost, start.users)), _NOT, 0
@@ -355,7 +355,9 @@ class Walk:
             except OpError:
                 return _NOT
             own = (
-                _WHOLLY if self._has_weights(node) or node in self.outputs else _PARTLY * _is_nonlinear(node)
+                _WHOLLY
+                if self._has_weights(node) or node in self.outputs
+                else _PARTLY * self._is_telling(node)
             )
             passed[node] = max(own, *(passed.get(source, _NOT) for source in node.all_input_nodes))
             if passed[node] and (computes(node) or node in self.outputs or self._is_cut(node)):
@@ -364,12 +366,21 @@ class Walk:
             else:
                 known[node] = self._inherited(node, known)
                 known[node] = replace(known[node], tolerance=self.standings[node].tolerance)
-            if known[node].status == MATCHED and (other not in known[node].anchors or own == _WHOLLY):
-                if (best := max(best, passed[node])) == _WHOLLY:
-                    break
+            is_news = known[node].status == MATCHED and (other not in known[node].anchors or own == _WHOLLY)
+            if is_news and (best := max(best, passed[node])) == _WHOLLY:
+                break
             for user in filter(self._is_lost, node.users) if known[node].depth < 2 else ():
                 heapq.heappush(pending, user)
         return best
+
+    def _is_telling(self, node: fx.Node) -> bool:
+        """Whether a match after it is evidence. Sound code may move a scale across a linear op."""
+        if not computes(node):
+            return False
+        name, fed = family(op_of(node)), self.own.fed.intersection(node.all_input_nodes)
+        return (name in ("add", "sub") and len(fed) > 1) or (
+            name not in _LINEAR and op_class(op_of(node)) != "matmul"
+        )
 
     def _at_output(self, node: fx.Node) -> Parting:
         return self._parting(node, self.outputs[node], lambda tensor: tensor)
@@ -396,18 +407,13 @@ class Walk:
                 pending += later.users
 
 
-def _is_nonlinear(node: fx.Node) -> bool:
-    is_linear = family(op_of(node)) in _LINEAR or op_class(op_of(node)) == "matmul" if is_op(node) else True
-    return computes(node) and not is_linear
-
-
 def _like(own: Tensor, true: Tensor) -> Tensor:
     """The true values, laid out in memory as the candidate's are."""
     return torch.empty_like(own, dtype=wide_dtype(own.dtype)).copy_(true) if own.shape == true.shape else true
 
 
 def _starts(part: Tensor, whole: Tensor, likely: tuple[float, ...]) -> tuple[float, ...]:
-    """Where a slice begins in the whole, going by its largest element. A repeated token has several places."""
+    """Where a slice begins in the whole, going by its largest element. A repeated token has several."""
     if part.dim() != whole.dim() or part.numel() >= whole.numel() or part.is_complex() or whole.is_complex():
         return ()
     values, others = plain(part)[0], plain(whole)[0]
