@@ -22,6 +22,7 @@ from torch import Tensor, nn
 import numerics
 from benchmarks import ports
 from benchmarks.ports import Output, randomised
+from numerics.diagnosis.names import pattern
 
 DTYPES = ("float32", "bfloat16")
 
@@ -94,19 +95,22 @@ def gemma2() -> tuple[nn.Module, tuple[Tensor]]:
 
 
 def with_attention(model: Any, path: str) -> nn.Module:
-    model.net.set_attn_implementation(path)
+    """With no cap on the scores, which `sdpa` cannot apply."""
+    model.net.config._attn_implementation = path
+    for layer in model.net.model.layers:
+        layer.self_attn.attn_logit_softcapping = None
     return model
 
 
 def library_cases() -> Iterator[Case]:
-    """Both halves are the libraries' own. The `sdpa` path leaves out Gemma 2's cap on the scores."""
+    """Both halves are the libraries' own code. The two faults are settings."""
     yield Case("timm ViT", vit, timm_vit, None)
     yield Case(
         "timm ViT, quick GELU", vit, functools.partial(timm_vit, act_layer="quick_gelu"), "blocks.0.mlp.act"
     )
     yield Case("Llama, eager attention", ports.llama, functools.partial(with_attention, path="eager"), None)
     sdpa = functools.partial(with_attention, path="sdpa")
-    yield Case("Gemma 2, sdpa attention", gemma2, sdpa, "net.model.layers.0.self_attn")
+    yield Case("Gemma 2, sdpa with no cap", gemma2, sdpa, "net.model.layers.0.self_attn")
 
 
 class Chunked(nn.Module):
@@ -178,9 +182,8 @@ def score(cases: Iterator[Case]) -> None:
             kind = "sound" if case.module is None else "faults" if found.verdict == "fail" else "unresolved"
             counts[dtype, kind] += 1
             counts[dtype, f"{kind} right"] += ours == case.module
-            counts[dtype, "others blamed"] += (
-                len({one.module.rpartition(".")[2] for one in found.culprits}) > 1
-            )
+            blamed = {pattern(one.module) for one in found.culprits} - {pattern(case.module or "")}
+            counts[dtype, "with a sound module blamed too"] += bool(blamed)
             peer = _of_the_peer(model, candidate, args) if importlib.util.find_spec("pytest_torch") else ""
             is_inside = peer and case.module and f"{peer}.".startswith(f"{case.module}.")
             counts[dtype, f"{kind} right, pytest-torch"] += bool(peer == case.module or is_inside)

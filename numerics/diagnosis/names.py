@@ -7,9 +7,9 @@ from collections.abc import Iterable
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def pattern(module: str) -> str:
-    """A module's name with a star for its outermost index."""
-    return _INDEX.sub("*", module, count=1)
+def pattern(module: str, outermost: bool = True) -> str:
+    """A module's name with a star for its outermost index, or else for each."""
+    return _INDEX.sub("*", module, count=int(outermost))
 
 
 def abridged(modules: Iterable[str]) -> list[str]:

@@ -23,6 +23,7 @@ class ValueIndex:
     def __init__(self, values: Values) -> None:
         self.values, self._nodes, rows = values, list[fx.Node](), []
         self._constants: list[fx.Node] = []
+        self._is_reshaped, self._computes = functools.cache(self._only_reshapes), functools.cache(computes)
         weights: set[fx.Node] = set()
         for node in values.program.nodes[:-1]:
             value, sources = values.advance(node), node.all_input_nodes
@@ -39,7 +40,7 @@ class ValueIndex:
         self._windows: dict[tuple[fx.Node, ...], list[fx.Node]] = {}
         self._weight_figures = functools.cache(lambda node: figures(values[node]))
 
-    def _is_reshaped(self, node: fx.Node) -> bool:
+    def _only_reshapes(self, node: fx.Node) -> bool:
         """Whether it has just the elements of its input."""
         shapes, source = self.values.shapes, next(iter(node.all_input_nodes), None)
         is_alike = node in shapes and source in shapes and info(source).dtypes == info(node).dtypes
@@ -84,7 +85,7 @@ class ValueIndex:
                 steps, node = heapq.heappop(pending)
                 for user in node.users if node not in found else ():
                     if user.op != "output":
-                        heapq.heappush(pending, (steps + computes(user), user))
+                        heapq.heappush(pending, (steps + self._computes(user), user))
                 found[node] = None
             self._windows[anchors] = [node for node in found if node in self.values.shapes and is_real(node)]
         return self._windows[anchors]

@@ -89,7 +89,7 @@ class Parting:
 def place_of(node: fx.Node) -> tuple[Any, ...]:
     """What the copies of an op in repeated layers and calls have in common."""
     details = info(node)
-    return details.file, details.line, op_of(node), pattern(details.module), details.backward
+    return details.file, details.line, op_of(node), pattern(details.module, outermost=False), details.backward
 
 
 class Walk:
