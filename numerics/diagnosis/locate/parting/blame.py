@@ -32,6 +32,11 @@ def run_watched(program: Program, inputs: Sequence[Tensor], watch: Watcher, wide
     return dict(zip(program.output_names, interpreter.run(program, inputs), strict=True))
 
 
+def is_opaque(parting: Parting) -> bool:
+    """Whether it came from outside PyTorch, so that mending an earlier one leaves it as it was."""
+    return any(node.meta.get(OPAQUE) for node in parting.region)
+
+
 def harmful(walk: Walk, judge: Judge, budget: Budget) -> list[tuple[Parting, float | None]]:
     """The partings that fail the outputs by themselves, each with the error that it gives them.
 
@@ -40,8 +45,7 @@ def harmful(walk: Walk, judge: Judge, budget: Budget) -> list[tuple[Parting, flo
     groups: dict[Any, list[Parting]] = {}
     is_spoilt = False
     for parting in sorted(walk.partings, key=lambda parting: parting.node):
-        # What came from outside PyTorch was computed from the wrong values of an earlier parting.
-        if not (is_spoilt and any(node.meta.get(OPAQUE) for node in parting.region)):
+        if not (is_spoilt and is_opaque(parting)):
             groups.setdefault(place_of(parting.node), []).append(parting)
         is_spoilt |= parting.error > 10 * parting.standing.tolerance
     outcomes = {

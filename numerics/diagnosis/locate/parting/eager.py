@@ -55,8 +55,11 @@ def paired(judged: RunnerResult, reference: Reference) -> "Pair | str":
         return program.reason
     if fed_by_inputs(program).isdisjoint(program.outputs):
         return "its outputs are not computed from its inputs by PyTorch's ops"
-    if not program.weights and any(
-        isinstance(w, nn.Parameter) for w in reference.source.original.weights.values()
+    is_plain = all(op_of(node).startswith("aten.") for node in program.ops())  # Others may pack weights.
+    if (
+        is_plain
+        and not program.weights
+        and any(isinstance(w, nn.Parameter) for w in reference.source.original.weights.values())
     ):
         return "it reads no weights, as the target does"
     return Pair(program, judged, reference)
@@ -88,7 +91,8 @@ class Pair:
             walk = self._walk(store)
             walk.run(self._judged.runner.progress)
             found = blame.harmful(walk, self._judge, limits.budget(self._expectation.program))
-            confirmed = bool(found) and self._judge_own(blame.mended(walk, (p for p, _ in found))).passed
+            put_in = [*(parting for parting, _ in found), *filter(blame.is_opaque, walk.partings)]
+            confirmed = bool(found) and self._judge_own(blame.mended(walk, put_in)).passed
             culprits = tuple(
                 blame.culprit_of(one, confirmed, effect) for one, effect in blame.explained(walk, found)
             )

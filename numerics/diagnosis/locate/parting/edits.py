@@ -31,7 +31,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _SHIFTS = families("add sub rsub arange triu tril roll")
 _MASKING = families("triu tril lt le gt ge")
 _NEIGHBOURS = {"lt": torch.le, "le": torch.lt, "gt": torch.ge, "ge": torch.gt}
-_OPPOSITES = {"add": torch.sub, "sub": torch.add, "mul": torch.div, "div": torch.mul}
+_OPPOSITES: dict[str, Callable[..., Tensor]] = {
+    "add": torch.sub,
+    "sub": torch.add,
+    "mul": torch.div,
+    "div": torch.mul,
+}
 _NOT_NUMBERS = ("dropout_p", "momentum", "p", "dtype", "layout", "memory_format")
 
 

@@ -87,7 +87,7 @@ def usual_layouts(shape: Sequence[int], whole: Sequence[int], starts: Sequence[f
     if math.prod(sizes) != math.prod(full):
         return list(itertools.islice(_slices(shape, sizes, full, starts), _MOST_LAYOUTS)) if starts else []
 
-    def permuted(order: Sequence[int]) -> Layout:
+    def permuted(order: tuple[int, ...]) -> Layout:
         return lambda tensor: tensor.reshape(full).permute(order).reshape(shape)
 
     same = tuple(range(len(full)))

@@ -241,7 +241,7 @@ class Walk:
 
     def _is_cut(self, node: fx.Node) -> bool:
         shapes, source = self.own.shapes, next(iter(node.all_input_nodes), None)
-        is_less = node in shapes and source in shapes and shapes[node].numel() < shapes[source].numel()  # type: ignore[index]
+        is_less = node in shapes and source in shapes and shapes[node].numel() < shapes[source].numel()
         return is_less and not computes(node)
 
     def _has_weights(self, node: fx.Node) -> bool:
