@@ -32,6 +32,10 @@ class Culprit:
     """Where two implementations part, the target's module that this one was held against."""
     call: int | None = field(default=None, kw_only=True)
     """Which call of `module` went wrong first, from 0."""
+    kernel: str | None = field(default=None, kw_only=True)
+    """The kernel of TensorRT for RTX that holds the ONNX node."""
+    fused_with: tuple[str, ...] = field(default=(), kw_only=True)
+    """The other nodes of that kernel."""
 
 
 @dataclass(frozen=True)
