@@ -2,7 +2,8 @@
 
 Run: python benchmarks/parting.py [ports] [held-out] [libraries] [mamba] [large]
 
-`libraries` needs timm, and `mamba` transformers 5.8.0. pytest-torch is scored if it is installed.
+`libraries` needs timm, and `mamba` transformers 5.8.0 with its dependencies.
+pytest-torch is scored if it is installed.
 """
 
 import copy
