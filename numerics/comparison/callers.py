@@ -255,9 +255,7 @@ def _exclusions(runner: Runner, source: Source, rewritten: Rewritten) -> Compile
     modules, given = set(filter(is_eager, source.modules())), runner.exclusions
     left = (node for node, action in rewritten.changed.items() if action == "eager")
     ruled = exclusions_for(node for node in left if info(node).module not in modules)
-    return CompileExclusions(
-        given.lines | ruled.lines, given.modules | ruled.modules | modules, given.backend
-    )
+    return replace(given, lines=given.lines | ruled.lines, modules=given.modules | ruled.modules | modules)
 
 
 def exclusions_for(nodes: Iterable[fx.Node]) -> CompileExclusions:

@@ -15,6 +15,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+from numerics._support.torch_internals.split_graphs import withholding
+
 Wrapping = Callable[[Any], Any]
 """Compiles a module or a function, with the options that the user gave."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -81,6 +83,8 @@ class CompileExclusions:
     """Modules that do."""
     backend: str | None = None
     """A backend to use in place of the one that was asked for. `off` compiles nothing."""
+    withheld: frozenset[tuple[str, int]] = frozenset()
+    """Source lines that Dynamo captures, and whose ops the backend does not get."""
 
 
 def restrain(modules: Mapping[str, nn.Module], exclusions: CompileExclusions) -> None:
@@ -147,8 +151,20 @@ def compiling(exclusions: CompileExclusions) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("default", force_backend=exclusions.backend))
         if exclusions.lines:
             stack.enter_context(_breaking_at(exclusions.lines))
+            stack.enter_context(_breaking_before_regions())
             stack.enter_context(_resuming_after_operators(exclusions.lines))
+        if exclusions.withheld:
+            stack.enter_context(withholding(exclusions.withheld))
         yield
+
+
+def _breaking_before_regions() -> contextlib.AbstractContextManager[Any]:
+    """A break inside a `nested_compile_region` is otherwise an error."""
+    from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
+    from torch._higher_order_ops import invoke_subgraph
+
+    region = type(TorchHigherOrderOperatorVariable.make(invoke_subgraph))
+    return mock.patch.object(region, "_ALLOW_FALLBACK_TO_EAGER", True, create=True)
 
 
 def _breaking_at(lines: Collection[tuple[str, int]]) -> contextlib.AbstractContextManager[Any]:
