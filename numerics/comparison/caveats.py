@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import fx
 from torch.export import ExportedProgram
 
+from numerics._support.errors import counted
 from numerics._support.formats.floats import HALVES, is_wider
 from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
@@ -42,6 +43,11 @@ def warnings_for(target: Target, request: Request, reference: Reference | None) 
         found.append(
             f"no class is known for {', '.join(ops)}: its tolerance is presumed. "
             "Give it a class with treat_as in a policy."
+        )
+    if original.draws:
+        found.append(
+            f"the model makes {counted(len(original.draws), 'random draw')}. The truth and each run were "
+            "given the same numbers, so no backend's own generator was judged. --seed gives other numbers."
         )
     found += _narrow_truth(original)
     found += (

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from numerics._support.errors import OpError, is_out_of_memory, summarize
-from numerics.comparison.reference import NoReferenceError, Reference
+from numerics._support.errors import OpError, counted, is_out_of_memory, summarize
+from numerics.comparison.reference import PASS_THE_NOISE, NoReferenceError, Reference
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.flat import input_names
 from numerics.model.inputs.input_files import in_declared_order
@@ -16,6 +16,7 @@ from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.quantised.float_weights import FloatWeights
 from numerics.model.saved_graph import SavedGraph
+from numerics.model.sizing import sizing_decisions
 from numerics.onnx.candidate import CandidateFile, CandidateSource
 from numerics.onnx.cut import traced_of
 from numerics.onnx.model import OnnxModel, sizes_of
@@ -37,12 +38,18 @@ class FileReference(Reference):
     source: CandidateSource
 
     def __init__(self, source: CandidateSource, target: Reference, view: "FileView") -> None:
-        self.target, self._unrounded, self._view = target, Memo(), view
+        self.target, self._unrounded, self._view, self.held = target, Memo(), view, target.held
         super().__init__(source)
 
     @property
     def model(self) -> Reference:
         return self.target
+
+    @functools.cached_property
+    def holding(self) -> Reference:
+        target = self.target.holding
+        source = self.source.following([decision.outcome for decision in target.held])
+        return FileReference(source, target, self._view)
 
     def _find_truth(self, previous: Reference | None) -> Truth:
         self._own = self._truth_of(self.source.narrowed)
@@ -55,12 +62,13 @@ class FileReference(Reference):
 
     def _truth_of(self, program: Program, sample: Sample | None = None) -> Truth:
         try:
-            return Truth.of(program, sample or program.feed(self.source.target.sample))
+            return Truth.of(self.hold(program), sample or program.feed(self.source.target.sample))
         except OpError as error:
             raise NoReferenceError("reference", f"the file failed in float64: {summarize(error)}") from error
 
     def expectation(self, program: Program, policy: Policy, backend: str | None) -> Expectation:
         is_unchanged = program.weights is self.source.narrowed.weights
+        program = self.hold(program)
         model = functools.cache(lambda: self.target.expectation(self.target.source.original, policy, None))
         own = functools.cache(lambda: self._own if is_unchanged else self._truth_of(program))
         sample, graph = (
@@ -91,6 +99,21 @@ class FileReference(Reference):
 
 def _step(target: Reference) -> str:
     return "conversion" if isinstance(target.source.target.model, OnnxModel) else "export"
+
+
+def _refuse_other_draws(source: CandidateSource, target: Reference) -> None:
+    """Draws are paired in order. A file that has none is wrong, unless the model was left in training."""
+    model = target.source
+    ours, theirs = (sorted(side.original.draws, key=lambda draw: draw[0]) for side in (model, source))
+    if not ours or not (theirs or model.target.in_training()):
+        return
+    # A flipped decision changes how many numbers are drawn.
+    width = 1 if model.original.derived(sizing_decisions) else 2
+    if [draw[:width] for draw in ours] != [draw[:width] for draw in theirs] and target.depends_on_draws:
+        raise CaptureError(
+            f"the model makes {counted(len(ours), 'random draw')} and the file {len(theirs)}, which cannot "
+            f"be paired by their kinds and sizes. {PASS_THE_NOISE}"
+        )
 
 
 def _alike(target: Mapping[str, Expected], own: Mapping[str, Expected]) -> dict[str, Expected]:
@@ -159,6 +182,7 @@ class FileView:
                 source = CandidateSource(self._file, call.sample, self._ports(target), choose, last)
             assert isinstance(source, CandidateSource)
             self._last = source
+            _refuse_other_draws(source, target)
             return FileReference(source, target, self)
         except NodeError as error:
             return NoReferenceError(

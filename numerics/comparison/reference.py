@@ -1,7 +1,10 @@
 """A model on one sample: its programs, its truth, and what is expected of each backend."""
 
+import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,28 +13,34 @@ from torch.export import ExportedProgram
 
 from numerics._support.errors import OpError, is_out_of_memory, summarize
 from numerics._support.logs import Progress, quietly
+from numerics._support.tensors import identical, tensors_in
 from numerics._support.time_limits import is_out_of_time
 from numerics.comparison.reads import misreads_in_float64
 from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError
+from numerics.model.capture.drawing import SharedDraws
 from numerics.model.capture.eager import EagerRun
 from numerics.model.casts.kept_ops import uncast_weight
+from numerics.model.drawing_source import with_shared_draws
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import float_dtypes, info
-from numerics.model.program.outputs import is_gradient, is_returned, is_state, is_write
+from numerics.model.program.outputs import is_gradient, is_returned, is_state, is_weighed, is_write
 from numerics.model.program.program import Program, random_ops, with_state
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import seeded
 from numerics.model.runs import Stopped
+from numerics.model.sizing import holding, sizing_decisions
 from numerics.model.source import Rewritten, Source, open_source
 from numerics.model.target import Target
 from numerics.policy.lookup import Policy
 from numerics.reference.baseline import overflows
 from numerics.reference.expectation import Expectation
+from numerics.reference.held import HeldDecision, held_decisions
 from numerics.reference.judge.measure import measure
 from numerics.reference.lifted import lifted_outputs
 from numerics.reference.memo import Memo, Memos
 from numerics.reference.truth import Expected, Truth
+from numerics.runners.backends.base import CallableBackend
 from numerics.runners.runner import Runner
 
 _FAITHFUL = 1e-5
@@ -41,6 +50,7 @@ _SAME = 1e-6
 _SMALL_BYTES = 1 << 23
 _MOST_PENDING = 16
 """After so many calls that nobody judged, a sound run goes on from the truth's state."""
+PASS_THE_NOISE = "Call model.eval(), or pass the noise in as an input"
 _Key = tuple[int, str | None]
 
 
@@ -68,8 +78,7 @@ class WrongCaptureError(NoReferenceError):
 
 def refuse_random(program: Program) -> None:
     if drawn := ", ".join(random_ops(program)):
-        remedy = "Call model.eval(), or pass the noise in as an input"
-        reason = f"the graph draws random numbers ({drawn}), so no two runs agree. {remedy}"
+        reason = f"the graph draws random numbers ({drawn}), so no two runs agree. {PASS_THE_NOISE}"
         raise NoReferenceError("capture", reason)
 
 
@@ -94,6 +103,9 @@ def _overflowed_weights(program: Program, original: Program) -> dict[fx.Node, Te
 
 class Reference:
     """A target on one sample: its float64 truth, and the expectation for each of its programs."""
+
+    held: Sequence[HeldDecision] = ()
+    """The decisions that every expectation holds as the truth took them. `holding` has these."""
 
     def __init__(
         self,
@@ -131,6 +143,10 @@ class Reference:
         if not previous:
             refuse_random(original)
         try:
+            misreads = misreads_in_float64(original, self.sample)
+            if misreads and self.source.is_saved_graph:  # Its trace's own arithmetic flipped a decision.
+                self.source = self.source.following([decision.outcome for decision in self._decisions])
+                misreads = misreads_in_float64(original := self.source.original, self.sample)
             program = with_state(original, written, cast=False)
             truth: Truth = self._memo(program, self.sample).kept(
                 "truth", lambda: Truth.of(program, self.sample)
@@ -140,7 +156,31 @@ class Reference:
             )
         except OpError as error:
             raise NoReferenceError("reference", f"the float64 truth failed: {summarize(error)}") from error
-        return self._truth_of_the_code(truth) if misreads_in_float64(original, self.sample) else truth
+        return self._truth_of_the_code(truth) if misreads else truth
+
+    @cached_property
+    def _decisions(self) -> list[HeldDecision]:
+        return held_decisions(self.source.original, self.sample)
+
+    @cached_property
+    def holding(self) -> "Reference":
+        """The same call with its sizing decisions held. What they weigh is among its outputs."""
+        other = copy.copy(self)
+        other.held, other._prepared = self._decisions, {}
+        other.source = self.source.following([decision.outcome for decision in other.held])
+        weighed = {name: Expected(value) for held in other.held for name, value in held.weighed.items()}
+        other.truth = replace(self.truth, outputs={**self.truth.outputs, **weighed})
+        return other
+
+    def hold(self, program: Program, shows: bool = False) -> Program:
+        """One of the source's programs, with the `held` decisions. It `shows` its own outcomes if asked."""
+        if not self.held or any(map(is_weighed, program.output_names)):
+            return program
+        counts = [len(weighed) for weighed in program.derived(sizing_decisions).values()]
+        if counts != [len(decision.weighed) for decision in self.held]:
+            raise NoReferenceError("capture", "other decisions than the model's give it its sizes")
+        names = [name for decision in self.held for name in decision.weighed]
+        return holding(program, [decision.outcome for decision in self.held], names, shows)
 
     @property
     def model(self) -> "Reference":
@@ -165,6 +205,7 @@ class Reference:
     def open(cls, target: Target, request: Request, eager: EagerRun | None = None) -> "Reference":
         try:
             source = open_source(target, request.precision, request.seed, request.progress, eager=eager)
+            source = with_shared_draws(source, request.precision)
             try:
                 return cls(source, request.progress, request.memos)
             except WrongCaptureError as error:
@@ -173,7 +214,7 @@ class Reference:
                 # No backend needs the export, so trace one eager run instead.
                 reason, literal = error.difference, replace(target, keeps_memory=True)
                 traced = Source(literal, request.precision, request.seed, source.eager, reason)
-                return cls(traced, request.progress, request.memos)
+                return cls(with_shared_draws(traced, request.precision), request.progress, request.memos)
         except CaptureError as error:
             if is_out_of_memory(error):
                 raise
@@ -205,11 +246,32 @@ class Reference:
         if self.source.rejection and runner.backend.facts.exports:
             reason = f"it needs an export, and torch.export failed: {self.source.rejection}"
             raise NoReferenceError("capture", reason)
+        backend = runner.backend
+        is_closed = isinstance(backend, CallableBackend) and (
+            (runner.is_black_box or backend.keeps_compiles) and not backend.shares_draws
+        )
+        if is_closed and self.depends_on_draws:
+            reason = f"the model draws random numbers, which {backend.name} cannot be given. {PASS_THE_NOISE}"
+            raise NoReferenceError("capture", reason)
         return self.prepared(runner.policy, runner.backend.name)
+
+    @cached_property
+    def depends_on_draws(self) -> bool:
+        """Whether random numbers reach an output. A file's inputs may scale them to zero."""
+        source = self.source
+        if not (source.original.draws and source.is_saved_graph):
+            return bool(source.original.draws)
+
+        def outputs(seed: int) -> list[Tensor]:
+            with seeded(seed):
+                return tensors_in(source.target.model(*self.sample.tensors))
+
+        return not all(map(identical, outputs(source.seed), outputs(source.seed + 1)))
 
     def expectation(self, program: Program, policy: Policy, backend: str | None) -> Expectation:
         """For any of the source's programs."""
-        if set(program.output_names) != set(self.source.original.output_names):
+        program = self.hold(program)
+        if set(program.output_names) != set(self.truth.outputs):
             reason = f"the model has other outputs in {self.source.dtype} than before the cast"
             raise NoReferenceError("capture", reason)
         sample, seed = program.feed(self.source.target.sample), self.source.seed
@@ -268,7 +330,8 @@ class Reference:
     def _truth_of_the_code(self, truth: Truth) -> Truth:
         """The truth with the outputs of the model's own code in float64."""
         try:
-            with seeded(self.source.seed):
+            seed, draws = self.source.seed, self.source.original.draws
+            with seeded(seed), SharedDraws(seed) if draws else contextlib.nullcontext():
                 values = lifted_outputs(self.source.target)
         except Exception as error:
             raise NoReferenceError(

@@ -63,8 +63,11 @@ class CandidateSource(OnnxSource):
         """`ports` has the target's name for each tensor of the sample, and the file's if it takes it."""
         self.file, self._ports, self._choose = file, ports, choose
         super().__init__(Target(file.model, sample), file.precision, file.target.seed, like)
+
+    def _open(self, precision: Precision) -> None:
+        super()._open(precision)
         if self.narrowed is self.original:
-            self.original = _with_weights(self.original, file.originals)
+            self.original = _with_weights(self.original, self.file.originals)
 
     def unrounded(self, draw: int) -> tuple[Program, Sample]:
         """The file's program with the target's own weights and inputs, for a run in float64.
@@ -92,7 +95,7 @@ class CandidateSource(OnnxSource):
     def _traced(self, model: OnnxModel) -> Program:
         pairs = zip(self._ports, self.target.sample.tensors, strict=True)
         inputs = [Input(label, self._fitted(tensor, label, port), port) for (label, port), tensor in pairs]
-        return trace_model(model, inputs, self.seed, self._choose)
+        return trace_model(model, inputs, self.seed, self._choose, self._follow)
 
     def _fitted(self, tensor: Tensor, label: str, port: str | None) -> Tensor:
         """A float that overflows the input's format becomes infinite, as it would in deployment."""

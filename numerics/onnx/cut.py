@@ -1,7 +1,7 @@
 """The part of an ONNX graph that a piece of its program stands for."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from numerics.model.program.nodes import info, origin_of
 from numerics.model.program.program import Program
 from numerics.onnx.model import OnnxModel
 from numerics.onnx.ops.dtypes import ONNX_DTYPES
+from numerics.onnx.pinning import held_name, with_held_decisions
 
 _INITIALIZERS_APART = 4
 """The first IR version in which a weight need not be an input too."""
@@ -28,9 +29,13 @@ class Traced:
     outputs: tuple[str, ...]
     """The file's name for each of those outputs."""
     known: Mapping[str, Tensor]
-    """Shapes and other small values, which the program holds as constants."""
+    """Shapes, other small values and noise, which the program holds as constants."""
     drew: bool
-    """Whether it also holds random numbers, which these inputs keep from the outputs."""
+    """Whether it also holds random numbers that are not shared, which these inputs keep from the outputs."""
+    seed: int = field(default_factory=torch.initial_seed)
+    """That of the shared ones."""
+    decided: Mapping[str, Tensor] = field(default_factory=dict)
+    """The outcomes from which the program's sizes follow, by the name of each deciding node."""
 
     def is_same(self, other: OnnxFile | None) -> bool:
         return isinstance(other, Traced) and (other.model, other.outputs) == (self.model, self.outputs)
@@ -39,7 +44,14 @@ class Traced:
         model, outputs = (self.model, self.outputs) if edges_of(graph) == self.edges else self.cut(graph)
         fed = [origin_of(node).value for node in graph.find_nodes(op="placeholder")]
         inputs = {name: fed.index(name) for name in model.input_names}
+        model = model.sharing_draws(self.seed)
         return OnnxJob(Path(model), inputs, outputs, model.data, model)
+
+    def holding(self, graph: fx.Graph, outcomes: Mapping[str, Tensor], further: Sequence[str]) -> "Traced":
+        outputs = (*(held_name(name) if name in outcomes else name for name in self.outputs), *further)
+        model = OnnxModel(with_held_decisions(self.model.ir, outcomes, outputs), self.model.name)
+        known = {name: value for name, value in self.known.items() if name not in outcomes}
+        return replace(self, model=model, edges=edges_of(graph), outputs=outputs, known=known)
 
     def cut(self, graph: fx.Graph) -> tuple[OnnxModel, tuple[str, ...]]:
         """A model of the piece, and its name for each output. Raises `RuntimeError` where there is none."""

@@ -24,7 +24,9 @@ from numerics.model.inputs.tensor_files import converted, from_numpy
 from numerics.model.program.nodes import NodeInfo, OnnxOrigin
 from numerics.model.program.sample import Sample
 from numerics.onnx.ops.dtypes import TORCH_DTYPES
-from numerics.onnx.ops.evaluate import Evaluator
+from numerics.onnx.ops.evaluate import Cache, Evaluator
+from numerics.onnx.ops.noise import number_draws
+from numerics.onnx.pinning import with_shared_draws
 from numerics.onnx.places import ExportedFrom, exported_from
 from numerics.onnx.reading import read_model
 
@@ -45,9 +47,10 @@ class OnnxModel:
         """The nodes that a conversion kept in another dtype, without casts."""
         self.inputs = {str(value.name): value for value in model.graph.inputs if value.const_value is None}
         self.input_names = list(self.inputs)
-        self.weights: weakref.WeakValueDictionary[ir.Value, Tensor] = weakref.WeakValueDictionary()
-        """Those that a trace holds, so that the trace of another shape need not copy them again."""
+        self.cache = Cache()
         self.nodes = {str(node.name): node for node in model.graph.all_nodes()}
+        self._draws = bool(number_draws(model))
+        self._sharing: dict[int, OnnxModel] = {}
 
     @classmethod
     def read(cls, path: Path, name: str | None = None) -> Self:
@@ -86,7 +89,13 @@ class OnnxModel:
             return copied(self.save(Path(folder, path.name), kind), path, kind)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> dict[str, Any]:
-        return Evaluator(self.ir).run(dict(zip(self.input_names, args, strict=False)) | kwargs)
+        return Evaluator(self.ir, self.cache).run(dict(zip(self.input_names, args, strict=False)) | kwargs)
+
+    def sharing_draws(self, seed: int) -> "OnnxModel":
+        """What a runtime is given, so that its random numbers are those of our own runs under this seed."""
+        if self._draws and seed not in self._sharing:
+            self._sharing[seed] = OnnxModel(with_shared_draws(self.ir, seed), self.name)
+        return self._sharing.get(seed, self)
 
     @cached_property
     def dtype(self) -> str:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from numerics.onnx.model import OnnxModel
 from numerics.onnx.ops.dtypes import tensor_of
+from numerics.onnx.ops.noise import STREAM
+from numerics.onnx.ops.registry import fixed_tensor
 from numerics.onnx.ports import CASTS, is_constant, is_float
 from numerics.onnx.reading import NAMELESS
 
@@ -18,7 +20,7 @@ _FEW = 4
 
 
 def adopt_names(converted: OnnxModel, original: OnnxModel) -> dict[str, Tensor]:
-    """Give the converted nodes their originals' names and places, and find their weights' originals."""
+    """Give the converted nodes their originals' names, places and draws. Find their weights' originals."""
     pairs = _pairs(converted, original)
     weights = {}
     for node, old in pairs.items():
@@ -31,6 +33,8 @@ def adopt_names(converted: OnnxModel, original: OnnxModel) -> dict[str, Tensor]:
         node.name = old.name if old.name in free else node.name
         node.doc_string = node.doc_string or old.doc_string
         node.metadata_props.update(old.metadata_props)
+        if STREAM in node.meta and STREAM in old.meta:
+            node.meta[STREAM] = old.meta[STREAM]
     converted.nodes = {str(node.name): node for node in converted.nodes.values()}
     return weights
 
@@ -53,7 +57,7 @@ def find_weights(exported: OnnxModel, wide: Iterable[Tensor]) -> dict[str, Tenso
 
 
 def _weight(value: ir.Value | None) -> Tensor | None:
-    tensor = ir.convenience.get_const_tensor(value) if value and is_constant(value) else None
+    tensor = fixed_tensor(value) if value and is_constant(value) else None
     return tensor_of(tensor) if tensor is not None and tensor.dtype.is_floating_point() else None
 
 

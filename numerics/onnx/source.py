@@ -1,11 +1,17 @@
 """An ONNX model as a source of programs. Each is traced from a graph that could be written to a file."""
 
+import copy
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Self
+
+from torch import Tensor
 
 from numerics._support.errors import TargetError
 from numerics._support.formats.floats import FLOATS
 from numerics._support.formats.precision import Precision
+from numerics._support.tensors import identical
 from numerics.model.capture.eager import EagerRun
 from numerics.model.capture.effects import Effects
 from numerics.model.capture.trace import READ
@@ -37,6 +43,8 @@ class OnnxSource(Source):
         self.model: OnnxModel = target.model
         self._latest: tuple[OnnxModel, Program] | None = None
         self._like = like
+        self._follow: Mapping[str, Tensor] = {}
+        """The outcomes that give each trace its sizes: the first trace's own, or else the truth's."""
         super().__init__(
             target, precision, seed, EagerRun(Effects({}, {}, frozenset(), 0), self.model, True, False)
         )
@@ -44,6 +52,7 @@ class OnnxSource(Source):
     def _open(self, precision: Precision) -> None:
         like, self._like = self._like, None
         self.original = self._first_trace()
+        self._follow = traced_of(self.original).decided
         self.dtype = precision.dtype or self.original.dtype
         self._convert: Converter = like._convert if like else self._converter()
         self._models: dict[Kept, OnnxModel] = like._models if like else {}
@@ -66,7 +75,17 @@ class OnnxSource(Source):
 
     def _traced(self, model: OnnxModel) -> Program:
         pairs = zip(model.input_names, self.target.sample.tensors, strict=True)
-        return trace_model(model, [Input(name, tensor, name) for name, tensor in pairs], self.seed)
+        inputs = [Input(name, tensor, name) for name, tensor in pairs]
+        return trace_model(model, inputs, self.seed, follow=self._follow)
+
+    def following(self, outcomes: Sequence[Tensor]) -> Self:
+        follow = dict(zip(self._follow, outcomes, strict=False))
+        if all(identical(outcome.double(), self._follow[name].double()) for name, outcome in follow.items()):
+            return self
+        other = copy.copy(self)
+        other._follow, other._like, other._latest, other._rewritten = follow, self, None, {}
+        other._open(self._precision)
+        return other
 
     def _keeping_nodes(self, kept: Kept) -> Program:
         if kept not in self._models:

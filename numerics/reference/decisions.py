@@ -15,15 +15,12 @@ from numerics._support.tensors import results_of, tensors_in
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments, with_arguments
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of, parts_of
 from numerics.model.program.program import Program
+from numerics.model.sizing import COMPARING, STAIRS
 from numerics.policy.ops import families, family, op_class
 from numerics.reference.kinks import KINKED, moved_into, pieces
 from numerics.reference.ties import SELECTING
 from numerics.reference.wide import widen
 
-_COMPARING = families(
-    "eq ne lt le gt ge less less_equal greater greater_equal not_equal isclose signbit bucketize searchsorted"
-)
-_STAIRS = families("floor ceil round trunc fix sign sgn heaviside floor_divide")
 _GATES = families("threshold hardshrink")
 """These keep an element, or put a constant in its place."""
 
@@ -48,7 +45,7 @@ def _decides(node: fx.Node) -> bool:
     name = family(op_of(node))
     if name in KINKED or _routes_gradients(node):
         return True
-    if name in _COMPARING or name in _STAIRS or name in _GATES or node.kwargs.get("rounding_mode"):
+    if name in COMPARING or name in STAIRS or name in _GATES or node.kwargs.get("rounding_mode"):
         return True
     return selects(node) or (op_class(op_of(node)) == "cast" and not float_dtypes(node))
 

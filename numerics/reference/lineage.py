@@ -10,6 +10,7 @@ from numerics._support.formats.floats import FLOATS, FORMATS
 from numerics.model.capture.trace import READ
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of, site_of
 from numerics.model.program.program import Program
+from numerics.model.sizing import sizes_by_data
 from numerics.policy.lookup import Policy
 from numerics.policy.ops import EXACT_CLASSES, families, family
 from numerics.reference.decisions import selects
@@ -21,7 +22,6 @@ _KEEPS_INDICES = (None, "movement", "cast", "pointwise", "integer")
 
 _EXPONENTIAL = families("softmax _softmax _safe_softmax exp")
 _NONNEGATIVE = families("sigmoid relu abs sqrt")
-_DATA_SIZED = families("nonzero masked_select argwhere repeat_interleave bincount item _local_scalar_dense")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def lineages(
     sized = (
         set(program.nodes)
         if any(READ in node.meta for node in program.nodes)
-        else _downstream(program, _sizes_by_data)
+        else _downstream(program, sizes_by_data)
     )
 
     def ending_in(names: Collection[str]) -> set[fx.Node]:
@@ -113,12 +113,6 @@ def lineages(
         )
         for name, node in zip(program.output_names, program.outputs, strict=True)
     }
-
-
-def _sizes_by_data(node: fx.Node) -> bool:
-    name = family(op_of(node))
-    has_mask = any(info(source).dtypes == (torch.bool,) for source in node.all_input_nodes)
-    return name in _DATA_SIZED or "unique" in name or (name == "index" and has_mask)
 
 
 def _only_reorders(node: fx.Node) -> bool:

@@ -16,14 +16,13 @@ from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import float_dtypes, info, is_control_flow, op_of, source_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
+from numerics.model.sizing import FACTOR_BYTES
 from numerics.policy.ops import families, family, op_class
 from numerics.reference.births import Birth, Births, makes_nan, with_stand_ins
 from numerics.reference.decisions import DecidingCall, decision_keys, selects
 from numerics.reference.ties import Selection, selection_of
 from numerics.reference.wide import depends_on_format, widen
 from numerics.reference.wide_nodes import run_as_written, run_node_wide
-
-_FACTOR_BYTES = 16
 
 
 def index_arithmetic(program: Program) -> set[fx.Node]:
@@ -34,7 +33,7 @@ def index_arithmetic(program: Program) -> set[fx.Node]:
     from_data: set[fx.Node] = set()
     for node in program.nodes[:-1]:
         # In an ONNX file, the numbers in a formula are weights too.
-        is_factor = node.op == "get_attr" and info(node).onnx and info(node).size <= _FACTOR_BYTES
+        is_factor = node.op == "get_attr" and info(node).onnx and info(node).size <= FACTOR_BYTES
         leaf = node.op != "call_function" and not is_factor
         if float_dtypes(node) and (leaf or any(source in from_data for source in node.all_input_nodes)):
             from_data.add(node)

@@ -18,6 +18,7 @@ from numerics.model.capture.autocast import Autocasting
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.devices import OnCpu
+from numerics.model.capture.drawing import SharedDraws
 from numerics.model.capture.effects import Effects, observe_call
 from numerics.model.capture.flat import copy_model, input_names
 from numerics.model.program.state import seeded
@@ -61,17 +62,26 @@ class _ReadOnly(DispatchMode):
 
 @stage("running the model", CaptureError)
 def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> EagerRun:
-    """Run a copy of the model. Its parameters are copied only if it cannot run on the user's own."""
+    """Run a copy of the model. Its parameters are copied only if it cannot run on the user's own.
+
+    Its random numbers are the shared ones.
+    """
     target, stored = target.runnable(), precision.dtype or target.dtype()
 
-    def run(share: bool) -> EagerRun:
+    def run(share: bool, draws: bool = False) -> EagerRun:
         copier = Copier(precision, share=([nn.Parameter] if share else []))
         (model, modules), guard, on_cpu = copy_model(target, copier), _ReadOnly(copier.shared), OnCpu()
         guarding = guard if copier.shared else contextlib.nullcontext()
+        # A dispatch mode changes how some ops run, so the first is added only if the model is seen to draw.
+        sharing, drew = SharedDraws(seed) if draws or copier.shared else None, []
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with seeded(seed), _without_fast_path(), on_cpu, guarding:
-                return model(*args, **kwargs)
+            with seeded(seed):
+                before = torch.get_rng_state()
+                with _without_fast_path(), on_cpu, guarding, sharing or contextlib.nullcontext():
+                    result = model(*args, **kwargs)
+                drew.append(not before.equal(torch.get_rng_state()))
+            return result
 
         with Autocasting(precision, stored).running():
             effects = observe_call(
@@ -79,6 +89,9 @@ def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> Eage
             )
         if guard.stopped:
             raise RuntimeError("the model went on after it was stopped")
+        if any(drew) and not sharing:
+            with contextlib.suppress(Exception):
+                return run(share, draws=True)
         return EagerRun(effects, model, share, copier.met_compiled, on_cpu.met_cuda)
 
     with contextlib.suppress(Exception):

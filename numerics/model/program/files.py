@@ -1,12 +1,12 @@
 """What a runtime is given for a program that was read from an ONNX file."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch import fx
+from torch import Tensor, fx
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ class OnnxFile(Protocol):
 
     def job(self, graph: fx.Graph) -> OnnxJob:
         """The file for the graph that was read from it, or a cut of it for a piece of that graph."""
+
+    def holding(self, graph: fx.Graph, outcomes: Mapping[str, Tensor], further: Sequence[str]) -> "OnnxFile":
+        """The same for a graph in which these values are held, and the `further` ones returned too."""
 
     def is_same(self, other: "OnnxFile | None") -> bool:
         """Whether both were read from one file, so that one build serves them."""

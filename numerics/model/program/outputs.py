@@ -14,6 +14,9 @@ class ValueKind(enum.Enum):
     BUFFER = "buffer"
     PARAMETER = "parameter"
     GRADIENT = "gradient of"
+    WEIGHED = "the input of"
+    """What a decision weighs, where its outcome is held."""
+    OUTCOME = "the outcome of"
 
 
 class OutputName(str):
@@ -44,6 +47,10 @@ def is_returned(name: str) -> bool:
 
 def is_gradient(name: str) -> bool:
     return kind_of(name) is ValueKind.GRADIENT
+
+
+def is_weighed(name: str) -> bool:
+    return kind_of(name) is ValueKind.WEIGHED
 
 
 def is_state(name: str) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from numerics._support.tensors import copy_of
 from numerics._support.torch_internals import OpOverload, named_arguments
 from numerics._support.torch_internals.graph_edits import graph_modules
+from numerics.model.program.draws import Draws
 from numerics.model.program.files import OnnxFile
 from numerics.model.program.nodes import INFO, info, is_op, move_graph, op_of, reshape_for_view
 from numerics.model.program.outputs import is_returned, is_state, label_of
@@ -40,6 +41,8 @@ class Program:
     """The ONNX graph that it was read from, which runtimes are given in place of an export."""
     stored_dtype: str | None = None
     """Where `dtype` is that of an autocast, the dtype of the weights and of the ops that it leaves alone."""
+    draws: Draws = ()
+    """The random draws that it holds as constants."""
 
     @cached_property
     def nodes(self) -> list[fx.Node]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numerics.onnx.ops.dtypes import CARRIERS, tensor_of, torch_dtype
 from numerics.onnx.ops.refusals import Unsupported, choose
-from numerics.onnx.ops.registry import Ints, NodeCall, listed, op, ops, single
+from numerics.onnx.ops.registry import NodeCall, listed, op, single
 
 _TINY_FLOATS = {"FLOAT4E2M1": (1, 0.5, 6.0), "FLOAT6E2M3": (3, 0.125, 7.5), "FLOAT6E3M2": (2, 0.0625, 28.0)}
 """The bits of the fraction, the smallest step and the largest value."""
@@ -97,50 +97,7 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     return torch.arange(first, end if (end - first) * step > 0 else first, step, dtype=start.dtype)
 
 
-def _like(x: Tensor, dtype: int | None) -> torch.dtype:
-    return x.dtype if dtype is None else torch_dtype(dtype)
-
-
-def _normal(shape: Ints, dtype: torch.dtype, mean: float, scale: float) -> Tensor:
-    return torch.randn(listed(shape), dtype=dtype) * scale + mean
-
-
-def _uniform(shape: Ints, dtype: torch.dtype, low: float, high: float) -> Tensor:
-    return torch.rand(listed(shape), dtype=dtype) * (high - low) + low
-
-
-@op("Dropout")
-def _dropout(
-    x: Tensor, ratio: Any = None, training: Tensor | None = None, *, at: NodeCall, seed: int = 0
-) -> Any:
-    if training is not None and single(training) and (share := 0.5 if ratio is None else single(ratio)):
-        kept = torch.rand_like(x) >= share
-        return x * kept / (1 - share), kept
-    if at.wants(1) and at.opset < 10:
-        raise Unsupported("a mask before opset 10")
-    return (x, torch.ones_like(x, dtype=torch.bool)) if at.wants(1) else x
-
-
-ops(
-    {
-        "EyeLike": lambda x, dtype=None, k=0: (
-            torch.arange(x.shape[0])[:, None] + k == torch.arange(x.shape[1])
-        ).to(_like(x, dtype)),
-        "RandomNormal": lambda shape, dtype=1, mean=0.0, scale=1.0, seed=0: _normal(
-            shape, torch_dtype(dtype), mean, scale
-        ),
-        "RandomNormalLike": lambda x, dtype=None, mean=0.0, scale=1.0, seed=0: _normal(
-            x.shape, _like(x, dtype), mean, scale
-        ),
-        "RandomUniform": lambda shape, dtype=1, low=0.0, high=1.0, seed=0: _uniform(
-            shape, torch_dtype(dtype), low, high
-        ),
-        "RandomUniformLike": lambda x, dtype=None, low=0.0, high=1.0, seed=0: _uniform(
-            x.shape, _like(x, dtype), low, high
-        ),
-        "Bernoulli": lambda x, dtype=None, seed=0: torch.bernoulli(x).to(_like(x, dtype)),
-        "Multinomial": lambda x, dtype=6, sample_size=1, seed=0: torch.multinomial(
-            x.softmax(-1), sample_size, replacement=True
-        ).to(torch_dtype(dtype)),
-    }
-)
+@op("EyeLike")
+def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    eye = torch.arange(x.shape[0])[:, None] + k == torch.arange(x.shape[1])
+    return eye.to(x.dtype if dtype is None else torch_dtype(dtype))

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import re
+import weakref
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import torch
 from torch import Tensor
 
 from numerics._support.errors import OpError
@@ -20,17 +22,18 @@ from numerics.onnx.ops.registry import OPS, NodeCall, Translation, fixed_tensor
 from numerics.onnx.ops.schemas import expansion, schema_of
 from numerics.onnx.ops.unsigned import with_signed
 
-__all__ = ["Evaluator", "UnknownOp"]
+__all__ = ["Cache", "Evaluator", "UnknownOp", "is_fixed"]
 
 _FAMILIES = (
-    "attention by_reference casts control fused fused_attention indexing integer_kernels movement norms "
-    "pointwise pooling products quantize recurrent reductions resize sampling signals tensorrt"
+    "attention by_reference casts control fused fused_attention indexing integer_kernels movement noise "
+    "norms pointwise pooling products quantize recurrent reductions resize sampling signals tensorrt"
 )
 for _family in _FAMILIES.split():
     importlib.import_module(f"numerics.onnx.ops.{_family}")
 
 NEWEST_OPSET = 29
 """The last whose definitions the translations follow."""
+_SMALL = 1024
 Step = tuple[ir.Node, list[ir.Value]]
 """A node, and the values that it is the last to read."""
 
@@ -45,17 +48,43 @@ class _Scope:
     """Whether this is ONNX's definition of an op, whose nodes are not the file's."""
 
 
+class Cache:
+    """What the runs of one model share. The model must not change meanwhile."""
+
+    def __init__(self) -> None:
+        self._plans: dict[ir.Graph, list[Step]] = {}
+        self._small: dict[ir.Value, Tensor] = {}
+        self._large: weakref.WeakValueDictionary[ir.Value, Tensor] = weakref.WeakValueDictionary()
+        """Kept only while a trace holds them, since each is a copy of what the file holds."""
+
+    def plan(self, graph: ir.Graph) -> list[Step]:
+        if graph not in self._plans:
+            self._plans[graph] = _plan(graph)
+        return self._plans[graph]
+
+    def constant(self, value: ir.Value) -> Tensor:
+        if (tensor := self._small.get(value)) is None and (tensor := self._large.get(value)) is None:
+            with torch.inference_mode(False):
+                tensor = tensor_of(fixed_tensor(value))
+            (self._small if tensor.numel() <= _SMALL else self._large)[value] = tensor
+        return tensor
+
+
+def is_fixed(node: ir.Node) -> bool:
+    """Whether it is a `Constant` whose value is in the file as it stands."""
+    return node.op_type == "Constant" and fixed_tensor(node.outputs[0]) is not None
+
+
 class Evaluator:
     """Computes the nodes that reach an output. The model must be sorted.
 
     A sequence is a list, and an empty optional is None.
     """
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    def __init__(self, model: ir.Model, cache: "Cache | None" = None) -> None:
+        self.model, self._cache = model, cache or Cache()
         self._scope = _Scope(model.opset_imports)
         self._constants: dict[ir.Value, Tensor] = {}
-        self._plans: dict[ir.Graph, list[Step]] = {}
 
     def run(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The outputs by name. A feed may override an initializer."""
@@ -72,7 +101,7 @@ class Evaluator:
     def constant(self, value: ir.Value) -> Tensor:
         """An initializer, or the output of a `Constant` node."""
         if value not in self._constants:
-            self._constants[value] = tensor_of(ir.convenience.get_const_tensor(value))
+            self._constants[value] = self._cache.constant(value)
         return self._constants[value]
 
     def node(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
@@ -84,6 +113,8 @@ class Evaluator:
 
     def _compute(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any]:
         scope = self._scope
+        if not scope.hidden and is_fixed(node):
+            return [self.constant(node.outputs[0])]
         found = {
             name: scope.attributes.get(attribute.ref_attr_name) if attribute.is_ref() else attribute
             for name, attribute in node.attributes.items()
@@ -92,8 +123,6 @@ class Evaluator:
         if function := self.model.functions.get(node.op_identifier()):
             return self._call(function, inputs, attributes, scope.hidden)
         name = f"{node.domain}::{node.op_type}".removeprefix("ai.onnx::").removeprefix("::")
-        if name == "Constant" and not scope.hidden and fixed_tensor(node.outputs[0]) is not None:
-            return [self.constant(node.outputs[0])]
         at = NodeCall(node, scope.opsets.get(node.domain, 1), self._body)
         if name in OPS:
             options = {key: attribute.value for key, attribute in attributes.items()}
@@ -120,17 +149,15 @@ class Evaluator:
         return self._graph(graph, replace(self._scope, values=values))
 
     def _graph(self, graph: ir.Graph, scope: _Scope) -> list[Any]:
-        if graph not in self._plans:
-            self._plans[graph] = _plan(graph)
         outer, self._scope = self._scope, scope
         try:
-            for node, spent in self._plans[graph]:
+            for node, spent in _plan(graph) if scope.hidden else self._cache.plan(graph):
                 try:
                     inputs = [self._read(item) for item in node.inputs]
                 except Unsupported as obstacle:
                     raise UnknownOp(node, str(obstacle)) from None
                 results = self._compute(node, inputs) if scope.hidden else self.node(node, inputs)
-                scope.values.update(zip(node.outputs, results, strict=False))
+                scope.values.maps[0].update(zip(node.outputs, results, strict=False))
                 for value in spent:
                     scope.values.maps[0].pop(value, None)
             return [self._read(output) for output in graph.outputs]
@@ -138,8 +165,11 @@ class Evaluator:
             self._scope = outer
 
     def _read(self, value: ir.Value | None) -> Any:
-        if value is None or value in self._scope.values:
-            return self._scope.values.get(value)
+        if value is None:
+            return None
+        for values in self._scope.values.maps:
+            if value in values:
+                return values[value]
         if value.const_value is None:
             raise KeyError(f"nothing gives the value {value.name}")
         return self.constant(value)

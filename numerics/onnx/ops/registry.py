@@ -90,6 +90,8 @@ class NodeCall:
 def fixed_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The value of an initializer or a `Constant`, unless a function's caller gives it."""
     source = value.producer()
+    if source and source.op_type == "Constant" and (plain := source.attributes.get("value")):
+        return None if plain.is_ref() else plain.value  # onnx_ir would check it against a slow protocol.
     if source and any(
         attribute.is_ref() or attribute.name == "sparse_value" for attribute in source.attributes.values()
     ):

@@ -28,7 +28,7 @@ def plain_session(model: ir.Model) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    saved = OnnxModel(model, "")
+    saved = OnnxModel(model, "").sharing_draws(torch.initial_seed())
     return onnxruntime.InferenceSession(os.fspath(saved), options, ["CPUExecutionProvider"])
 
 
