@@ -1,5 +1,6 @@
 """An ONNX file as a candidate: its own programs, held against the target's truth."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ from numerics.comparison.reference import PASS_THE_NOISE, NoReferenceError, Refe
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.flat import input_names
 from numerics.model.inputs.input_files import in_declared_order
+from numerics.model.program.nodes import origin_of
 from numerics.model.program.outputs import is_returned
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
@@ -25,6 +27,7 @@ from numerics.onnx.quantised.trials import GraphTrials
 from numerics.onnx.tracing import NodeError
 from numerics.policy.lookup import Policy
 from numerics.reference.expectation import CandidateGraph, Expectation, Unquantised
+from numerics.reference.held import held_decisions
 from numerics.reference.judge.measure import measure
 from numerics.reference.memo import Memo
 from numerics.reference.truth import Expected, Truth
@@ -52,13 +55,28 @@ class FileReference(Reference):
         return FileReference(source, target, self._view)
 
     def _find_truth(self, previous: Reference | None) -> Truth:
-        self._own = self._truth_of(self.source.narrowed)
-        outputs = self.target.truth.outputs
-        return replace(
-            self._own,
-            first_nan=self.target.truth.first_nan,
-            outputs={**outputs, **_alike(outputs, self._own.outputs)},
-        )
+        truth, decided = self.target.truth, [*traced_of(self.source.narrowed).decided.values()]
+        if decided and not self.held:
+            true = [decision.outcome for decision in self.target.decisions]
+            self.has_flipped = len(true) == len(decided) and not all(
+                own.double().flatten().equal(other.double().flatten())
+                for own, other in zip(decided, true, strict=True)
+            )
+        if self.has_flipped:  # It will be judged with that held, so its own truth may never be needed.
+            return replace(truth, outcomes={})
+        outputs = {**truth.outputs, **_alike(truth.outputs, self._own.outputs)}
+        return replace(self._own, first_nan=truth.first_nan, outputs=outputs)
+
+    @functools.cached_property
+    def _own(self) -> Truth:
+        """The file's graph in float64, where it may take other sizes than its trace did."""
+        program = self.source.narrowed
+        if not self.held and traced_of(program).decided:
+            with contextlib.suppress(CaptureError, OpError):
+                own = held_decisions(program, program.feed(self.source.target.sample))
+                followed = self.source.following([decision.outcome for decision in own])
+                program, self.has_flipped = followed.narrowed, self.has_flipped or followed is not self.source
+        return self._truth_of(program)
 
     def _truth_of(self, program: Program, sample: Sample | None = None) -> Truth:
         try:
@@ -153,11 +171,15 @@ class FileView:
         program, truths = reference.source.narrowed, reference.truth.outputs
         feeds = feeds_of(program, program.feed(reference.source.target.sample))
         names = dict(zip(program.output_names, traced_of(program).outputs, strict=True))
+        weighed = [
+            str(origin_of(n).value) for nodes in program.derived(sizing_decisions).values() for n in nodes
+        ]
+        names |= zip((name for held in reference.held for name in held.weighed), weighed, strict=False)
 
         def outputs() -> dict[str, Tensor]:
             assert self._trials is not None
             given = self._trials.unquantised(feeds)
-            return {name: given[theirs] for name, theirs in names.items()}
+            return {name: given[theirs] for name, theirs in names.items() if theirs in given}
 
         def error() -> float:
             alike = ((value, truths[name].value) for name, value in outputs().items())
@@ -166,7 +188,7 @@ class FileView:
         if self._trials is None:
             if not self._file.model.is_quantised or (graph := QuantisedGraph(self._file.model)).closed():
                 return None
-            self._trials = GraphTrials(graph, FloatWeights(reference.target.source.original))
+            self._trials = GraphTrials(graph, FloatWeights(reference.target.source.original), weighed)
         if self._trials.bounds and not self._is_settled:
             self._trials.settle_activations(error)
         self._is_settled = True

@@ -106,6 +106,8 @@ class Reference:
 
     held: Sequence[HeldDecision] = ()
     """The decisions that every expectation holds as the truth took them. `holding` has these."""
+    has_flipped = False
+    """Whether a candidate's own graph is known to take a sizing decision otherwise than the truth."""
 
     def __init__(
         self,
@@ -145,7 +147,7 @@ class Reference:
         try:
             misreads = misreads_in_float64(original, self.sample)
             if misreads and self.source.is_saved_graph:  # Its trace's own arithmetic flipped a decision.
-                self.source = self.source.following([decision.outcome for decision in self._decisions])
+                self.source = self.source.following([decision.outcome for decision in self.decisions])
                 misreads = misreads_in_float64(original := self.source.original, self.sample)
             program = with_state(original, written, cast=False)
             truth: Truth = self._memo(program, self.sample).kept(
@@ -159,14 +161,15 @@ class Reference:
         return self._truth_of_the_code(truth) if misreads else truth
 
     @cached_property
-    def _decisions(self) -> list[HeldDecision]:
+    def decisions(self) -> list[HeldDecision]:
+        """Those on which a length depends."""
         return held_decisions(self.source.original, self.sample)
 
     @cached_property
     def holding(self) -> "Reference":
         """The same call with its sizing decisions held. What they weigh is among its outputs."""
         other = copy.copy(self)
-        other.held, other._prepared = self._decisions, {}
+        other.held, other._prepared = self.decisions, {}
         other.source = self.source.following([decision.outcome for decision in other.held])
         weighed = {name: Expected(value) for held in other.held for name, value in held.weighed.items()}
         other.truth = replace(self.truth, outputs={**self.truth.outputs, **weighed})
@@ -208,9 +211,8 @@ class Reference:
         """`refusal` is the exporter's of another call, which spares asking it again."""
         try:
             if refusal:
-                return cls(
-                    Source(target, request.precision, request.seed, eager, refusal), memos=request.memos
-                )
+                source = Source(target, request.precision, request.seed, eager, refusal)
+                return cls(with_shared_draws(source, request.precision), memos=request.memos)
             source = open_source(target, request.precision, request.seed, request.progress, eager=eager)
             source = with_shared_draws(source, request.precision)
             try:

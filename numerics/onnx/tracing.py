@@ -32,6 +32,8 @@ Choice = Callable[[dict[str, Tensor]], Mapping[str, str]]
 """From the file's outputs to the file's name for each of the program's."""
 WEIGHT = "numerics.weight"
 """In a converted weight's `meta`, its name before the conversion."""
+_RESOLVING = torch.ops.aten.resolve_conj.default, torch.ops.aten.resolve_neg.default
+"""`tolist` calls these, which would make a node of every shape that is read."""
 _SHAPE_SIZE, _SCALES_SIZE = 1024, 8
 """The most elements of integers, and of floats, that an op may take as plain numbers."""
 
@@ -137,6 +139,11 @@ class _OnnxTracer(Tracer):
         if not self._fed.isdisjoint(node.all_input_nodes):
             self._fed.add(node)
         return node
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if op in _RESOLVING and not (args[0].is_conj() or args[0].is_neg()):
+            return args[0]
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def read(self, tensor: Tensor, shape_only: bool = False) -> None:
         if self.nodes.get(tensor) in self._fed:

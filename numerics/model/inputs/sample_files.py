@@ -15,7 +15,8 @@ from numerics._support.ledger import note_read
 from numerics._support.user_code import is_attribute_spec, load_attribute
 from numerics.model import huggingface
 from numerics.model.inputs.input_files import later_inputs, sample_of, samples_in
-from numerics.model.inputs.tensor_files import SUFFIXES, files_in, natural_key, read_tensors
+from numerics.model.inputs.sound_files import SOUNDS, Sound, sound_sample
+from numerics.model.inputs.tensor_files import JSON, SUFFIXES, files_in, natural_key, read_tensors
 from numerics.model.program.sample import Sample
 from numerics.model.program.state import RandomState, seeded
 from numerics.model.target import Target
@@ -46,7 +47,7 @@ def _from_folder(folder: Path, call: Target, pretrained: str | None) -> Iterator
     """Its own files, or if it has none, those of each folder in it."""
     files, inner = _files_of(folder, pretrained), _inner_folders(folder, pretrained)
     if not (files or inner):
-        kinds = ", ".join(SUFFIXES) + (" or picture" if pretrained else "")
+        kinds = ", ".join((*SUFFIXES, SOUNDS[0])) + (" or picture" if pretrained else "")
         raise TargetError(f"{folder} holds no {kinds} files. Name the folder that has the samples in it.")
     if not files:
         for other in inner:
@@ -80,10 +81,16 @@ def _from_files(files: list[Path], call: Target, pretrained: str | None) -> Iter
             raise TargetError(f"{file} names no function. Write it as {file}:function.")
         if suffix in SUFFIXES:
             yield from samples_in(call, file, replace_all=pretrained is not None)
+        elif suffix in SOUNDS:
+            yield (
+                huggingface.sound_sample(pretrained, call, Sound.read(file).mono)
+                if pretrained
+                else sound_sample(call, file)
+            )
         elif pretrained is None:
             raise TargetError(
-                f"{file}: samples are read from {', '.join(SUFFIXES)} files. Text and pictures need an hf: "
-                "target; for another, prepare them in a function and name it as file.py:function."
+                f"{file}: samples are read from {', '.join(SUFFIXES)} and .wav files. Text and pictures need "
+                "an hf: target; for another, prepare them in a function and name it as file.py:function."
             )
         elif suffix in _PICTURES:
             yield huggingface.picture_sample(pretrained, call, file)
@@ -92,14 +99,18 @@ def _from_files(files: list[Path], call: Target, pretrained: str | None) -> Iter
 
 
 def _files_of(folder: Path, pretrained: str | None) -> list[Path]:
-    """A folder of pictures often has a JSON file of labels too, which is no sample."""
-    pictures = files_in(folder, _PICTURES)
-    return (pictures if pretrained else []) or files_in(folder, SUFFIXES) or pictures
+    """A folder of pictures or sounds often has a JSON file of labels too, which is no sample.
+
+    Sounds beside arrays are taken for what a voice made of those.
+    """
+    pictures, tensors = files_in(folder, _PICTURES), files_in(folder, SUFFIXES)
+    sounds = files_in(folder, SOUNDS) if all(file.suffix.lower() == JSON for file in tensors) else []
+    return (pictures if pretrained else []) or sounds or tensors or pictures
 
 
 def _inner_folders(folder: Path, pretrained: str | None) -> list[Path]:
     """Those with samples at any depth. Hidden ones, and links that lead back out to it, do not count."""
-    suffixes = (*SUFFIXES, *(_PICTURES if pretrained else ()))
+    suffixes = (*SUFFIXES, SOUNDS[0], *(_PICTURES if pretrained else ()))
     inner = (
         path
         for path in folder.iterdir()

@@ -41,7 +41,8 @@ _WIDEST_STEP = {"int8": 1 / 32}
 class GraphTrials:
     """Runs a quantised graph with any of its ops in float."""
 
-    def __init__(self, graph: QuantisedGraph, weights: FloatWeights) -> None:
+    def __init__(self, graph: QuantisedGraph, weights: FloatWeights, shown: Collection[str] = ()) -> None:
+        """The `shown` values are given beside the outputs."""
         self.graph, self._floats = graph, weights
         self._rounded: dict[QuantisedInput, Tensor] = {}
         self._restored: dict[QuantisedInput, Tensor] = {}
@@ -61,6 +62,8 @@ class GraphTrials:
         }
         """A quantiser whose range starts at 0 may stand for a ReLU that was dropped, by its source."""
         self._model = self._switched()
+        inner = (value for node in self._model.graph for value in node.outputs if not value.is_graph_output())
+        self._model.graph.outputs.extend([value for value in inner if value.name in shown])
         self._run = _running(self._model)
 
     def _weight(self, value: ir.Value, module: str) -> tuple[Tensor, Tensor | None, FloatWeight | None]:

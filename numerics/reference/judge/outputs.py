@@ -37,6 +37,7 @@ def judge_output(
     """Is it faithful, conformant and adequate? They blame the export, the runtime and the precision."""
     checks, graph = checks_for(name, expectation), expectation.graph
     own = own_checks(name, expectation) if graph else checks
+    own.spares_draws = not gated  # No report gives the resolution of a made-up call.
     if graph and (problem := other_form(checks, own)):
         if not flips_a_decision(checks, graph, expectation):
             return OutputResult(
