@@ -1,6 +1,5 @@
 """An ONNX model: a user's file, or a graph that we made from one."""
 
-import re
 import shutil
 import tempfile
 import weakref
@@ -23,6 +22,7 @@ from numerics._support.outputs import check_replaceable, claim
 from numerics.model.inputs.tensor_files import converted, from_numpy
 from numerics.model.program.nodes import NodeInfo, OnnxOrigin
 from numerics.model.program.sample import Sample
+from numerics.model.sizing import QUANTISING
 from numerics.onnx.ops.dtypes import TORCH_DTYPES
 from numerics.onnx.ops.evaluate import Cache, Evaluator
 from numerics.onnx.ops.noise import number_draws
@@ -30,7 +30,6 @@ from numerics.onnx.pinning import with_shared_draws
 from numerics.onnx.places import ExportedFrom, exported_from
 from numerics.onnx.reading import read_model
 
-_QUANTISED = re.compile("[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention)")
 _ONE_FILE = 2**31 - 2**27
 """A protobuf holds 2 GiB. Past this many bytes, the weights get a file of their own."""
 
@@ -107,7 +106,7 @@ class OnnxModel:
 
     @cached_property
     def is_quantised(self) -> bool:
-        return any(_QUANTISED.search(node.op_type) for node in self.nodes.values())
+        return any(QUANTISING.search(node.op_type) for node in self.nodes.values())
 
     def place_of(self, node: ir.Node) -> ExportedFrom:
         return exported_from(str(node.name), node.doc_string or "", node.metadata_props, self._reruns)

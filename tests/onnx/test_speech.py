@@ -154,3 +154,40 @@ def test_a_torch_voice_is_held_too():
     found = result(speak, phonemes(), backends="cpu", dtype="float16")
     assert found.verdict == "pass", found.reason
     assert found.details["flips"][0]["index"] == (2,)
+
+
+def test_a_suppression_is_held(tmp_path):
+    graph = """(float[1,3,4] boxes, float[1,1,3] x) => (float[K,4] found) <int64[1] most = {9},
+            float[1] overlap = {0.5}, float[1] least = {0.5}, int64 two = {2}, int64[1] first = {0}> {
+        scores = Sigmoid(x)
+        [suppress] rows = NonMaxSuppression(boxes, scores, most, overlap, least)
+        places = Gather<axis = 1>(rows, two)
+        all = Squeeze(boxes, first)
+        found = Gather(all, places)
+    }"""
+    boxes = torch.tensor([[[0.0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]]])
+    file, x = parsed(tmp_path / "detector.onnx", graph), torch.tensor([[[2.0, 1e-4, 1.0]]])
+    found = result(file, (boxes, x), backends="cpu", dtype="float16")
+    assert found.verdict == "pass", found.reason
+    assert "NonMaxSuppression suppress flipped 1 of 3" in found.notes[0]
+
+
+def test_a_quantised_voice_is_judged_beyond_its_length(tmp_path):
+    original = voice(tmp_path / "voice.onnx")
+    text = VOICE.replace("STRETCH", "1").replace("GAIN", "1").replace("ROUND", "Ceil")
+    text = text.replace("float quiet", "float step = {0.03125}, uint8 offset = {0}, float quiet").replace(
+        "[stretch] w = Mul(x, stretch)",
+        "q = QuantizeLinear(x, step, offset) r = DequantizeLinear(q, step, offset) [stretch] w = Mul(r, stretch)",
+    )
+    quantised = parsed(tmp_path / "int8.onnx", text)
+    found = result(original, phonemes(3.01), candidate=quantised, backends="onnxruntime")
+    assert (found.dtype, found.verdict) == ("int8", "pass"), found.reason
+    assert found.details["flips"][0]["margin"] == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_backend_that_loses_a_detection_is_not_excused_by_a_flip():
+    def losing(graph, inputs):
+        return lambda *given: [value[:-1] if value.numel() < 6 else value for value in graph(*given)]
+
+    found = result(lambda x: x[x.sigmoid() > 0.5] * 3, scores(), backends=losing, dtype="float16")
+    assert found.verdict == "fail"

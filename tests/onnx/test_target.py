@@ -58,7 +58,10 @@ def test_the_overflow_that_onnxruntime_hides_is_shown(tmp_path):
 
 @pytest.mark.parametrize(
     ("body", "named"),
-    [("y = own.Mystery(x)", "Mystery"), ("r = RandomNormalLike(x) y = Add(x, r)", "random")],
+    [
+        ("y = own.Mystery(x)", "Mystery"),
+        ("r = Multinomial<sample_size = 8>(x) y = Cast<to = 1>(r)", "random"),
+    ],
 )
 def test_what_has_no_truth_is_inconclusive(body, named, tmp_path):
     path = parsed(tmp_path / "model.onnx", f"(float[N,8] x) => (float[N,8] y) {{ {body} }}")

@@ -23,7 +23,7 @@ def test_mended(check_numerics):
     check_numerics(torch.exp, torch.ones(4))
 
 def test_random(check_numerics):
-    check_numerics(torch.rand_like, torch.ones(4))
+    check_numerics(torch.poisson, torch.ones(4))
 """
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from numerics._support.errors import OpError
+from numerics._support.errors import OpError, call_op
+from numerics.model.program.half_convolutions import through_float32
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import op_of
 from numerics.model.program.program import Program
@@ -47,6 +48,9 @@ class SharedRuns(Interpreter):
         while self._size > self._budget:
             self._size -= self._results.pop(next(iter(self._results))).nbytes
         return result
+
+    def op(self, node: fx.Node, op: Any, args: Any, kwargs: Any) -> Any:
+        return call_op(through_float32, (op, args, kwargs), {})
 
     def _numbered(self, program: Program) -> dict[fx.Node, int]:
         found: dict[fx.Node, int] = {}

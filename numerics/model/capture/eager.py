@@ -61,14 +61,14 @@ class _ReadOnly(DispatchMode):
 
 
 @stage("running the model", CaptureError)
-def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS) -> EagerRun:
+def run_eagerly(target: Target, seed: int, precision: Precision = AS_IS, draws: bool = False) -> EagerRun:
     """Run a copy of the model. Its parameters are copied only if it cannot run on the user's own.
 
-    Its random numbers are the shared ones.
+    Its random numbers are the shared ones. `draws` says that it is known to draw some.
     """
     target, stored = target.runnable(), precision.dtype or target.dtype()
 
-    def run(share: bool, draws: bool = False) -> EagerRun:
+    def run(share: bool, draws: bool = draws) -> EagerRun:
         copier = Copier(precision, share=([nn.Parameter] if share else []))
         (model, modules), guard, on_cpu = copy_model(target, copier), _ReadOnly(copier.shared), OnCpu()
         guarding = guard if copier.shared else contextlib.nullcontext()

@@ -80,6 +80,9 @@ class GraphRecorder(DispatchMode):
         """The `meta` that says where the running op comes from."""
         raise NotImplementedError
 
+    def compute(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        return op(*args, **kwargs)
+
     def held(self, weight: Tensor) -> Tensor:
         """A copy, since the run may still write to it."""
         with without_dispatch_modes(), torch.inference_mode(False):
@@ -122,7 +125,7 @@ class GraphRecorder(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         operands, keywords = map_tensors(self.node_of, (args, kwargs or {}))
-        result = op(*args, **(kwargs or {}))
+        result = self.compute(op, args, kwargs or {})
         if op is aten.lift_fresh.default:
             self.nodes[result] = operands[0]
         elif tensors_in(result) or is_mutating(op):

@@ -123,13 +123,16 @@ def _left_to_others(session: Any) -> str | None:
     return f"{counted(len(others), 'node')} fell back from {wanted} to {others[0]['provider']}: {ops}"
 
 
-def _compiled(job: Job, session: Any, optimized: Path | None) -> Compiled:
+def _has_widening_casts(optimized: Path) -> bool:
     import onnx
 
+    nodes = onnx.load(optimized, load_external_data=False).graph.node
+    return any(_WIDENING_CAST in name for node in nodes for name in (node.name, *node.input, *node.output))
+
+
+def _compiled(job: Job, session: Any, optimized: Path | None) -> Compiled:
     program, provider = job.program, session.get_providers()[0]
-    nodes = onnx.load(optimized, load_external_data=False).graph.node if optimized else []
-    names = (name for node in nodes for name in (node.name, *node.input, *node.output))
-    widened = program.dtype in HALVES and any(_WIDENING_CAST in name for name in names)
+    widened = program.dtype in HALVES and optimized is not None and _has_widening_casts(optimized)
     places = {value.name: input_index(job, value.name) for value in session.get_inputs()}
     wanted = job.file.outputs if job.file else [output.name for output in session.get_outputs()]
     asked, fallback = list(dict.fromkeys(wanted)), functools.cache(lambda: _left_to_others(session))

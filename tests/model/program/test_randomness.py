@@ -46,6 +46,7 @@ def many_kinds(x):
     [
         (many_kinds, {}),
         (Vae().eval(), {"dtype": "float16"}),
+        (lambda x: x + torch.randn(x.shape, generator=torch.Generator()), {}),
         (nn.TransformerEncoderLayer(16, 2, 16), {"gradients": True}),
     ],
 )
