@@ -12,6 +12,8 @@ from numerics.runners.sessions.observations import DEFAULT_BUDGET
 _FEWEST_TRIALS, _MOST_TRIALS = 16, 256
 _BYTES_IN_ALL = 1 << 35
 """By default, the trials together read and write about this much."""
+_NODE_BYTES = 1 << 19
+"""An op of a file takes as long as this many bytes do, however small it is. A file may have thousands."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,8 @@ class Limits:
     def budget(self, program: Program) -> "Budget":
         if self.trials is not None or self.seconds is not None:
             return Budget(self.trials, self.seconds)
-        size = sum(info(node).size for node in program.ops()) + sum(
-            w.nbytes for w in program.weights.tensors()
-        )
+        size = sum(max(info(node).size, _NODE_BYTES if program.file else 0) for node in program.ops())
+        size += sum(weight.nbytes for weight in program.weights.tensors())
         return Budget(min(max(_BYTES_IN_ALL // (size + 1), _FEWEST_TRIALS), _MOST_TRIALS), None)
 
 

@@ -1,18 +1,26 @@
 """From a plan that passes to the smallest one that has headroom."""
 
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numerics._support.halving import failing_items, halves
+from numerics.diagnosis.locate.suspects import computes, origins
+from numerics.diagnosis.names import pattern
 from numerics.diagnosis.search.minimise import Minimiser
 from numerics.diagnosis.search.op_knobs import OpKnobs
 from numerics.diagnosis.search.plans import FixRule, Plan
 from numerics.diagnosis.search.structures import Structures
+from numerics.model.program.nodes import info
+from numerics.model.program.program import Program
 
 ROOMY = 0.5
 """An error within this share of the gate leaves room for other inputs."""
 _NO_WORSE = 1.25
+_MANY, _LIGHT = 128, 0.05
+"""A plan of more structures is first shrunk by modules, down to those with this share of its weights."""
 _SHORTEST_RUN = 4
 """Halving a shorter run of mends saves no trials over dropping them one by one."""
 
@@ -36,7 +44,9 @@ def smallest(
     # Each set of modules costs a capture, so they go first, and later trials reuse the captures.
     for unit in structures.units(rule for rule in plan if not rule.op):
         drops(unit)
-    units = structures.units(rule for rule in plan if rule.op)
+    if len(structures.units(plan)) > _MANY:
+        _drop_heavy_modules([rule for rule in plan if rule.op], knobs.unmended.program, drops)
+    units = structures.units(rule for rule in plan if rule.op and rule in minimiser.kept)
     list(failing_items(units, lambda group: drops([*itertools.chain(*group)]), _runs))
     whole: list[list[FixRule]] = []
     for unit in (unit for unit in structures.units(minimiser.kept) if len(unit) > 1):
@@ -56,6 +66,34 @@ def smallest(
             if minimiser.kept.issuperset(rules):
                 drops(rules)
     return minimiser.kept, minimiser.is_minimal
+
+
+def _drop_heavy_modules(
+    rules: list[FixRule], program: Program, drops: Callable[[Sequence[FixRule]], bool]
+) -> None:
+    """Try without each outer module, and then inside those that must stay, always the most weights first.
+
+    Halving along the graph would spend all its trials inside the first module that is needed.
+    """
+    sizes = Counter[FixRule]()
+    for node in filter(computes, program.nodes):
+        sizes[FixRule.of(node, "")] += sum(info(own).size for own in origins(node) if own.op == "get_attr")
+
+    def weight(group: Sequence[FixRule]) -> int:
+        return sum(sizes[replace(rule, action="")] for rule in group)
+
+    pending, least = [(sorted(rules), 0)], _LIGHT * weight(rules)
+    while pending:
+        pending.sort(key=lambda entry: weight(entry[0]))
+        group, depth = pending.pop()
+        if depth and (drops(group) or weight(group) <= least):
+            continue
+        deepest, parts = max(rule.module.count(".") for rule in group), dict[str, list[FixRule]]()
+        while len(parts) < 2 and depth <= deepest:
+            depth, parts = depth + 1, {}
+            for rule in group:
+                parts.setdefault(".".join(pattern(rule.module).split(".")[:depth]), []).append(rule)
+        pending += [(part, depth) for part in parts.values()] if len(parts) > 1 else []
 
 
 def _runs(run: Sequence[Any]) -> Sequence[Sequence[Any]]:
