@@ -205,14 +205,8 @@ class Reference:
         return {key: prepared.expectation.baseline() for key, prepared in self._prepared.items()}
 
     @classmethod
-    def open(
-        cls, target: Target, request: Request, eager: EagerRun | None = None, refusal: str | None = None
-    ) -> "Reference":
-        """`refusal` is the exporter's of another call, which spares asking it again."""
+    def open(cls, target: Target, request: Request, eager: EagerRun | None = None) -> "Reference":
         try:
-            if refusal:
-                source = Source(target, request.precision, request.seed, eager, refusal)
-                return cls(with_shared_draws(source, request.precision), memos=request.memos)
             source = open_source(target, request.precision, request.seed, request.progress, eager=eager)
             source = with_shared_draws(source, request.precision)
             try:

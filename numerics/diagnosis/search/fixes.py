@@ -4,13 +4,14 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tomlkit
 
 from numerics.comparison.calls import Calls
 from numerics.comparison.checker import RunnerResult, check_calls
+from numerics.comparison.exploring.explorer import explored
 from numerics.comparison.reference import Reference
 from numerics.diagnosis.records import Fix, FixedOp
 from numerics.diagnosis.search.plans import EAGER, Plan
@@ -21,6 +22,7 @@ from numerics.model.source import Rewritten
 from numerics.policy.load import load_policy
 from numerics.policy.lookup import Policy
 from numerics.policy.schema import shipped_policies
+from numerics.policy.scopes import in_scope_of
 from numerics.policy.views import to_toml
 from numerics.reference.judge.records import PASS
 from numerics.runners.runner import Runner
@@ -36,9 +38,15 @@ class Verifier:
     """Where the fix's `extends` must hold from."""
     diagnosed: int = 0
     """The index of the sample that the search starts from."""
+    seed: int = 1
+    """It is added to the request's, so that a fix meets other calls than those that it was found on."""
+    broken: list[RunnerResult] = field(default_factory=list)
+    """The checks that passed on the samples, and failed on an explored call."""
 
     def check(self, runner: Runner) -> RunnerResult:
-        return check_calls(self.calls, runner, self.case)
+        judged = explored(check_calls(self.calls, runner, self.case), self.calls.request.seed + self.seed)
+        self.broken.extend([judged] if judged.found else [])
+        return judged
 
     def __call__(self, plan: Plan, minimal: bool, reference: Reference, runner: Runner) -> Fix:
         return self.checked(plan, minimal, reference, runner)[0]
@@ -70,7 +78,7 @@ def policy_of(text: str, base: Policy) -> Policy:
     document["extends"] = _extends(base, None)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "fix.toml").write_text(tomlkit.dumps(document), encoding="utf-8")
-        return load_policy(path)
+        return in_scope_of(base, load_policy(path))
 
 
 def fixed_ops(rewritten: Rewritten) -> tuple[FixedOp, ...]:
