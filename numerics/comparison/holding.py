@@ -55,8 +55,7 @@ class Holder:
             return False
         if run.effects is not None:  # Another thing than the graph ran, so only another length is excused.
             return bool(_resized(run.outputs, expectation))
-        gated = replace(expectation, quantised=run.audit.format) if run.audit else expectation
-        return not gate_error(gated, run.outputs, partly=True)[1] or _baseline_misses(gated)
+        return free.has_flipped or not _is_adequate(expectation, run) or _baseline_misses(expectation, run)
 
     def _held(self, call: Call, free: Reference, run: Run | Stopped) -> Outcome | None:
         held, runner = free.holding, self._runner
@@ -92,9 +91,23 @@ class Holder:
         return replace(call, reference=held), own
 
 
-def _baseline_misses(expectation: Expectation) -> bool:
+def file_fails(call: Call, run: Run, runner: Runner) -> bool:
+    """Whether it is the run of a file, and misses the gate. No further call can then change the verdict."""
+    with contextlib.suppress(NoReferenceError, OpError):
+        expectation = call.checked_reference().prepared_for(runner).expectation
+        if expectation.program.file and not (runner.is_black_box or runner.recorder):
+            return not _is_adequate(expectation, run)
+    return False
+
+
+def _is_adequate(expectation: Expectation, run: Run) -> bool:
+    gated = replace(expectation, quantised=run.audit.format) if run.audit else expectation
+    return gate_error(gated, run.outputs, partly=True)[1]
+
+
+def _baseline_misses(expectation: Expectation, run: Run) -> bool:
     """Sound 16-bit arithmetic may flip a decision that the runtime does not, and is then no yardstick."""
-    if expectation.program.dtype not in HALVES or expectation.quantised:
+    if expectation.program.dtype not in HALVES or run.audit:
         return False
     try:
         return not gate_error(expectation, list(expectation.baseline().values()))[1]

@@ -9,6 +9,7 @@ from numerics._support.formats.precision import AS_IS, Precision
 from numerics.model.capture.capture import CaptureError, capture
 from numerics.model.capture.copier import Copier
 from numerics.model.capture.drawing import SharedDraws, share_draws
+from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.flat import Preparation
 from numerics.model.program.program import Program, random_ops
 from numerics.model.source import Source
@@ -44,5 +45,6 @@ def with_shared_draws(source: Source, precision: Precision) -> Source:
     """The source itself if it draws nothing, or if its draws cannot be shared."""
     if not source.is_saved_graph and random_ops(source.original):
         with contextlib.suppress(CaptureError):
-            return DrawingSource(source.target, precision, source.seed, source.eager, source.rejection)
+            eager = run_eagerly(source.target, source.seed, draws=True)  # It may have a generator of its own.
+            return DrawingSource(source.target, precision, source.seed, eager, source.rejection)
     return source

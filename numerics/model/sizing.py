@@ -1,5 +1,6 @@
 """The decisions on which a length depends, such as a rounded duration or a detector's threshold."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,6 +27,8 @@ COMPARING = families(
     "eq ne lt le gt ge less less_equal greater greater_equal not_equal isclose signbit bucketize searchsorted"
 )
 STAIRS = families("floor ceil round trunc fix sign sgn heaviside floor_divide")
+QUANTISING = re.compile("[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention)")
+"""Matches the types of the ONNX nodes that quantise, or compute on quantised values."""
 FACTOR_BYTES = 16
 """A weight of this size or less is a number in a formula, and no data."""
 _DATA_SIZED = families("nonzero masked_select argwhere repeat_interleave bincount item _local_scalar_dense")
@@ -42,7 +45,12 @@ def can_be_held(node: fx.Node) -> bool:
     """Whether it makes one tensor of discrete outcomes from floats."""
     if not is_op(node) or info(node).several or not any(map(float_dtypes, node.all_input_nodes)):
         return False
-    return decides(op_of(node), bool(float_dtypes(node))) or suppresses(node)
+    return (decides(op_of(node), bool(float_dtypes(node))) and not _quantises(node)) or suppresses(node)
+
+
+def _quantises(node: fx.Node) -> bool:
+    """Whether it is a step of a file's quantiser, whose rounding is noise and no decision."""
+    return bool(QUANTISING.search(origin_of(node).op_type))
 
 
 def decides(op: str, gives_floats: bool) -> bool:
@@ -74,12 +82,15 @@ def sizing_decisions(program: Program) -> dict[fx.Node, list[fx.Node]]:
 
 
 def _smooth(program: Program) -> set[fx.Node]:
-    """The floating nodes that data reaches with no decision on the way, and that rounding so moves."""
+    """The floating or quantised nodes that data reaches with no decision on the way."""
     found: set[fx.Node] = set()
     for node in program.nodes[:-1]:
         is_data = node.op == "placeholder" or (node.op == "get_attr" and not _is_factor(program, node))
         follows = not found.isdisjoint(node.all_input_nodes) and not can_be_held(node)
-        if (is_data or follows) and float_dtypes(node):
+        is_quantised = info(node).dtypes != (torch.int64,) and any(
+            source in found and not float_dtypes(source) for source in node.all_input_nodes
+        )
+        if (is_data or follows) and (float_dtypes(node) or is_quantised or _quantises(node)):
             found.add(node)
     return found
 

@@ -177,7 +177,7 @@ def test_a_quantised_voice_is_judged_beyond_its_length(tmp_path):
     text = VOICE.replace("STRETCH", "1").replace("GAIN", "1").replace("ROUND", "Ceil")
     text = text.replace("float quiet", "float step = {0.03125}, uint8 offset = {0}, float quiet").replace(
         "[stretch] w = Mul(x, stretch)",
-        "q = QuantizeLinear(x, step, offset) r = DequantizeLinear(q, step, offset) [stretch] w = Mul(r, stretch)",
+        "q = QuantizeLinear(x, step, offset) r = DequantizeLinear(q, step, offset) w = Mul(r, stretch)",
     )
     quantised = parsed(tmp_path / "int8.onnx", text)
     found = result(original, phonemes(3.01), candidate=quantised, backends="onnxruntime")
