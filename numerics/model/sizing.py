@@ -64,8 +64,17 @@ def suppresses(node: fx.Node) -> bool:
 
 
 def sizing_decisions(program: Program) -> dict[fx.Node, list[fx.Node]]:
-    """In order, each with the data that it weighs. One that only weighs others' outcomes is left out."""
-    pending = [node for node in program.nodes if READ in node.meta or (is_op(node) and sizes_by_data(node))]
+    """In order, each with the data that it weighs. One that only weighs others' outcomes is left out.
+
+    A file's masks count only where it computes no size from data, since `x[m] = y` is exported with one.
+    """
+    reads = [node for node in program.nodes if READ in node.meta]
+    sizers = [node for node in program.nodes if is_op(node) and sizes_by_data(node)]
+    counts = [node for node in reads if not node.meta[READ].shape_only] if program.file else []
+    return _behind(program, counts) or _behind(program, reads + sizers)
+
+
+def _behind(program: Program, pending: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
     smooth, seen, found = _smooth(program) if pending else set(), set(pending), {}
     while pending:
         node = pending.pop()

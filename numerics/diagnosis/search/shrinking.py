@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from numerics._support.halving import failing_items, halves
+from numerics._support.tensors import tensors_in
 from numerics.diagnosis.locate.suspects import computes, origins
 from numerics.diagnosis.names import pattern
 from numerics.diagnosis.search.minimise import Minimiser
 from numerics.diagnosis.search.op_knobs import OpKnobs
 from numerics.diagnosis.search.plans import FixRule, Plan
 from numerics.diagnosis.search.structures import Structures
-from numerics.model.program.nodes import info
 from numerics.model.program.program import Program
 
 ROOMY = 0.5
@@ -77,7 +77,8 @@ def _drop_heavy_modules(
     """
     sizes = Counter[FixRule]()
     for node in filter(computes, program.nodes):
-        sizes[FixRule.of(node, "")] += sum(info(own).size for own in origins(node) if own.op == "get_attr")
+        read = [program.weights[str(own.target)] for own in origins(node) if own.op == "get_attr"]
+        sizes[FixRule.of(node, "")] += sum(weight.numel() for weight in tensors_in(read))
 
     def weight(group: Sequence[FixRule]) -> int:
         return sum(sizes[replace(rule, action="")] for rule in group)
