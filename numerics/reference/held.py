@@ -88,7 +88,7 @@ class HeldDecision:
             index,
             *figures,
             self._margin(weighed, index, step),
-        )  # type: ignore[call-arg,arg-type]
+        )  # type: ignore[call-arg]
 
     def _margin(self, weighed: Sequence[Tensor], index: tuple[int, ...], step: float) -> float:
         """Found by halving the way from the truth's data to the run's."""
@@ -126,7 +126,7 @@ def held_decisions(program: Program, sample: Sample) -> list[HeldDecision]:
         for decision, sources in decisions.items():
             values = next(values for node, values in steps if node is decision)
             wide = {source: widen(values[source]) for source in decision.all_input_nodes}
-            weighed = {}
+            weighed: dict[str, Tensor] = {}
             for source in sources:
                 label = describe(decision)
                 label += f" ({len(names)})" * (label in names)
@@ -136,9 +136,7 @@ def held_decisions(program: Program, sample: Sample) -> list[HeldDecision]:
                 decision.target, *fx.node.map_arg((decision.args, decision.kwargs), wide.__getitem__)
             )
             is_elementwise = not suppresses(decision) and _fits(wide[sources[0]], values[decision])
-            found.append(
-                HeldDecision(describe(decision), call, dict(weighed), values[decision], is_elementwise)
-            )
+            found.append(HeldDecision(describe(decision), call, weighed, values[decision], is_elementwise))
     return found
 
 

@@ -22,7 +22,8 @@ Outcomes = Mapping[tuple[str, int], Tensor]
 
 def placed_outcomes(program: Program, outcomes: Sequence[Tensor]) -> Outcomes:
     """`outcomes` are those of the program's sizing decisions."""
-    given, counts, found = dict(zip(sizing_decisions(program), outcomes, strict=True)), Counter[str](), {}
+    given, counts = dict(zip(sizing_decisions(program), outcomes, strict=True)), Counter[str]()
+    found: dict[tuple[str, int], Tensor] = {}
     for node in filter(can_be_held, program.nodes):
         counts[name := family(op_of(node))] += 1
         found |= {(name, counts[name]): given[node]} if node in given else {}
