@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -58,9 +58,8 @@ class FileReference(Reference):
         truth, decided = self.target.truth, [*traced_of(self.source.narrowed).decided.values()]
         if decided and not self.held:
             true = [decision.outcome for decision in self.target.decisions]
-            self.has_flipped = len(true) == len(decided) and not all(
-                own.double().flatten().equal(other.double().flatten())
-                for own, other in zip(decided, true, strict=True)
+            self.has_flipped = len(true) == len(decided) and not (
+                _agree(decided, true) and _agree(self._own_outcomes, true)
             )
         if self.has_flipped:  # It will be judged with that held, so its own truth may never be needed.
             return replace(truth, outcomes={})
@@ -70,13 +69,19 @@ class FileReference(Reference):
     @functools.cached_property
     def _own(self) -> Truth:
         """The file's graph in float64, where it may take other sizes than its trace did."""
+        source = self.source
+        if not self.held and traced_of(source.narrowed).decided:
+            with contextlib.suppress(CaptureError):
+                source = source.following(self._own_outcomes)
+        return self._truth_of(source.narrowed)
+
+    @functools.cached_property
+    def _own_outcomes(self) -> list[Tensor]:
+        """Those of the file's sizing decisions in float64. None of them if it cannot get that far."""
         program = self.source.narrowed
-        if not self.held and traced_of(program).decided:
-            with contextlib.suppress(CaptureError, OpError):
-                own = held_decisions(program, program.feed(self.source.target.sample))
-                followed = self.source.following([decision.outcome for decision in own])
-                program, self.has_flipped = followed.narrowed, self.has_flipped or followed is not self.source
-        return self._truth_of(program)
+        with contextlib.suppress(OpError):
+            return [held.outcome for held in held_decisions(program, program.feed(self.source.target.sample))]
+        return []
 
     def _truth_of(self, program: Program, sample: Sample | None = None) -> Truth:
         try:
@@ -117,6 +122,13 @@ class FileReference(Reference):
 
 def _step(target: Reference) -> str:
     return "conversion" if isinstance(target.source.target.model, OnnxModel) else "export"
+
+
+def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(
+        a.double().flatten().equal(b.double().flatten()) for a, b in pairs
+    )
 
 
 def _refuse_other_draws(source: CandidateSource, target: Reference) -> None:
