@@ -13,6 +13,7 @@ from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
 from numerics.model.program.nodes import float_dtypes, info, op_of, site_of
 from numerics.model.program.program import Program
+from numerics.model.sizing import sizing_decisions
 from numerics.model.source import Source
 from numerics.model.target import Target
 from numerics.policy.lookup import Policy
@@ -103,8 +104,9 @@ def _about_the_backward(target: Target) -> list[str]:
 
 def _narrow_truth(original: Program) -> Iterator[str]:
     """Rounding that the model spells out is part of what it means, so no verdict sees what it costs."""
+    sizing = original.derived(sizing_decisions)  # A duration is rounded and clamped too.
     for kind, holds in (("narrow casts", _is_narrow_cast), ("fake quantisation", _quantises)):
-        if nodes := [node for node in original.ops() if holds(node, original.dtype)]:
+        if nodes := [node for node in original.ops() if holds(node, original.dtype) and node not in sizing]:
             first, more = info(nodes[0]), (f", and {len(nodes) - 1:,} more" if len(nodes) > 1 else "")
             place = f"{Path(first.file).name}:{first.line}" if first.file else first.module or "the model"
             yield (
