@@ -7,11 +7,13 @@ from pathlib import Path
 from torch import fx
 from torch.export import ExportedProgram
 
+from numerics._support.errors import counted
 from numerics._support.formats.floats import HALVES, is_wider
 from numerics.comparison.reference import Reference
 from numerics.comparison.request import Request
 from numerics.model.program.nodes import float_dtypes, info, op_of, site_of
 from numerics.model.program.program import Program
+from numerics.model.sizing import sizing_decisions
 from numerics.model.source import Source
 from numerics.model.target import Target
 from numerics.policy.lookup import Policy
@@ -42,6 +44,11 @@ def warnings_for(target: Target, request: Request, reference: Reference | None) 
         found.append(
             f"no class is known for {', '.join(ops)}: its tolerance is presumed. "
             "Give it a class with treat_as in a policy."
+        )
+    if original.draws:
+        found.append(
+            f"the model makes {counted(len(original.draws), 'random draw')}. The truth and each run were "
+            "given the same numbers, so no backend's own generator was judged. --seed gives other numbers."
         )
     found += _narrow_truth(original)
     found += (
@@ -97,8 +104,9 @@ def _about_the_backward(target: Target) -> list[str]:
 
 def _narrow_truth(original: Program) -> Iterator[str]:
     """Rounding that the model spells out is part of what it means, so no verdict sees what it costs."""
+    sizing = original.derived(sizing_decisions)  # A duration is rounded and clamped too.
     for kind, holds in (("narrow casts", _is_narrow_cast), ("fake quantisation", _quantises)):
-        if nodes := [node for node in original.ops() if holds(node, original.dtype)]:
+        if nodes := [node for node in original.ops() if holds(node, original.dtype) and node not in sizing]:
             first, more = info(nodes[0]), (f", and {len(nodes) - 1:,} more" if len(nodes) > 1 else "")
             place = f"{Path(first.file).name}:{first.line}" if first.file else first.module or "the model"
             yield (

@@ -1,6 +1,5 @@
 """An ONNX model: a user's file, or a graph that we made from one."""
 
-import re
 import shutil
 import tempfile
 import weakref
@@ -23,12 +22,14 @@ from numerics._support.outputs import check_replaceable, claim
 from numerics.model.inputs.tensor_files import converted, from_numpy
 from numerics.model.program.nodes import NodeInfo, OnnxOrigin
 from numerics.model.program.sample import Sample
+from numerics.model.sizing import QUANTISING
 from numerics.onnx.ops.dtypes import TORCH_DTYPES
-from numerics.onnx.ops.evaluate import Evaluator
+from numerics.onnx.ops.evaluate import Cache, Evaluator
+from numerics.onnx.ops.noise import number_draws
+from numerics.onnx.pinning import with_shared_draws
 from numerics.onnx.places import ExportedFrom, exported_from
 from numerics.onnx.reading import read_model
 
-_QUANTISED = re.compile("[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention)")
 _ONE_FILE = 2**31 - 2**27
 """A protobuf holds 2 GiB. Past this many bytes, the weights get a file of their own."""
 
@@ -45,9 +46,10 @@ class OnnxModel:
         """The nodes that a conversion kept in another dtype, without casts."""
         self.inputs = {str(value.name): value for value in model.graph.inputs if value.const_value is None}
         self.input_names = list(self.inputs)
-        self.weights: weakref.WeakValueDictionary[ir.Value, Tensor] = weakref.WeakValueDictionary()
-        """Those that a trace holds, so that the trace of another shape need not copy them again."""
+        self.cache = Cache()
         self.nodes = {str(node.name): node for node in model.graph.all_nodes()}
+        self._draws = bool(number_draws(model))
+        self._sharing: dict[int, OnnxModel] = {}
 
     @classmethod
     def read(cls, path: Path, name: str | None = None) -> Self:
@@ -86,7 +88,13 @@ class OnnxModel:
             return copied(self.save(Path(folder, path.name), kind), path, kind)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> dict[str, Any]:
-        return Evaluator(self.ir).run(dict(zip(self.input_names, args, strict=False)) | kwargs)
+        return Evaluator(self.ir, self.cache).run(dict(zip(self.input_names, args, strict=False)) | kwargs)
+
+    def sharing_draws(self, seed: int) -> "OnnxModel":
+        """What a runtime is given, so that its random numbers are those of our own runs under this seed."""
+        if self._draws and seed not in self._sharing:
+            self._sharing[seed] = OnnxModel(with_shared_draws(self.ir, seed), self.name)
+        return self._sharing.get(seed, self)
 
     @cached_property
     def dtype(self) -> str:
@@ -98,7 +106,7 @@ class OnnxModel:
 
     @cached_property
     def is_quantised(self) -> bool:
-        return any(_QUANTISED.search(node.op_type) for node in self.nodes.values())
+        return any(QUANTISING.search(node.op_type) for node in self.nodes.values())
 
     def place_of(self, node: ir.Node) -> ExportedFrom:
         return exported_from(str(node.name), node.doc_string or "", node.metadata_props, self._reruns)
