@@ -87,7 +87,7 @@ Samples = Annotated[
 ]
 Metrics = Annotated[
     list[str] | None,
-    typer.Option("--metric", metavar="'NAME>=VALUE'", help="top1, kl, tokens or file.py:fn. Repeat it."),
+    typer.Option("--metric", metavar="'NAME>=VALUE'", help="top1, kl, tokens, spectral or file.py:fn."),
 ]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Seeds the factory. 0 by default.")]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="For each stage. 600 by default.")]

@@ -220,19 +220,23 @@ def open_caller(runner: Runner, calls: Calls) -> Caller:
             else GraphCaller(runner, calls)
         )
     changes_dtypes = bool(set(rewritten.changed.values()) - {"eager"})
+    draws = bool(rewritten.program.draws)  # Only the graph holds the shared numbers.
     names_cuda = bool(source.eager and source.eager.met_cuda and not backend.is_on_cuda)
     if has_gradients and not runner.is_black_box and backend.facts.basis == "measured":
         if not (training := for_training(backend)):
             return RefusingCaller(runner, calls, NO_BACKWARD)
-        if not (changes_dtypes or names_cuda):
+        if not (changes_dtypes or names_cuda or draws):
             runner = replace(runner, backend=training)
         elif not backend.facts.is_eager:
-            return RefusingCaller(runner, calls, _CHANGES_DTYPES if changes_dtypes else _NAMES_CUDA)
+            reason = _CHANGES_DTYPES if changes_dtypes else _NAMES_CUDA if names_cuda else _DRAWS
+            return RefusingCaller(runner, calls, reason)
     wants_graph = runner.captured or runner.cache or isinstance(source.target.model, ExportedProgram)
     needs_graph = (
         (wants_graph and not has_gradients) or rewritten.program.file or changes_dtypes or names_cuda
     )
-    if not isinstance(runner.backend, CallableBackend) or (needs_graph and not runner.is_black_box):
+    if not isinstance(runner.backend, CallableBackend) or (
+        (needs_graph or draws) and not runner.is_black_box
+    ):
         return GraphCaller(runner, calls)
     return ModelCaller(runner, calls, _exclusions(runner, source, rewritten))
 
@@ -241,6 +245,7 @@ _CHANGES_DTYPES = (
     "the policy keeps ops in another dtype, which cannot be put into this backend's own backward. "
     "Give numerics.patch(model, policy) as a candidate, or use --backend cpu"
 )
+_DRAWS = "the model draws random numbers, which this backend's backward cannot be given. Use --backend cpu"
 _NAMES_CUDA = "the model names CUDA, so only there can this backend run its backward. Add --device cuda"
 
 

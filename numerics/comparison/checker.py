@@ -10,6 +10,7 @@ from numerics.comparison.callers import open_caller
 from numerics.comparison.calls import Call, Calls
 from numerics.comparison.check import CheckedCall, blank_result, check_reference
 from numerics.comparison.decoding.check import CheckedReply, Decoding
+from numerics.comparison.holding import Holder, file_fails
 from numerics.comparison.patterns import pattern_of
 from numerics.comparison.quantised_callables import with_unquantised
 from numerics.comparison.reference import Reference
@@ -58,6 +59,7 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
             timed,
         )
         self._caller = open_caller(runner, self.calls)
+        self._hold = Holder(runner)
         self._last: Reference | None = None
         """The target's, of the latest call that had one."""
         self.restart_summary()
@@ -87,8 +89,9 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         self._last = own.reference if isinstance(own.reference, Reference) else self._last
         call = self.calls.seen(own)
         run, further = self._caller.run(call, self._timed), list[tuple[Call, Run | Stopped]]()
+        call, run = self._hold(call, run)
         if is_last:  # The worker is free again before single ops need it.
-            if isinstance(run, Run) and self._last:
+            if isinstance(run, Run) and self._last and not file_fails(call, run, self.runner):
                 made_up = map(self.calls.seen, self._caller.made_up(self._last))
                 further = [(extra, self._caller.run(extra)) for extra in made_up]
             self._caller.close()
@@ -103,7 +106,7 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
         self._keep(call, checked)
         for extra, outcome in further if checked.result.verdict != FAIL else ():
             try:
-                self._add_made_up(extra, outcome, call, checked)
+                self._add_made_up(*self._hold(extra, outcome), call, checked)
             except OpError as error:
                 reason = f"the reference failed: {summarize(error)}"
                 self._summary.unchecked += unshown_influence(extra.inputs, extra.name, reason)
@@ -137,6 +140,9 @@ class Checker(contextlib.AbstractContextManager["Checker"]):
             self._summary.scores.add(len(self._summary.given) - 1, whole, truth)
         if isinstance(checked.run, Run) and checked.run.audit and (note := checked.run.audit.note):
             self._summary.notes.append(note)
+        if isinstance(checked.run, Run):
+            where = f"on sample {len(self._summary.given) - 1}, " * (len(self.calls) > 1)
+            self._summary.notes += (where + note for note in checked.run.notes)
 
     def _add_made_up(self, call: Call, run: Run | Stopped, given: Call, first: CheckedCall) -> None:
         runner = self.runner

@@ -52,6 +52,7 @@ class FileReference(Reference):
 
     def as_taken(self, sample: Sample) -> Sample:
         return with_blank_past(replace(self.target.source.target, sample=sample), self.source.model).sample
+
     @functools.cached_property
     def holding(self) -> Reference:
         target = self.target.holding

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from numerics._support.errors import OpError, summarize
 from numerics._support.formats.floats import HALVES
+from numerics._support.formats.rounding import roundoff
 from numerics.comparison.check import CheckedCall, check_reference
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.reference import Reference
@@ -146,7 +147,9 @@ def _why_none(search: Search) -> str:
 
 
 def _search(scan: Scan, trials: OpKnobs, limits: Limits, start: Plan, failing: Runner) -> Search:
-    trials.enable_shortcuts(limits.memory, any(suspect.wrong for suspect in scan.suspects), failing.backend)
+    least = roundoff(trials.unmended.program.dtype)  # An op that errs less in all moves no gate.
+    is_wrong = any(suspect.wrong and not 0 < suspect.size < least for suspect in scan.suspects)
+    trials.enable_shortcuts(limits.memory, is_wrong, failing.backend)
     return Search(trials.unmended.program, scan, trials, start)
 
 

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -164,6 +164,15 @@ def picture_sample(name: str, target: Target, path: Path) -> Sample:
         raise TargetError(
             f"{path} cannot be read as a picture: {summarize(error, 160)}. Save it again, or remove it."
         ) from error
+
+
+def sound_sample(name: str, target: Target, sound_at: Callable[[int], Any]) -> Sample:
+    """The call on one sound, which is asked for at the model's rate and prepared by its own extractor."""
+    if not {"input_features", "input_values"} & target.sample.kwargs.keys():
+        raise TargetError(f"hf:{name} takes no sound. Give its samples as text, pictures or input files.")
+    extractor = _preprocessor(name, "AutoFeatureExtractor")
+    rate = extractor.sampling_rate
+    return Sample((), _replaced(target, extractor(sound_at(rate), sampling_rate=rate, return_tensors="pt")))
 
 
 def _replaced(target: Target, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Run:
     """The Python numbers that the model returns and that could not be compared, each with why."""
     repeated: tuple[Any, ...] | None = None
     """The outputs of the first timed call that gave other ones."""
+    notes: tuple[str, ...] = ()
+    """For the report, such as that a flipped decision was held."""
     audit: Audit | None = None
     """Set if it is quantised: whether it computed what its quantised graph says."""
     narrow_sums: bool | None = None

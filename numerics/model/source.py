@@ -6,7 +6,7 @@ import functools
 import io
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -23,6 +23,7 @@ from numerics.model.capture.autocast import OwnRegion, device_of, lowest
 from numerics.model.capture.capture import CaptureError, capture
 from numerics.model.capture.eager import EagerRun, run_eagerly
 from numerics.model.capture.flat import Preparation
+from numerics.model.capture.following import Outcomes, following, placed_outcomes
 from numerics.model.capture.joint import with_backwards
 from numerics.model.casts.kept_modules import keep_modules
 from numerics.model.casts.kept_ops import is_cast, keep_ops
@@ -81,6 +82,7 @@ class Source:
         self.regions: list[OwnRegion] = []
         """The autocast regions in the model's own code."""
         self._rewritten: dict[tuple[int, str | None], tuple[Policy, Rewritten]] = {}
+        self._outcomes: Outcomes = {}
         self._open(precision)
 
     def _open(self, precision: Precision) -> None:
@@ -131,7 +133,8 @@ class Source:
         if (key := (precision, frozenset(modules.items()))) not in self._programs:
             precision = replace(precision, dtype=stored) if modules else precision
             prepare = functools.partial(keep_modules, kept=modules.get, precision=precision)
-            program = self._capture(precision, prepare if modules else None)
+            keep = prepare if modules else None
+            program = self._capture(precision, following(self._outcomes, keep) if self._outcomes else keep)
             for other in (self.narrowed, self.original) if len(self._programs) > 1 or modules else ():
                 program.weights.share_with(other.weights)
             self._programs[key] = program
@@ -140,6 +143,16 @@ class Source:
     def with_open_sizes(self, varying: tuple[tuple[int, ...], ...]) -> "Source":
         """The model exported again, with these dimensions of its inputs left open."""
         return Source(replace(self.target, varying=varying), self._precision, self.seed, self.eager)
+
+    def following(self, outcomes: Sequence[Tensor]) -> "Source":
+        """The same with the sizes that these outcomes of its sizing decisions give."""
+        if self.narrowed is self.original or not (self.rejection or self.original.draws):
+            return self  # An export holds no size that follows from data.
+        other = copy.copy(self)
+        other._outcomes, other._rewritten = placed_outcomes(self.original, outcomes), {}
+        other._programs = {(AS_IS, frozenset()): self.original}
+        other.narrowed = other._keeping({}, None)
+        return other
 
     def at(self, target: Target, eager: EagerRun | None) -> "Source":
         """The same programs for another call, for which they may or may not hold."""

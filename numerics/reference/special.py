@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from numerics._support.torch_internals import OpOverload
+from numerics.reference.long_convolutions import conv1d
 
 aten = torch.ops.aten
 
@@ -21,6 +22,8 @@ _IN_SCIPY = {
 
 def accurate(op: OpOverload) -> Callable[..., Any]:
     """What to call for the op's float64 result."""
+    if op is aten.conv1d.default:
+        return conv1d
     if op not in _IN_SCIPY:
         return op
 

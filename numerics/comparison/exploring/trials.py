@@ -17,6 +17,7 @@ from numerics.comparison.calls import Call, Calls
 from numerics.comparison.check import blank_result
 from numerics.comparison.checker import RunnerResult
 from numerics.comparison.exploring.space import Edits, Space, Step, words_for
+from numerics.comparison.holding import Holder
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.outputs import is_gradient
@@ -170,11 +171,13 @@ class Trials(contextlib.AbstractContextManager["Trials"]):
     def _judged(self, edits: Edits, sample: Sample) -> Finding | None:
         call, scope = self._call(sample), self.space.scope_of(sample)
         keeps_values = all(edit.step in (Step.SIZE, Step.LAYOUT) for edit in edits)
-        reference = call.reference
-        run = self._run(call) if isinstance(reference, Reference) else reference.stopped
+        if not isinstance(call.reference, Reference):
+            return self._after_refusal(call.reference.stopped, edits, sample, scope)
+        call.reference.prepared_for(self.runner)
+        call, run = Holder(self.runner)(call, self._run(call))
         if isinstance(run, Stopped):
             return self._after_refusal(run, edits, sample, scope)
-        assert isinstance(reference, Reference)
+        reference = call.checked_reference()
         expectation = reference.prepared_for(self.runner).expectation
         self.last, ways = sample, self.runner.backend.alternatives(expectation.program).values()
         others = (

@@ -19,10 +19,12 @@ from numerics.diagnosis.search.fixes import Verifier, policy_of
 from numerics.diagnosis.search.plans import EAGER, FixRule, Plan
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.copier import Copier
+from numerics.model.capture.drawing import share_draws
 from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.flat import copied_sample
 from numerics.model.casts.apply_policy import apply_policy
 from numerics.model.casts.patching.patch import patch
+from numerics.model.drawing_source import with_shared_draws
 from numerics.model.source import Source, open_source
 from numerics.policy.catalog.backends import Facts
 from numerics.policy.lookup import Policy
@@ -127,16 +129,17 @@ class _Patched(Candidate):
 
     name = "patch"
     facts = Facts(isolated=False, compiles=False)
+    shares_draws = True
 
-    def __init__(self, policy: Policy, backend: str, has_gradients: bool) -> None:
-        self._policy, self._backend = policy, backend
+    def __init__(self, policy: Policy, backend: str, has_gradients: bool, draws: bool) -> None:
+        self._policy, self._backend, self._draws = policy, backend, draws
         self.wraps, self.casts = has_gradients, not has_gradients
 
     def ship(self, request: BuildRequest) -> Callable[..., Any]:
         model: nn.Module = patch(
             request.target.model, self._policy, dtype=request.dtype, backend=self._backend
         )
-        return model.cpu()
+        return share_draws(model.cpu(), request.seed) if self._draws else model.cpu()
 
 
 def _patched_result(reference: Reference, fixed: Runner, verify: Verifier) -> Result:
@@ -144,11 +147,12 @@ def _patched_result(reference: Reference, fixed: Runner, verify: Verifier) -> Re
     source, name = reference.source, fixed.backend.name
     fixed = replace(fixed, waivers=(*fixed.waivers, OPS_CLAIM))  # The graph's own check has judged them.
     if type(fixed.backend) is Cpu or source.target.gradients:
-        patched = _Patched(fixed.policy, name, bool(source.target.gradients))
+        patched = _Patched(fixed.policy, name, bool(source.target.gradients), bool(source.original.draws))
         return verify.check(replace(fixed, backend=patched)).result
     model = patch(source.target.model, fixed.policy, dtype=source.dtype, backend=name)
     sample = copied_sample(source.target, Copier(Precision(source.dtype)))
     captured = open_source(replace(source.target, model=model, sample=sample, carried=()), AS_IS, fixed.seed)
+    captured = with_shared_draws(captured, AS_IS)
     left = replace(fixed.policy, rules=tuple(r for r in fixed.policy.rules if not _widens(r)))
     return check(reference.expectation(captured.rewritten(left, name).program, left, name), fixed).result
 

@@ -47,7 +47,8 @@ def exported(calls: Calls, precision: Precision) -> OnnxTarget:
 
 def _export(calls: Calls, target: Target, varying: tuple[tuple[int, ...], ...]) -> Any:
     source = calls.first.source.at(target, calls.first.source.eager)
-    program = (source.with_open_sizes(varying) if any(varying) else source).original
+    is_fit = not any(varying) and not source.original.draws  # A file must draw its own numbers.
+    program = (source if is_fit else source.with_open_sizes(varying)).original
     inputs = tuple(tensor.contiguous() for tensor in program.feed(source.target.sample).tensors)
     shapes = dynamic_shapes(varying) if any(varying) else None
     graph = torch.export.export(program.module(), inputs, dynamic_shapes=shapes, strict=False)

@@ -32,6 +32,8 @@ _MANY = 100
 """With this many elements, an error is seldom small by luck."""
 _NOISE = 30
 """A truth within this many times the rounding noise of float64 is zero."""
+_NO_DIGITS = 0.5
+"""An output whose relative L2 is less agrees with its truth in part, so that is no mere rounding noise."""
 _FEW_FLIPS = 16
 """Where one sound run flips up to this many decisions, another may well flip none."""
 
@@ -57,6 +59,9 @@ def malformed(actual: Any, shape: torch.Size, dtype: torch.dtype | None) -> str 
 
 class OutputChecks:
     """The limits of one output, against which any value for it can be held."""
+
+    spares_draws = False
+    """Whether the baseline alone is tried first. That is as strict, but leaves the resolution unknown."""
 
     def __init__(self, name: str, expectation: Expectation) -> None:
         self.name, self.expected, self._expectation = name, expectation.truth.outputs[name], expectation
@@ -233,7 +238,8 @@ class OutputChecks:
             )
             checks.append(Check(share(error, limit.value), f"not adequate: {text}"))
         worst = worst_check(checks)
-        if not worst.holds and found.max_abs_error <= limit.value and self._truth_is_zero():
+        may_be_zero = found.max_abs_error <= limit.value and found.relative_l2 >= _NO_DIGITS
+        if not worst.holds and may_be_zero and self._truth_is_zero():
             return Check(share(found.max_abs_error, limit.value), "")
         return worst
 
@@ -271,6 +277,8 @@ class OutputChecks:
         # In 16 bits, rounding the results is most of the error, and the baseline alone describes that.
         if self.lineage.gate in HALVES and many:
             rounds = 0, *(_DRAWS_IF_LARGE if found.elements >= _LARGE else _DRAWS)
+        elif self.spares_draws and many:
+            rounds = 0, *_DRAWS
         for draws in rounds:
             noise = self._noise(truth, draws)
             if is_inexact(actual):

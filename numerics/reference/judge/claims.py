@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from numerics._support.formats.floats import HALVES, is_wider
 from numerics._support.formats.quantised import QUANTISED
-from numerics.model.program.outputs import dotted, is_gradient, is_returned, label_of
+from numerics.model.program.outputs import dotted, is_gradient, is_returned, is_weighed, label_of
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, PASS, PRECISION, Result, Unchecked
 
 PRECISION_CLAIM, OPS_CLAIM, PATH_CLAIM, GRADIENTS_CLAIM = "precision", "ops", "path", "gradients"
@@ -21,6 +21,8 @@ def output_claim(name: str) -> str:
         return f"output:{dotted(name.removeprefix('output')) or 0}"
     if is_gradient(name):
         return f"gradient:{dotted(label_of(label_of(name)))}"
+    if is_weighed(name):
+        return f"decision:{label_of(name).split()[0]}"
     return f"write:{dotted(label_of(name))}"
 
 

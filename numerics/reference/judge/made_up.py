@@ -39,7 +39,7 @@ def judge_made_up(
     # A small move may be inside the tolerance, but no sound run would give the very same numbers.
     gate = expectation.policy.tables[f"gate.{result.dtype}.relative_l2"].value
     values = dict(zip(expectation.program.output_names, run.outputs, strict=True))
-    for output in result.outputs:
+    for output in (output for output in result.outputs if output.name in earlier.truth.outputs):
         new, old = (known.truth.outputs[output.name].value for known in (expectation, earlier))
         if not new.shape == old.shape == values[output.name].shape:
             continue

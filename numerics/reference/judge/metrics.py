@@ -14,6 +14,7 @@ from torch import Tensor
 from numerics._support.errors import NumericsError, counted, summarize, unknown
 from numerics._support.formats.floats import name_of
 from numerics._support.user_code import load_attribute
+from numerics.reference.judge.spectra import SHORTEST, log_spectral_distances
 
 Outputs = Mapping[str, Tensor]
 
@@ -29,7 +30,7 @@ class Metric:
     """A metric's name, and its bound if it has one."""
 
     name: str
-    """`top1`, `kl`, `tokens` or `file.py:fn`."""
+    """`top1`, `kl`, `tokens`, `spectral` or `file.py:fn`."""
     relation: str | None = None
     bound: float = math.nan
 
@@ -260,6 +261,22 @@ class _Kl(_Pooled):
             )
 
 
+class _Spectral(_Pooled):
+    """The log-spectral distance in decibels, over the frames that sound."""
+
+    needs = f"a floating output of at least {SHORTEST} samples"
+
+    def chosen(self, expected: Outputs) -> list[str]:
+        lengths = {
+            n: max(t.shape, default=0) for n, t in expected.items() if t.is_floating_point() and t.numel()
+        }
+        return [name for name, length in lengths.items() if length == max(SHORTEST, *lengths.values())]
+
+    def count(self, where: str, actual: Tensor, expected: Tensor) -> None:
+        distances = log_spectral_distances(actual, expected)
+        self.total, self.rows = self.total + float(distances.sum()), self.rows + len(distances)
+
+
 class _Own(_Tally):
     """A user's function, which counts by its worst sample."""
 
@@ -307,7 +324,7 @@ class _Own(_Tally):
         return f" on sample {self._worst(metric)[1]}" if self.extremes else ""
 
 
-_BUILT_IN: dict[str, type[_Tally]] = {"top1": _Top1, "kl": _Kl, "tokens": _Tokens}
+_BUILT_IN: dict[str, type[_Tally]] = {"top1": _Top1, "kl": _Kl, "tokens": _Tokens, "spectral": _Spectral}
 
 
 def _without_prompts(actual: Outputs, expected: Outputs, inputs: Sequence[Tensor]) -> tuple[Outputs, Outputs]:

@@ -187,6 +187,8 @@ class CallableBackend(Backend):
     """Whether that copy and the samples are cast first. It must then give just what that model does."""
     takes_arguments = False
     """Whether it is handed the sample's own tensors and Python values, so that its writes to them show."""
+    shares_draws = False
+    """Whether it is called with the truth's random numbers, though no graph of it is seen."""
     keeps_compiles = False
     """Whether the parts that the user has compiled stay so in that copy."""
 
