@@ -161,7 +161,17 @@ class Target:
         )
 
     def in_training(self) -> bool:
-        return isinstance(self.model, nn.Module) and any(module.training for module in self.model.modules())
+        """A new wrapper around modules in eval mode is not, unless it adds a layer that heeds the mode."""
+        modules = list(self.model.modules()) if isinstance(self.model, nn.Module) else []
+        training = [module for module in modules if module.training]
+        return 0 < len(training) == len(modules) or any(map(_follows_the_mode, training))
+
+
+def _follows_the_mode(module: nn.Module) -> bool:
+    drops = "Drop" in type(module).__name__ or (
+        isinstance(rate := getattr(module, "dropout", 0), float) and rate > 0
+    )
+    return drops or bool(getattr(module, "track_running_stats", False))
 
 
 def _graph_sample(model: SavedGraph, args: Any, kwargs: Any) -> Sample:

@@ -32,12 +32,12 @@ _SHOWN = 50
 class Change:
     """One case that is not as it was."""
 
-    kind: str
-    """`verdict`, `error`, `vanished` or `new`."""
     case: str
     backend: str
     dtype: str
     module: str | None
+    kind: str
+    """`verdict`, `error`, `vanished` or `new`."""
     old: str | float | None
     new: str | float | None
     """Verdicts, or for `error` relative L2 errors."""
@@ -76,7 +76,7 @@ def read_report(path: Path) -> Row:
         raise NumericsError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise NumericsError(f"{path} is not a whole JSON report. {remedy}") from None
-    return report  # type: ignore[no-any-return]
+    return report
 
 
 def difference(old: Row, new: Row) -> Difference:
@@ -86,7 +86,7 @@ def difference(old: Row, new: Row) -> Difference:
             "the old report holds no results to compare. Give one of a run that checked some."
         )
     changes = [
-        Change(found[0], *key[:4], *found[1:])
+        Change(key[0], key[1], key[2], key[3], *found)
         for key in {**before, **after}
         if (found := _change(before.get(key), after.get(key)))
     ]

@@ -94,7 +94,7 @@ def warning_lines(warnings: tuple[str, ...]) -> list[Text]:
 
 
 def _row(result: Result) -> list[object]:
-    measured = any(output.measurement for output in result.outputs)
+    measured = bool(result.outputs) and all(output.measurement for output in result.outputs)
     errors = (result.relative_l2, result.max_abs_error, result.max_ulp)
     figures = [number(result.cosine, 7), *map(number, errors), percent(result.tolerance_used)]
     named = [result.label, verdict(result.verdict), result.basis, result.ran_dtype or "-"]

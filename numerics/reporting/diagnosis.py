@@ -1,6 +1,7 @@
 """A diagnosis on one screen of a terminal."""
 
 import linecache
+import math
 import re
 import shlex
 from collections import Counter
@@ -26,10 +27,14 @@ from numerics.reporting.findings import (
 from numerics.reporting.text import field, number, safe, source, table, verdict
 
 _IN_FULL, _IN_BRIEF, _FIX_ROWS, _SUSPECTS, _STEPS = 3, 5, 3, 3, 12
+_LONGEST = 400
 _UNDEPLOYED = "it was not seen to pass as it is deployed"
 
 
 def figures(result: Result) -> Text:
+    if not math.isfinite(result.relative_l2):
+        is_lost = any(one.measurement and one.measurement.nonfinite_mismatches for one in result.outputs)
+        return verdict(result.verdict) + safe(", with NaN or inf where the truth differs" if is_lost else "")
     return verdict(result.verdict) + safe(
         f", cosine {number(result.cosine, 7)}, relative L2 {number(result.relative_l2)}"
     )
@@ -177,7 +182,9 @@ def _fix_lines(fix: Fix) -> list[Text]:
     lines += [field(*fact) for fact in fix_facts(fix)]
     lines += _labelled("or edit", _edited(fix.source_change)) if fix.source_change else []
     if fix.verified and fix.nodes_to_exclude:
-        lines.append(field("AutoCast", f"--nodes_to_exclude {shlex.join(fix.nodes_to_exclude)}"))
+        words = shlex.join(fix.nodes_to_exclude)
+        many = f"with the {len(fix.nodes_to_exclude):,} patterns that --json has as fix.nodes_to_exclude"
+        lines.append(field("AutoCast", f"--nodes_to_exclude {words if len(words) <= _LONGEST else many}"))
     return lines if fix.verified else [*lines, field("reason", fix.after.reason or _UNDEPLOYED)]
 
 

@@ -3,6 +3,8 @@ import torch
 from torch import nn
 
 import numerics
+from numerics.reporting.diagnosis import diagnosis_lines
+from numerics.reporting.text import as_plain
 
 KEPT = {
     "narrow casts": lambda x: x.half().float() * 2,
@@ -30,3 +32,18 @@ def test_modules_that_a_pretrained_model_keeps_wide_are_named():
     assert "wo stay in float32" in warning
     assert "--candidate hf:org/t5" in warning
     assert not numerics.compare(model, torch.randn(4, 8), dtype="bfloat16").warnings
+
+
+def test_a_wrapper_around_modules_in_eval_mode_is_not_in_training():
+    def warnings(*layers):
+        return numerics.compare(nn.Sequential(nn.Linear(4, 4).eval(), *layers), torch.randn(3, 4)).warnings
+
+    assert warnings(nn.ReLU()) == ()
+    assert "training mode" in warnings(nn.BatchNorm1d(4))[0]
+
+
+def test_a_wrong_length_has_no_cosine():
+    found = numerics.diagnose(torch.tanh, torch.randn(4), candidate=lambda x: x[1:].tanh())
+    text = as_plain(diagnosis_lines(found, []))
+    assert "wrong shape" in text
+    assert "nan" not in text
