@@ -35,9 +35,7 @@ def main():
         before = seconds if count == 1 else before
         if count > 1:
             ratio = (seconds - before) / (count - 1) / plain
-            print(
-                f"{count} calls of the sample's size: each {ratio:.1f} times that, with a peak of {peak:.0f} MiB"
-            )
+            print(f"{count} calls: each {ratio:.1f} times that, with a peak of {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

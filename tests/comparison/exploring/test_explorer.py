@@ -191,7 +191,7 @@ def test_a_file_that_leaves_a_size_open_must_take_it(tmp_path):
     g (float[n, 4] x) => (float[m] y) <int64[1] s = {8}> {y = Reshape(x, s)}"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     result = result_of(
-        lambda x: x.flatten(), drawn(2, 4), candidate=tmp_path / "m.onnx", backends="cpu", explore=3
+        lambda x: x.flatten(), drawn(2, 4), candidate=tmp_path / "m.onnx", backends="cpu", explore=12
     )
     assert (result.verdict, result.blame, result.found[0].inputs) == (
         "fail",
