@@ -35,7 +35,7 @@ def diagnose_black_box(
     blank: Diagnosis, judged: RunnerResult, reference: Reference, limits: Limits
 ) -> Diagnosis:
     runner, run, pair = judged.runner, judged.checked.run, paired(judged, reference)
-    if isinstance(pair, Pair) and not pair.is_narrower and (found := pair.diagnose(blank, limits)):
+    if isinstance(pair, Pair) and not pair.narrower and (found := pair.diagnose(blank, limits)):
         return found
     reproduced = _reproduction(judged, reference)
     if not reproduced and (narrower := _undeclared(judged, reference)):
@@ -45,7 +45,11 @@ def diagnose_black_box(
         and not reproduced
         and (found := pair.diagnose(blank, limits, with_rounding=True))
     ):
-        return found
+        note = (
+            f"it has products in {pair.narrower}, and is judged as {judged.result.dtype}. "
+            f"If that is meant, give --dtype {pair.narrower}, so that its rounding is not taken for a fault."
+        )
+        return found.noting(note) if pair.narrower else found
     tried = (
         f"no simulation reproduces its error in {judged.result.dtype}: {', '.join(_STAND_INS)} were tried."
     )

@@ -17,6 +17,7 @@ from numerics.diagnosis.search.minimise import Outcome
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import info, is_op, op_of
 from numerics.model.program.program import Program
+from numerics.policy.ops import op_class
 from numerics.reference.truth import WideInterpreter
 from numerics.runners.sessions.traced import CALLS, OPAQUE, ModuleCall
 
@@ -99,7 +100,11 @@ def mended(walk: Walk, partings: Iterable[Parting], wide: bool = False) -> dict[
     at, program = {parting.node: parting for parting in partings}, walk.own.program
 
     def mend(node: fx.Node, value: Any) -> Any:
-        return put_in(value, walk.wanted(at[node])) if node in at else value
+        if node not in at:
+            return value
+        # A narrow cast would round the true value too.
+        is_widened = walk.narrows(node) and all(is_op(n) and op_class(op_of(n)) == "cast" for n in node.users)
+        return put_in(value.double() if is_widened else value, walk.wanted(at[node]))
 
     return dict(zip(program.outputs, run_watched(program, walk.own.inputs, mend, wide).values(), strict=True))
 
@@ -127,7 +132,8 @@ def culprit_of(difference: Difference, confirmed: bool, effect: float | None) ->
     call = _calls(node)[-1]
     if difference.gap:
         node, call = _between(node, *difference.gap, other)
-    file, line = (info(node).file, info(node).line) if call == _calls(node)[-1] else (call.file, call.line)
+    is_outer = call.file and call != _calls(node)[-1]
+    file, line = (call.file, call.line) if is_outer else (info(node).file, info(node).line)
     return Culprit(
         op_of(node),
         call.module,
@@ -146,6 +152,8 @@ def culprit_of(difference: Difference, confirmed: bool, effect: float | None) ->
 
 def _calls(node: fx.Node) -> list[ModuleCall]:
     """The running modules, outermost first. A function that is no module's is the root."""
+    if node.op == "output":
+        return []
     details, calls = info(node), node.meta.get(CALLS)
     if calls is None:
         return [ModuleCall(path, 0, details.file, details.line) for path in _paths(details.module)]
@@ -169,7 +177,8 @@ def _between(before: fx.Node, after: fx.Node, last: fx.Node, missing: fx.Node) -
         if holder in inside and holder not in outside and is_op(node):
             calls, up = _calls(node), len(inside) - 1 - inside.index(holder)
             return node, calls[min(max(len(calls) - 1 - up, shared), len(calls) - 1)]
-    return after, _calls(after)[max(shared, 1) - 1]
+    node = after if is_op(after) else before
+    return node, _calls(node)[max(shared, 1) - 1]
 
 
 def _stack(node: fx.Node) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,11 +19,12 @@ from numerics.diagnosis.locate.parting import edits, relations
 from numerics.diagnosis.locate.parting.index import is_real
 from numerics.diagnosis.locate.parting.layouts import EXACT, Layout, alike, distance, figures, plain
 from numerics.diagnosis.locate.parting.relations import relation
-from numerics.diagnosis.locate.parting.values import ancestors
+from numerics.diagnosis.locate.parting.values import ancestors, is_view
 from numerics.diagnosis.locate.parting.walk import LOST, MATCHED, TIGHT, Parting, Walk
 from numerics.diagnosis.locate.suspects import computes, origins
 from numerics.model.program.nodes import info, is_op, op_of
 from numerics.policy.ops import family, op_class
+from numerics.runners.sessions.traced import OPAQUE
 
 DIVERGENCE, WEIGHT, NAN = "first_divergence", "wrong_weight", "makes_nan"
 MISSING = "missing_op"
@@ -65,9 +66,9 @@ class Explainer:
         self._ops = [node for node in self._inner if isinstance(node.target, OpOverload)][:LARGE_REGION]
         self._anchors = {anchor for node in self._last for anchor in walk.standings[node].anchors}
         self._theirs = self._behind(parting.counterpart)
-        self._lacking = [
-            n for n in self._theirs if computes(n) and n not in self._anchors and n in self._target.fed
-        ]
+        fed = [n for n in self._theirs if computes(n) and n not in self._anchors and n in self._target.fed]
+        # A mask or a residual stream is behind it too, and was computed elsewhere.
+        self._lacking = list(filter(computes, _following(self._anchors, self._theirs))) or fed
 
     def _behind(self, other: fx.Node) -> list[fx.Node]:
         """The target's nodes from the last matched ones up to this one."""
@@ -105,6 +106,11 @@ class Explainer:
         yield from (functools.partial(self._refitted, None, *entry) for entry in numbers)
         yield from (functools.partial(self._made_causal, n) for n in self._inner if n not in self._own.fed)
         yield from (functools.partial(self._dropped, node) for node in self._ops if computes(node))
+        yield self._stops_short
+        yield from (functools.partial(self._cut_wrongly, node) for node in self._last)
+        for other in self._lacking:
+            for change in edits.attention_faults(self._target, other):
+                yield functools.partial(self._imitated, other, change)
 
     def _value(self, node: fx.Node) -> Any:
         return self._walk.given(self._parting) if node is self._parting.node else self._own[node]
@@ -175,6 +181,48 @@ class Explainer:
         if node not in self._own.shapes or self._own.shapes.get(source) != self._own.shapes[node]:  # type: ignore[arg-type]
             return None
         return self._changed(node, edits.DROPPED)
+
+    def _is_given(self, value: Tensor) -> bool:
+        """Whether that is the candidate's wrong value."""
+        limit = min(self._tolerance, self._parting.error / 4)
+        return distance(self._walk.given(self._parting), value) <= limit
+
+    def _stops_short(self) -> Difference | None:
+        """An output that is one of the target's earlier values."""
+        node, shapes = self._parting.node, self._target.shapes
+        earlier = [other for other in self._lacking if other is not self._parting.counterpart]
+        for other in reversed(earlier) if node in self._walk.outputs else ():
+            if shapes.get(other) == self._wanted.shape and self._is_given(self._target[other]):
+                steps = _following([other], self._theirs)
+                skipped = list(filter(computes, steps)) or steps
+                said = relation(self._walk.given(self._parting), self._wanted, self._tolerance)
+                cause, text = said or (MISSING, "lacks a step")
+                text = f"its result {text}; the target goes on with {_kinds(skipped)}"
+                return Difference(node, cause, text, skipped[0], (node.graph.output_node(), other))
+        return None
+
+    def _cut_wrongly(self, fused: fx.Node) -> Difference | None:
+        """A fused value that is cut into parts of the right size, of which one is none of the target's."""
+        parts, shapes = self._walk.standings[fused].anchors, self._own.shapes
+        sizes = {self._target.shapes[part].numel() for part in parts} - {shapes[fused].numel()}
+        for node in _following([fused], [n for n in self._inner if is_view(n)]) if len(parts) > 1 else ():
+            is_part = node in shapes and shapes[node].numel() in sizes
+            if is_part and len(self._walk.index.holding(self._value(node), parts)) != 1:
+                cut = next(filter(is_op, ancestors(node, is_op, 1)))
+                names = ", ".join(dict.fromkeys(info(part).module or "root module" for part in parts))
+                text = f"it cuts a fused result in the wrong places: one part mixes the target's {names}"
+                return Difference(cut, relations.LAYOUT, text, parts[0])
+        return None
+
+    def _imitated(self, other: fx.Node, change: edits.Change) -> Difference | None:
+        """If the target gives the candidate's wrong value with this change to its attention."""
+        values = self._target.replayed(self._theirs, {}, {other: change.edit})
+        if not self._is_given(self._parting.layout(values[self._parting.counterpart])):
+            return None
+        ops = [n for n in self._ops if computes(n) and n in self._own.fed]
+        kinds = ("attention", "softmax" if change.cause == relations.MASK else "matmul")
+        blamed = next((n for n in ops if op_class(op_of(n)) in kinds), self._parting.node)
+        return Difference(blamed, change.cause, change.text, other)
 
     def _transposed(self, node: fx.Node) -> Difference | None:
         shape = self._own.shapes.get(node, ())
@@ -298,10 +346,8 @@ class Explainer:
             return Difference(moves[-1] if moves else node, cause, f"its result {text}", other)
         anchors = self._walk.standings[node].anchors
         between = ancestors(other, anchors.__contains__, LARGE_REGION)
-        reached = dict.fromkeys(anchor for anchor in anchors if anchor in between)
-        for step in sorted(between):
-            reached |= {step: None} if not reached.keys().isdisjoint(step.all_input_nodes) else {}
-        steps = [step for step in reached if is_op(step) and step not in anchors]
+        reached = [anchor for anchor in anchors if anchor in between]
+        steps = list(filter(is_op, _following(reached, sorted(between))))
         if not (skipped := list(filter(computes, steps)) or steps) or (
             self._parting.standing.starts and not computes(skipped[0])
         ):
@@ -312,7 +358,7 @@ class Explainer:
             return self._found(node, DIVERGENCE, f"its result {_unlike(own, true)}", skipped[0])
         cause, text = said or (MISSING, "lacks a step")
         text = f"its result {text}; the target goes on with {_kinds(skipped)}"
-        return Difference(node, cause, text, skipped[0], (way[-1], next(iter(reached))))
+        return Difference(node, cause, text, skipped[0], (way[-1], reached[0]))
 
     def _described(self, node: fx.Node, other: fx.Node, own: Tensor, true: Tensor) -> Difference:
         """For the first value that is known to be wrong. The ops behind it are told apart by kind."""
@@ -324,7 +370,8 @@ class Explainer:
             if computes(n) and (n is self._parting.node or self._walk.standings[n].status == LOST)
         ]
         theirs = set(self._behind(other))
-        lacking = [n for n in self._lacking if n in theirs]
+        # What went into a value from outside PyTorch is not in the trace.
+        lacking = [] if node.meta.get(OPAQUE) else [n for n in self._lacking if n in theirs]
         # The same line of code should give the same values, even where they are constants.
         twins = {
             _line_of(n): n for n in (*reversed(self._target.program.nodes[:-1]), *lacking) if info(n).file
@@ -340,7 +387,7 @@ class Explainer:
             iter(lost or ops[-1:]), self._op_at(node)
         )
         cause, text = relation(own, true, self._tolerance) or (DIVERGENCE, _unlike(own, true))
-        subject = "its result" if len(lost) < 2 else f"the result of these {len(lost)} ops"
+        subject = "its result" if len(lost) < 2 else f"the result of these {len(lost)} ops{_span(lost)}"
         text = f"{subject} {text}"
         if lacking and cause == DIVERGENCE and _kinds(lacking) != _kinds(lost):
             text += f"; it has {_kinds(lost) or 'nothing'} where the target has {_kinds(lacking)}"
@@ -351,6 +398,21 @@ class Explainer:
             text += f"; the target has no weight with the values of {foreign}"
         counterpart = next(_of_the_kind(lacking, [blamed]), next(iter(lacking), other))
         return replace(self._found(blamed, cause, text, counterpart), is_pinned=len(lost) < LARGE_REGION // 2)
+
+
+def _following(starts: Collection[fx.Node], among: Sequence[fx.Node]) -> list[fx.Node]:
+    """Of nodes that are in order, those that are computed from one of the starts."""
+    reached = set(starts)
+    for node in among:
+        reached.update([] if reached.isdisjoint(node.all_input_nodes) else [node])
+    return [node for node in among if node in reached and node not in starts]
+
+
+def _span(nodes: Sequence[fx.Node]) -> str:
+    """Their lines, if they are several of one file."""
+    lines = sorted({info(node).line or 0 for node in nodes})
+    is_shown = len(lines) > 1 and len({info(node).file for node in nodes}) == 1
+    return f", on lines {lines[0]} to {lines[-1]}," if is_shown else ""
 
 
 def _line_of(node: fx.Node) -> tuple[str | None, int | None]:

@@ -46,6 +46,14 @@ def paired(judged: RunnerResult, reference: Reference) -> "Pair | str":
     runner, calls, backend = judged.runner, judged.calls, judged.runner.backend
     if not isinstance(backend, Builder | GivenCallable | Pretrained | Pt2File):
         return "it is not PyTorch code"
+    given, truths = judged.checked.outputs(), reference.truth.outputs
+    shapes = [
+        (given[name].shape, truths[name].value.shape)
+        for name in truths
+        if isinstance(given.get(name), Tensor)
+    ]
+    if shapes and all(own != true for own, true in shapes):
+        return "no output has the target's shape"
     request = build_request(runner, calls, calls.first.source.original, CompileExclusions(backend="off"))
     session = CallableSession(backend, replace(request, is_quantised=False), runner.progress)
     for earlier in itertools.islice(calls.samples or [calls.target.sample], judged.call.index):
@@ -78,10 +86,11 @@ class Pair:
         """The target's name for each output."""
 
     @property
-    def is_narrower(self) -> bool:
-        """Whether its products are in a narrower dtype than the declared one."""
+    def narrower(self) -> str | None:
+        """The dtype of a product that is narrower than the declared one."""
         products = (node for node in self._own.ops() if op_class(op_of(node)) in PRODUCTS)
-        return any(is_wider(self._own.dtype, name) for node in products for name in float_dtypes(node))
+        names = (name for node in products for name in float_dtypes(node))
+        return next((name for name in names if is_wider(self._own.dtype, name)), None)
 
     def diagnose(self, blank: Diagnosis, limits: Limits, with_rounding: bool = False) -> Diagnosis | None:
         """None if nothing is to blame. `with_rounding` also looks at how the candidate's own dtypes err."""

@@ -15,7 +15,7 @@ from numerics.diagnosis.locate.parting.relations import CLAMP, LAYOUT, MASK, OFF
 from numerics.diagnosis.locate.parting.values import Values
 from numerics.diagnosis.locate.suspects import origins
 from numerics.model.program.nodes import info, is_op, op_of
-from numerics.policy.ops import families, family
+from numerics.policy.ops import families, family, op_class
 
 ACTIVATION, EPSILON, CONSTANT = "wrong_activation", "wrong_epsilon", "wrong_constant"
 Edit = Callable[[Args, Kwargs], Any]
@@ -106,6 +106,26 @@ def changes(values: Values, node: fx.Node) -> Iterator[Change]:
         )
     elif name in ("chunk", "split", "split_with_sizes", "unbind") and len(info(node).dtypes) == 2:
         yield Change(lambda args, kwargs: values.wide.call(node, args, kwargs)[::-1], LAYOUT, swapped)
+
+
+def attention_faults(values: Values, node: fx.Node) -> Iterator[Change]:
+    """What a port that spells out this attention may get wrong, as changes to the target's op."""
+    if op_class(op_of(node)) != "attention" or "attn_mask" not in arguments_of(node):
+        return
+
+    def fault(cause: str, text: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Change:
+        def edit(args: Args, kwargs: Kwargs) -> Any:
+            op: Any = node.target
+            changed = change(named_arguments(op, args, kwargs))
+            return values.wide.call(node, *with_arguments(op, args, kwargs, **changed))
+
+        return Change(edit, cause, f"its result is that of the target's attention with {text}")
+
+    yield fault(MASK, "no mask", lambda _: {"attn_mask": None, "is_causal": False})
+    yield fault(MASK, "only a causal mask", lambda _: {"attn_mask": None, "is_causal": True})
+    yield fault(SCALE, "its scores not scaled", lambda _: {"scale": 1.0})
+    yield fault(LAYOUT, "queries and keys swapped", lambda was: {"query": was["key"], "key": was["query"]})
+    yield fault(LAYOUT, "keys and values swapped", lambda was: {"key": was["value"], "value": was["key"]})
 
 
 def _counts(node: fx.Node) -> bool:

@@ -233,3 +233,84 @@ def test_a_given_candidate_is_left_as_it_was():
     assert numerics.diagnose(model, args, candidate=candidate).culprits[0].module == "0.act"
     torch.testing.assert_close(candidate.state_dict(), before, rtol=0, atol=0)
     assert all(weight.requires_grad for weight in candidate.parameters())
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x, mask):
+        q, k, v = (layer(x).view(5, 2, 4).transpose(0, 1) for layer in (self.q, self.k, self.v))
+        return x + self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(0, 1).flatten(1))
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+
+    def forward(self, x, kept):
+        return self.attention(x, kept[None] > 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "line", "counterpart"),
+    [
+        ("no mask", "wrong_mask", "softmax", "attention"),
+        ("swapped", "wrong_layout", "q @ k", "attention"),
+        ("scale", "wrong_scale", "scores / ", "attention"),
+        ("interleaved", "wrong_layout", "q, k, v =", "attention.q"),
+        ("no residual", "missing_op", "out.bias", "attention"),
+    ],
+)
+def test_attention_that_is_spelled_out(fault, cause, line, counterpart):
+    def build(model, args):
+        layer = model.attention
+        parts = (layer.k, layer.q, layer.v) if fault == "swapped" else (layer.q, layer.k, layer.v)
+        weight, bias = torch.cat([p.weight for p in parts]), torch.cat([p.bias for p in parts])
+
+        def run(x, kept):
+            qkv = F.linear(x, weight, bias)
+            qkv = qkv.view(5, 2, 3, 4).transpose(1, 2) if fault == "interleaved" else qkv.view(5, 3, 2, 4)
+            q, k, v = qkv.permute(1, 2, 0, 3)
+            scores = q @ k.mT
+            scores = scores / (3 if fault == "scale" else 2)
+            scores = scores if fault == "no mask" else scores.masked_fill(kept == 0, -torch.inf)
+            y = (scores.softmax(-1) @ v).transpose(0, 1).flatten(1) @ layer.out.weight.T
+            y = y + layer.out.bias
+            return y if fault == "no residual" else x + y
+
+        return run
+
+    args = torch.randn(5, 8), torch.tensor([1, 1, 1, 0, 0])
+    (culprit,) = numerics.diagnose(Masked().eval(), args, build=build).culprits
+    assert (culprit.cause, culprit.counterpart, culprit.confirmed) == (cause, counterpart, True)
+    assert line in code(culprit)
+
+
+def test_a_missing_step_has_a_line_whatever_self_is_called():
+    def change(model):
+        model[0].__class__ = type(
+            "Port", (Block,), {"forward": lambda s, x: x + s.down(s.act(s.up(s.norm(x))))}
+        )
+
+    (culprit,) = diagnosed(change, target=lambda: blocks(2)).culprits
+    assert (culprit.module, "s.down(" in code(culprit)) == ("0", True)
+
+
+def test_a_narrow_cast_is_confirmed():
+    def change(model):
+        model[0].act.forward = lambda x: F.gelu(x).bfloat16().float()
+
+    assert places(diagnosed(change, target=lambda: blocks(1))) == [("0.act", "narrow_cast", True)]
+
+
+def test_a_port_in_an_undeclared_dtype_is_told_to_declare_it():
+    model, x = nn.Linear(8, 8).eval(), torch.randn(4, 8)
+    weight, bias = model.weight.detach().bfloat16(), model.bias.detach().bfloat16()
+
+    def by_columns(x):
+        return sum(x.bfloat16()[:, [n]] @ weight.T[[n]] for n in range(8)) + bias
+
+    assert "--dtype bfloat16" in "".join(numerics.diagnose(model, x, candidate=by_columns).notes)
