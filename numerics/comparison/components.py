@@ -7,7 +7,9 @@ from numerics._support.errors import NumericsError, TargetError
 from numerics._support.formats.precision import AS_IS, Precision
 from numerics.comparison.caveats import unused_waivers
 from numerics.comparison.check import blank_result
+from numerics.comparison.decoding.programs import own_decoding
 from numerics.comparison.request import Request
+from numerics.model.decoding.prompts import generates
 from numerics.model.runs import Stopped
 from numerics.model.target import Target
 from numerics.model.watching.between import Birth
@@ -15,6 +17,7 @@ from numerics.model.watching.components import Component, WatchedProgram
 from numerics.policy.lookup import Policy
 from numerics.policy.scopes import scoped
 from numerics.reference.judge.claims import concluded, failing
+from numerics.reference.judge.decoding import Decoded, with_decoding
 from numerics.reference.judge.judge import stopped
 from numerics.reference.judge.records import (
     BETWEEN,
@@ -32,7 +35,14 @@ Compare = Callable[[Target, Request, str], Comparison]
 def compare_components(program: WatchedProgram, request: Request, case: str, compare: Compare) -> Comparison:
     """One result for each component and backend."""
     parts = [
-        compare_component(component, request, case, compare, claims_of(program, component, request))
+        compare_component(
+            component,
+            request,
+            case,
+            compare,
+            claims_of(program, component, request),
+            own_decoding(component, request),
+        )
         for component in chosen_components(program, request)
     ]
     results = (
@@ -75,13 +85,26 @@ def claims_of(program: WatchedProgram, component: Component, request: Request) -
 
 
 def compare_component(
-    component: Component, request: Request, case: str, compare: Compare, unchecked: Sequence[Unchecked] = ()
+    component: Component,
+    request: Request,
+    case: str,
+    compare: Compare,
+    unchecked: Sequence[Unchecked] = (),
+    decoded: Decoded | None = None,
 ) -> Comparison:
-    """A component that cannot be called again is inconclusive, and the others are judged all the same."""
+    """A component that cannot be called again is inconclusive, and the others are judged all the same.
+
+    `decoded` is the verdict on the program's own decoding.
+    """
     waivers = {runner.backend.label: runner.waivers for runner in request.runners}
 
     def whole(result: Result) -> Result:
-        return concluded(named(result, component), unchecked, waivers.get(result.backend, request.waive))
+        claims = list(unchecked)
+        if decoded and not result.candidate and result.stage == "compare":
+            if decoded.reason:  # Steps that pass say nothing of this backend or dtype.
+                result = replace(with_decoding(result, decoded), notes=(*decoded.notes, *result.notes))
+            claims += decoded.unchecked
+        return concluded(named(result, component), claims, waivers.get(result.backend, request.waive))
 
     own = replace(
         _request_for(component, request), tell=lambda result, ended: request.tell(whole(result), ended)
@@ -118,6 +141,7 @@ def _request_for(component: Component, request: Request) -> Request:
         request.progress(f"{component.name}: {text}")
 
     calls = component.calls
+    decodes_inside = not component.transcriber and any(map(generates, component.model.modules()))
     if request.tokens is not None and hasattr(component.model, "generate"):
         calls = calls[:1] + [call for call in calls[1:] if call.step <= request.tokens]
     return replace(
@@ -130,7 +154,7 @@ def _request_for(component: Component, request: Request) -> Request:
         progress=progress,
         samples=[call.sample for call in calls],
         modules=(),
-        tokens=0,  # The program has done its own decoding.
+        tokens=request.tokens if decodes_inside else 0,
         waive=(),  # The runners have the waivers. Whether one is unused is told for the whole.
     )
 

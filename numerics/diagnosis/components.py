@@ -21,6 +21,7 @@ from numerics.comparison.components import (
     result_between,
     warnings_of,
 )
+from numerics.comparison.decoding.programs import own_decoding
 from numerics.comparison.request import Request
 from numerics.comparison.targets import is_onnx
 from numerics.diagnosis.on_graph import Listener
@@ -30,11 +31,23 @@ from numerics.model.target import Target
 from numerics.model.watching.between import Birth
 from numerics.model.watching.components import Component, WatchedProgram
 from numerics.policy.scopes import joined
-from numerics.reference.judge.records import BETWEEN, FAIL, INCONCLUSIVE, PASS, Comparison, worst_verdict
+from numerics.reference.judge.records import (
+    BETWEEN,
+    FAIL,
+    INCONCLUSIVE,
+    PASS,
+    RUNTIME,
+    Comparison,
+    worst_verdict,
+)
 
 Diagnose = Callable[[Target, Request, Path | None, Path | None, Listener], Diagnosis]
 """Diagnoses one model, given the files to write for its fix and its repro."""
 Part = tuple[Component, Diagnosis]
+_OWN_DECODING = (
+    "no policy mends that. Give the model itself as the target: if that passes, the fault is in the "
+    "program's loop or in the cache that it makes."
+)
 
 
 def diagnose_components(
@@ -115,7 +128,12 @@ def _diagnosed(
         found = _in_scope(diagnose(target, own, *files, so_far), component.scope)
         return Comparison(case, found.policy, found.seed, found.verdict, found.results)
 
-    comparison = compare_component(component, request, case, compare, claims_of(program, component, request))
+    claims, decoded = claims_of(program, component, request), own_decoding(component, request)
+    comparison = compare_component(component, request, case, compare, claims, decoded)
+    if decoded.reason:
+        found = found.noting(f"{decoded.reason}.")
+    if decoded.blame == RUNTIME:
+        found = replace(found, fix=found.fix and replace(found.fix, verified=False)).noting(_OWN_DECODING)
     return replace(found, verdict=comparison.verdict, results=comparison.results)
 
 

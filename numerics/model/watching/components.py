@@ -14,6 +14,7 @@ from numerics.model.capture.flat import input_names
 from numerics.model.program.sample import Sample
 from numerics.model.target import Target
 from numerics.model.watching.between import Birth
+from numerics.model.watching.transcripts import Transcriber
 from numerics.policy.rules import within
 
 
@@ -49,6 +50,8 @@ class Component:
     """How many calls it got, recorded or not."""
     gaps: dict[str, str] = field(default_factory=dict)
     """What the record lacks, as the name of a claim with its reason."""
+    transcriber: Transcriber | None = None
+    """For a model that generates."""
 
     def first_of_each_kind(self) -> list[RecordedCall]:
         firsts = {call.kind: call for call in reversed(self.calls)}

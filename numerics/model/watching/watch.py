@@ -1,6 +1,7 @@
 """`watch`: recording the calls that a running program makes to its outermost modules."""
 
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -20,11 +21,13 @@ from numerics._support.torch_internals import is_tracing, tree_flatten, without_
 from numerics._support.torch_internals.module_calls import intercepting, is_compiled_function
 from numerics.model.capture.autocast import active_autocast
 from numerics.model.capture.copier import Copier
+from numerics.model.decoding.prompts import CACHE_NAMES, generates
 from numerics.model.program.locations import calling_line
 from numerics.model.program.sample import Sample
 from numerics.model.watching.between import Between, is_dense, peak
 from numerics.model.watching.components import Component, RecordedCall, WatchedProgram
 from numerics.model.watching.names import Name, name_of_module
+from numerics.model.watching.transcripts import Transcriber
 
 MOST_BYTES = 1 << 30
 """Of all the recorded arguments."""
@@ -99,6 +102,10 @@ class _Recorder:
         if not seen:
             return make()
         step, seen.steps, outputs = seen.steps, seen.steps + 1, []
+        if component and component.transcriber:
+            named = {**dict(zip(["input_ids"], copy.args, strict=False)), **copy.kwargs}
+            named |= {name: value for name, value in sample.kwargs.items() if name in CACHE_NAMES}
+            make = functools.partial(component.transcriber.call, step, named, make)
         try:
             outputs = _tensors(result := make())
             return result
@@ -163,6 +170,8 @@ class _Recorder:
         copy = Copier(share=[nn.Parameter], compiled=True, device=None).model(module)
         autocast = name_of(dtype) if (dtype := active_autocast()) else None
         component = Component(name, str(seen.name), copy, autocast, calling_line(), gaps=gaps)
+        if generates(model := getattr(module, "_orig_mod", module)):
+            component.transcriber = Transcriber("decoder_" * model.config.is_encoder_decoder + "input_ids")
         shared = (weight.detach() for weight in module.parameters() if is_dense(weight))
         self._shared[component] = [(weight, _writes(weight)) for weight in shared]
         seen.components.append(component)
@@ -201,6 +210,8 @@ class _Recorder:
         }
         for seen in self._seen.values():
             for component in seen.components:
+                if component.transcriber:
+                    component.transcriber.finish()
                 if roots == {(seen.name.root, False)}:
                     component.scope = seen.name.path
                 if self._was_overwritten(component):
