@@ -12,8 +12,10 @@ from torch import Tensor
 from numerics._support.errors import OpError
 from numerics._support.formats.floats import HALVES
 from numerics.comparison.calls import Call
+from numerics.comparison.reads import other_path
 from numerics.comparison.reference import NoReferenceError, Reference
 from numerics.model.capture.capture import CaptureError
+from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.outputs import is_gradient
 from numerics.model.runs import Run, Stopped
 from numerics.model.sizing import sizing_decisions
@@ -55,7 +57,10 @@ class Holder:
             return False
         if run.effects is not None:  # Another thing than the graph ran, so only another length is excused.
             return bool(_resized(run.outputs, expectation))
-        return free.has_flipped or not _is_adequate(expectation, run) or _baseline_misses(expectation, run)
+        if free.has_flipped or not _is_adequate(expectation, run) or _baseline_misses(expectation, run):
+            return True
+        # A size that the trace made a constant hides the flip from the outputs.
+        return not runner.runs_the_file(expectation.program) and bool(other_path(expectation, runner))
 
     def _held(self, call: Call, free: Reference, run: Run | Stopped) -> Outcome | None:
         held, runner = free.holding, self._runner
@@ -76,7 +81,7 @@ class Holder:
         flips = _flips(
             held, shown.outputs[returned:judged], shown.outputs[judged:], expectation.program.dtype
         )
-        if flips is None or (isinstance(run, Stopped) and not flips):
+        if flips is None or (isinstance(run, Stopped) and not flips and not _has_other_sizes(free, runner)):
             return None
         own = run if isinstance(run, Run) else shown
         if flips and _nonfinite(own.outputs[:returned]) <= _nonfinite(shown.outputs[:returned]):
@@ -97,6 +102,16 @@ def file_fails(call: Call, run: Run, runner: Runner) -> bool:
         expectation = call.checked_reference().prepared_for(runner).expectation
         if expectation.program.file and not (runner.is_black_box or runner.recorder):
             return not _is_adequate(expectation, run)
+    return False
+
+
+def _has_other_sizes(free: Reference, runner: Runner) -> bool:
+    """Whether the graph runs on no backend, as when it was traced on an earlier call that flipped."""
+    expectation = free.prepared_for(runner).expectation
+    try:
+        Interpreter().run(expectation.program, expectation.sample.tensors)
+    except OpError:
+        return True
     return False
 
 

@@ -39,7 +39,7 @@ class Flip:
     """How far the truth's input is from giving another outcome."""
 
     def __str__(self) -> str:
-        text = f"{self.decision} flipped {self.count:,} of {counted(self.elements, 'close decision')}"
+        text = f"{self.decision} flipped {self.count:,} of {counted(self.elements, 'decision')}"
         if self.index is None:
             return text
         return (

@@ -191,3 +191,25 @@ def test_a_backend_that_loses_a_detection_is_not_excused_by_a_flip():
 
     found = result(lambda x: x[x.sigmoid() > 0.5] * 3, scores(), backends=losing, dtype="float16")
     assert found.verdict == "fail"
+
+
+def test_a_call_after_one_that_flipped_has_its_own_sizes():
+    def speak(x):
+        tone = x.repeat_interleave(x.ceil().long())
+        return tone + 0.1 * torch.randn_like(tone)
+
+    samples = [(phonemes(),), (phonemes(3.5),)]
+    found = result(speak, phonemes(), samples=samples, backends="cpu", dtype="float16")
+    assert found.verdict == "pass", found.reason
+
+
+def test_a_flip_is_held_where_the_trace_keeps_the_length(tmp_path):
+    graph = """(float[N] x) => (float[T] audio) <float zero = {0}, float one = {1}> {
+        durations = Ceil(x)
+        total = ReduceSum<keepdims = 0>(durations)
+        times = Range(zero, total, one)
+        audio = Sin(times)
+    }"""
+    found = result(parsed(tmp_path / "tone.onnx", graph), phonemes(), backends="cpu", dtype="float16")
+    assert found.verdict == "pass", found.reason
+    assert found.details["flips"][0]["index"] == (2,)
