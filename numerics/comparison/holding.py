@@ -81,7 +81,9 @@ class Holder:
         flips = _flips(
             held, shown.outputs[returned:judged], shown.outputs[judged:], expectation.program.dtype
         )
-        if flips is None or (isinstance(run, Stopped) and not flips and not _has_other_sizes(free, runner)):
+        if isinstance(flips, str):
+            return (call, replace(run, notes=(*run.notes, flips))) if isinstance(run, Run) else None
+        if isinstance(run, Stopped) and not flips and not _has_other_sizes(free, runner):
             return None
         own = run if isinstance(run, Run) else shown
         if flips and _nonfinite(own.outputs[:returned]) <= _nonfinite(shown.outputs[:returned]):
@@ -142,15 +144,17 @@ def _resized(outputs: Sequence[Any], expectation: Expectation) -> list[str]:
 
 def _flips(
     held: Reference, weighed: Sequence[Tensor], outcomes: Sequence[Tensor], dtype: str
-) -> list[Flip] | None:
-    """None if an outcome is not what the model's op gives on the run's own data, as for another threshold."""
+) -> list[Flip] | str:
+    """A note in their place if the model's op gives another outcome on the run's own data."""
     step, rest, found = torch.finfo(getattr(torch, dtype)).eps, iter(weighed), []
     for decision, outcome in zip(held.held, outcomes, strict=True):
         own = list(itertools.islice(rest, len(decision.weighed)))
         if _nonfinite(own) > _nonfinite(list(decision.weighed.values())):
             continue  # That output fails by itself.
         if not decision.explains(own, outcome, step):
-            return None
+            return (
+                f"{decision.name} decides otherwise on the same values: look at its rounding or its threshold"
+            )
         found.append(decision.flip(own, outcome, step))
     return list(filter(None, found))
 

@@ -105,6 +105,7 @@ def test_holding_hides_no_fault_of_the_durations(tmp_path, fault):
     original, wrong = voice(tmp_path / "voice.onnx"), voice(tmp_path / "wrong.onnx", **fault)
     found = result(original, phonemes(), candidate=wrong, backends="cpu")
     assert (found.verdict, found.blame) == ("fail", "export")
+    assert found.notes[0].startswith("Ceil round decides otherwise") == ("rounding" in fault)
 
 
 def test_a_trace_that_flips_in_float32_follows_the_truth(tmp_path):
