@@ -39,7 +39,7 @@ def own_decoding(component: Component, request: Request) -> Decoded:
             with request.working():
                 found.append(_judged(component, transcript, request))
         except (NoDecodingError, NoReferenceError, OpError, TargetError) as error:
-            found.append(undecoded(f"there is no one pass over the program's tokens: {summarize(error)}"))
+            found.append(undecoded(f"there is no one pass over the program's tokens: {error}"))
     if own.lost_at is not None:
         found.append(undecoded(f"the cache of step {own.lost_at} cannot be traced back to a prompt's tokens"))
     worst = max(found, key=lambda decoded: decoded.severity, default=Decoded())
