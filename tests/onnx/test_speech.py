@@ -105,6 +105,7 @@ def test_holding_hides_no_fault_of_the_durations(tmp_path, fault):
     original, wrong = voice(tmp_path / "voice.onnx"), voice(tmp_path / "wrong.onnx", **fault)
     found = result(original, phonemes(), candidate=wrong, backends="cpu")
     assert (found.verdict, found.blame) == ("fail", "export")
+    assert found.notes[0].startswith("Ceil round decides otherwise") == ("rounding" in fault)
 
 
 def test_a_trace_that_flips_in_float32_follows_the_truth(tmp_path):
@@ -191,3 +192,25 @@ def test_a_backend_that_loses_a_detection_is_not_excused_by_a_flip():
 
     found = result(lambda x: x[x.sigmoid() > 0.5] * 3, scores(), backends=losing, dtype="float16")
     assert found.verdict == "fail"
+
+
+def test_a_call_after_one_that_flipped_has_its_own_sizes():
+    def speak(x):
+        tone = x.repeat_interleave(x.ceil().long())
+        return tone + 0.1 * torch.randn_like(tone)
+
+    samples = [(phonemes(),), (phonemes(3.5),)]
+    found = result(speak, phonemes(), samples=samples, backends="cpu", dtype="float16")
+    assert found.verdict == "pass", found.reason
+
+
+def test_a_flip_is_held_where_the_trace_keeps_the_length(tmp_path):
+    graph = """(float[N] x) => (float[T] audio) <float zero = {0}, float one = {1}> {
+        durations = Ceil(x)
+        total = ReduceSum<keepdims = 0>(durations)
+        times = Range(zero, total, one)
+        audio = Sin(times)
+    }"""
+    found = result(parsed(tmp_path / "tone.onnx", graph), phonemes(), backends="cpu", dtype="float16")
+    assert found.verdict == "pass", found.reason
+    assert found.details["flips"][0]["index"] == (2,)
