@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.model.program.interpreter import Interpreter
@@ -22,7 +22,7 @@ from numerics.runners.simulation.engine import Adjustment, Simulation
 from numerics.runners.simulation.interception import Use
 from numerics.runners.simulation.onnx_path import stages_of
 from numerics.runners.simulation.onnx_path.folding import foldable, folded
-from numerics.runners.simulation.onnx_path.gaps import refuse_lacked_call, refuse_lacked_ops
+from numerics.runners.simulation.onnx_path.gaps import is_folded, refuse_lacked_call, refuse_lacked_ops
 from numerics.runners.simulation.onnx_path.stage import Respelling
 from numerics.runners.simulation.simulate import Simulated
 
@@ -54,13 +54,26 @@ class ExportingInterpreter(SimulatedInterpreter):
         self._parser, self._exporter = stages
         self._folds: dict[fx.Node, tuple[Program, fx.Node]] = {}
         self._taken_in: set[fx.Node] = set()
+        self._constants: set[fx.Node] = set()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def seen(self, node: fx.Node, value: Any) -> Any:
+        if (at := info(node).onnx) and at.value and isinstance(value, Tensor):
+            self._shapes[at.value] = tuple(value.shape)
+        return value
 
     def run(self, program: Program, inputs: Sequence[Any]) -> Any:
         self._folds |= {layer: (program, norm) for layer, norm in program.derived(foldable).items()}
-        return super().run(program, inputs)
+        outputs = super().run(program, inputs)
+        if program.file:
+            refuse_lacked_ops(program, frozenset(self._shapes.items()))
+        return outputs
 
     def computed(self, node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        refuse_lacked_call(node, op, args, kwargs)
+        if is_folded(node, args, self._constants):
+            self._constants.add(node)
+        else:
+            refuse_lacked_call(node, op, args, kwargs)
         if node in self._taken_in:
             return (args[0], None, None) if info(node).several else args[0]
         if info(node).onnx is not None:

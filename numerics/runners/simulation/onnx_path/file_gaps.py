@@ -1,6 +1,7 @@
 """The nodes of an ONNX file that TensorRT refuses."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -14,8 +15,11 @@ _COORDINATES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asy
 _REDUCTIONS = tuple(op for op in ops.SUPPORTED if op.startswith("Reduce"))
 
 
-def lacked_in_file(program: Program) -> Iterator[tuple[str, str]]:
-    """What the parser lacks, and for which node. It reads nodes that the program holds as constants too."""
+def lacked_in_file(program: Program, shapes: Mapping[str, Sequence[int]]) -> Iterator[tuple[str, str]]:
+    """What the parser lacks, and for which node. It reads nodes that the program holds as constants too.
+
+    `shapes` are those that a run showed, since a file need not declare any.
+    """
     file = traced_of(program)
     is_whole = edges_of(program.graph) == file.edges
     own, graph = {origin_of(node).outer for node in program.nodes[:-1]}, file.model.ir.graph
@@ -26,7 +30,7 @@ def lacked_in_file(program: Program) -> Iterator[tuple[str, str]]:
             fed |= dict.fromkeys(node.outputs, sources)
         if is_whole or node.name in own:
             for inner in _with_bodies(node):
-                if lacked := _Node(inner, file, fed).lacked():
+                if lacked := _Node(inner, file, fed, shapes).lacked():
                     yield lacked, str(inner.name)
 
 
@@ -44,8 +48,14 @@ def _dtype(value: ir.Value | None) -> str | None:
 class _Node:
     """A node, with what a run of its file showed."""
 
-    def __init__(self, node: ir.Node, file: Traced, fed: Mapping[ir.Value, set[ir.Value]]) -> None:
-        self._node, self._file, self._fed = node, file, fed
+    def __init__(
+        self,
+        node: ir.Node,
+        file: Traced,
+        fed: Mapping[ir.Value, set[ir.Value]],
+        shapes: Mapping[str, Sequence[int]],
+    ) -> None:
+        self._node, self._file, self._fed, self._shapes = node, file, fed, shapes
         self.dtype = _dtype(self.input(1 if node.op_type == "Where" else 0))
         self.outputs = sum(bool(value.name) for value in node.outputs)
 
@@ -56,7 +66,17 @@ class _Node:
         return self._node.attributes[name].value if name in self._node.attributes else default
 
     def rank(self, place: int) -> int | None:
-        return None if (value := self.input(place)) is None or value.shape is None else len(value.shape)
+        return None if (shape := self._shape(self.input(place))) is None else len(shape)
+
+    def _shape(self, value: ir.Value | None) -> Sequence[Any] | None:
+        if value is None:
+            return None
+        return self._shapes.get(str(value.name), None if value.shape is None else list(value.shape))
+
+    def sizes(self, place: int | None) -> Sequence[int]:
+        """Those of an input, or for None of the result. There are none unless all are known."""
+        shape = self._shape(self._node.outputs[0] if place is None else self.input(place)) or ()
+        return shape if all(isinstance(size, int) for size in shape) else ()
 
     def values(self, place: int) -> list[float]:
         """Those of a constant, or of a size. None are known of any other input."""
@@ -82,7 +102,7 @@ class _Node:
             return "sequences"
         if op not in (ops.SUPPORTED if node.domain in ("", "ai.onnx") else ops.ALSO_MICROSOFTS):
             return f"{node.domain}::{op}".removeprefix("::")
-        if any(len(value.shape or ()) > ops.LARGEST_RANK for value in (*node.inputs, *node.outputs) if value):
+        if any(len(self._shape(value) or ()) > ops.LARGEST_RANK for value in (*node.inputs, *node.outputs)):
             return f"tensors of more than {ops.LARGEST_RANK} dimensions"
         if lacked := self._lacked_dtype():
             return lacked
@@ -115,7 +135,7 @@ class _Node:
             for value in node.inputs
             if value and ir.convenience.get_const_tensor(value) is not None
         }
-        if "INT8" in held and (op in ops.ON_NUMBERS or op in ("Cast", "Equal")):
+        if "INT8" in held and op not in ops.ON_INT8_CONSTANTS:
             return "int8 constants that are not dequantised"
         is_refused |= op == "Equal" and "UINT8" in held
         return f"{op} on {dtype.lower()}" if dtype and is_refused else None
@@ -140,6 +160,29 @@ def _counts_from_floats(node: _Node) -> bool:
     return any(_dtype(value) in ops.FLOATS for value in node.sources(0))
 
 
+def _has_large_window(node: _Node) -> bool:
+    window = node.attribute("kernel_shape") or node.sizes(1)[2:]
+    return len(window) < 3 and math.prod(window) > ops.LARGEST_WINDOW
+
+
+def _is_unusual_lrn(node: _Node) -> bool:
+    is_usual = node.attribute("size") in range(1, 16, 2) and node.attribute("beta", 0.75) > 0.0099
+    return not is_usual or node.attribute("bias", 1) < 0.99e-5 or (node.rank(0) or 4) < 4
+
+
+def _resizes_outer_axes(node: _Node) -> bool:
+    if node.attribute("mode") == "cubic":
+        return not node.attribute("axes") and any(scale != 1 for scale in node.values(2)[:-2])
+    pairs = zip(node.sizes(0)[:-3], node.sizes(None), strict=False)
+    return node.attribute("mode") == "linear" and any(before != after for before, after in pairs)
+
+
+def _differs_by_direction(node: _Node) -> bool:
+    names = list(node.attribute("activations", ()))
+    half = len(names) // 2
+    return node.attribute("direction") == "bidirectional" and names[:half] != names[half:]
+
+
 _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
     (("Attention",), "a cache or more outputs", lambda node: node.outputs > 1 or node.input(4)),
     (("Attention",), "a softcap", lambda node: node.attribute("softcap")),
@@ -148,11 +191,21 @@ _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
     (("Attention",), "keys and values of two shapes", lambda node: _differ(node.input(1), node.input(2))),
     (("Attention",), "both a mask and padding", lambda node: node.input(3) and node.input(6)),
     (("AveragePool", "LpPool", "MaxPool"), "a dilation", _has_dilation),
+    (
+        ("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"),
+        f"a window of more than {ops.LARGEST_WINDOW} elements",
+        _has_large_window,
+    ),
     (("BatchNormalization",), "training_mode", lambda node: node.attribute("training_mode")),
     (("Celu", "MeanVarianceNormalization", "Range"), "16-bit floats", _is_half),
     (("DequantizeLinear",), "an odd number of 4-bit values", _is_odd_packed),
     (("Dropout",), "training_mode", lambda node: any(node.values(2))),
+    (("Einsum",), "capital letters", lambda node: any(map(str.isupper, node.attribute("equation")))),
+    (("GRU", "LSTM", "RNN"), "other activations in reverse", _differs_by_direction),
     (("Gemm",), "an input that is no matrix", lambda node: node.rank(0) not in (None, 2)),
+    (("Hardmax",), "one dimension", lambda node: node.rank(0) == 1),
+    (("LRN",), "this size, beta, bias or rank", _is_unusual_lrn),
+    (("LSTM",), "input_forget", lambda node: node.attribute("input_forget")),
     (("LayerNormalization",), "its statistics as outputs", lambda node: node.outputs > 1),
     (("Loop",), "a count that depends on a float input", _counts_from_floats),
     (("LpPool",), "p above 2", lambda node: node.attribute("p", 2) > 2),
@@ -171,6 +224,8 @@ _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
         lambda n: n.dtype in ops.FLOATS and any(n.input(at) in n.sources(at) for at in range(3)),
     ),
     (_REDUCTIONS, "axes from a Range", lambda node: node.made_by(1) == "Range"),
+    (_REDUCTIONS, "a scalar", lambda node: node.rank(0) == 0 and not node.attribute("noop_with_empty_axes")),
+    (("Resize",), "interpolation along an outer axis", _resizes_outer_axes),
     (("Resize",), "antialias", lambda node: node.attribute("antialias")),
     (
         ("Resize",),

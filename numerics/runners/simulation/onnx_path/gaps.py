@@ -1,20 +1,26 @@
 """The ops of a program that TensorRT refuses, by the ONNX that they are exported as."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from numerics._support.formats.floats import name_of
+from numerics._support.tensors import tensors_in
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
 from numerics.model.program.nodes import info, op_of, parts_of
 from numerics.model.program.program import Program
 from numerics.policy.ops import family, op_class
 from numerics.runners.backends.base import BackendError
-from numerics.runners.simulation.onnx_path.operators import LARGEST_K
+from numerics.runners.simulation.onnx_path.operators import LARGEST_K, LARGEST_RANK, LARGEST_WINDOW
 
 _REDUCING, _LONG_TOPK = "ScatterND with a reduction", f"TopK with K above {LARGEST_K}"
+_LARGE_WINDOW = f"windows of more than {LARGEST_WINDOW} elements"
+_LARGEST_FOLDED = 8192
+"""The elements of an operand, in onnxscript's optimiser."""
 _ALWAYS = {
     name: lacked
     for lacked, names in {
@@ -42,18 +48,41 @@ _UNCHANGED = ("alias", "clone", "contiguous", "detach", "detach_", "lift_fresh")
 """Ops that leave no node in an export."""
 
 
-def refuse_lacked_ops(program: Program) -> None:
-    if lacked := program.derived(lacked_ops):
+Shapes = frozenset[tuple[str, tuple[int, ...]]]
+"""The values of a file by name, with their shapes in a run."""
+
+
+def refuse_lacked_ops(program: Program, shapes: Shapes = frozenset()) -> None:
+    if lacked := program.derived(lacked_ops, shapes):
         raise _refusal(lacked)
 
 
 def refuse_lacked_call(node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     """For the limits that depend on sizes, which a program does not hold."""
     is_own = (at := info(node).onnx) is None or at.op_type in ("ArgMax", "ArgMin", "Softmax", "LogSoftmax")
+    if at is None and any(tensor.ndim > LARGEST_RANK for tensor in tensors_in(args)):
+        raise _refusal({f"tensors of more than {LARGEST_RANK} dimensions": _user(node)})
+    if at is None and _reads_int8_weights(node):
+        raise _refusal({"int8 constants that are not dequantised": _user(node)})
     if is_own and (limit := BY_SIZE.get(family(str(op)))):
         lacked, applies = limit
         if applies(named_arguments(op, args, kwargs)):
             raise _refusal({lacked: _user(node)})
+
+
+def _reads_int8_weights(node: fx.Node) -> bool:
+    """Only a DequantizeLinear may. A cast and a product by the scale are not exported as one."""
+    op = op_of(node)
+    is_widened = op_class(op) in ("cast", "pointwise") and info(node).dtypes != (torch.int8,)
+    is_read = is_widened or family(op) in ("embedding", "index", "index_select")
+    return is_read and op.startswith("aten.") and _is_int8_weight(node.args[0])
+
+
+def _is_int8_weight(node: Any) -> bool:
+    if not isinstance(node, fx.Node) or info(node).dtypes != (torch.int8,):
+        return False
+    is_same = node.op == "call_function" and family(op_of(node)) in (*_UNCHANGED, "t", "transpose", "permute")
+    return _is_int8_weight(node.args[0]) if is_same else node.op == "get_attr"
 
 
 def _refusal(lacked: Mapping[str, str]) -> BackendError:
@@ -63,13 +92,13 @@ def _refusal(lacked: Mapping[str, str]) -> BackendError:
     )
 
 
-def lacked_ops(program: Program) -> dict[str, str]:
+def lacked_ops(program: Program, shapes: Shapes = frozenset()) -> dict[str, str]:
     """Each thing that the program needs and TensorRT lacks, with the first node that needs it."""
     found: dict[str, str] = {}
     if program.file:
         from numerics.runners.simulation.onnx_path.file_gaps import lacked_in_file
 
-        for lacked, name in lacked_in_file(program):
+        for lacked, name in lacked_in_file(program, dict(shapes)):
             found.setdefault(lacked, f"node {name}")
         return found
     for node in _left_after_folding(program):
@@ -82,6 +111,14 @@ def _user(node: fx.Node) -> str:
     at = info(node)
     place = f"{at.file}:{at.line}" if at.file else at.module or "the model"
     return f"node {at.onnx.name}" if at.onnx else f"{op_of(node)} in {place}"
+
+
+def is_folded(node: fx.Node, args: Args, constants: Container[fx.Node]) -> bool:
+    """Whether the exporter makes a constant of this call, so that the parser never sees it."""
+    read = 1 if family(op_of(node)) == "to" else None  # `type_as` takes only a dtype from its second.
+    is_fixed = all(source.op == "get_attr" or source in constants for source in node.all_input_nodes[:read])
+    is_small = all(tensor.numel() <= _LARGEST_FOLDED for tensor in tensors_in(args[:read]))
+    return is_fixed and is_small and info(node).onnx is None
 
 
 def _left_after_folding(program: Program) -> Iterator[fx.Node]:
@@ -106,6 +143,8 @@ def _lacked(node: fx.Node, op: OpOverload) -> str | None:
     if "quantize_per_" in name and (zero := given.get("zero_point")):
         is_weight = isinstance(zero, fx.Node) and zero.op == "get_attr"
         return None if is_weight else "QuantizeLinear with a zero point that is not a constant 0"
+    if name == "einsum" and any(map(str.isupper, given["equation"])):
+        return "Einsum with capital letters"
     if name == "layer_norm":
         return "LayerNormalization with its statistics as outputs" if gives_more else None
     if op_class(op_of(node)) == "spectral":
@@ -130,6 +169,10 @@ def _lacked_dtype(node: fx.Node) -> str | None:
         return "Cast to float8_e4m3fn"
     if torch.uint8 in made and not (kind == "cast" and all(map(_is_output, node.users))):
         return "uint8 inside a network"
+    if (name, read[:1]) == ("relu", [torch.int32]):
+        return "Relu on int32"
+    if name in ("amax", "amin", "max", "min") and read == [torch.bool] and "other" not in op_of(node):
+        return "ReduceMax and ReduceMin on bool"
     has_scalar = any(isinstance(value, int) for value in node.args[1:2]) and name in _ARITHMETIC
     orders = name in ("lt", "le", "gt", "ge", "argmax", "argmin")
     if read[:1] == [torch.uint8] and (orders or (has_scalar and made[0] == torch.bool)):
@@ -172,7 +215,35 @@ def _keeps_an_axis(given: Mapping[str, Any]) -> bool:
     return isinstance(dim, int) and bool(shape) and shape[dim] != 1
 
 
+def _has_large_window(axes: int, given: Mapping[str, Any]) -> bool:
+    """An adaptive pool is exported as a mean if it leaves one value, else as a pool if its sizes divide."""
+    if "kernel_size" in given:
+        window = (_listed(given["kernel_size"]) * axes)[:axes]
+    else:
+        pairs = list(zip(given["self"].shape[-axes:], _listed(given["output_size"]) * axes, strict=False))
+        is_pool = max(left for _, left in pairs) > 1 and all(
+            left and size % left == 0 for size, left in pairs
+        )
+        window = [size // left for size, left in pairs if is_pool]
+    return math.prod(window) > LARGEST_WINDOW
+
+
+def _has_large_filter(given: Mapping[str, Any]) -> bool:
+    return given["weight"].ndim < 5 and math.prod(given["weight"].shape[2:]) > LARGEST_WINDOW
+
+
+def _reduces_a_scalar(given: Mapping[str, Any]) -> bool:
+    return given["self"].ndim == 0 and "other" not in given and given.get("dim") is None
+
+
 BY_SIZE: dict[str, tuple[str, Callable[[Mapping[str, Any]], bool]]] = {
+    **{
+        f"{kind}_pool{axes}d": (_LARGE_WINDOW, partial(_has_large_window, axes))
+        for kind in ("avg", "max", "adaptive_avg")
+        for axes in (1, 2)
+    },
+    "convolution": (_LARGE_WINDOW, _has_large_filter),
+    **dict.fromkeys(("mean", "max", "min", "prod"), ("reductions of a scalar", _reduces_a_scalar)),
     **dict.fromkeys(("sort", "argsort"), (_LONG_TOPK, _is_long)),
     "topk": (_LONG_TOPK, lambda given: given["k"] > LARGEST_K),
     **dict.fromkeys(

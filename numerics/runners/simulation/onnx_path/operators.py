@@ -7,6 +7,8 @@ what the builder of TensorRT for RTX took. `benchmarks/tensorrt_refusals.py` hol
 LARGEST_RANK = 8
 LARGEST_K = 3840
 """Of a TopK, which is also what a sort is exported as."""
+LARGEST_WINDOW = 99_999
+"""The elements of a window or a filter of one or two dimensions."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -15,7 +17,7 @@ def _names(text: str) -> frozenset[str]:
 
 ON_FLOATS = _names("""
     Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Conv ConvTranspose Cos
-    Cosh DeformConv Elu Erf Exp Floor GRU Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample
+    Cosh DeformConv Einsum Elu Erf Exp Floor GRU Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample
     GroupNormalization HardSigmoid HardSwish Hardmax ImageScaler InstanceNormalization IsInf IsNaN LRN LSTM
     LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul MaxPool
     MeanVarianceNormalization Mish NonMaxSuppression PRelu ParametricSoftplus RMSNormalization RNN Reciprocal
@@ -23,7 +25,7 @@ ON_FLOATS = _names("""
     Swish Tan Tanh ThresholdedRelu Upsample
 """)
 ON_NUMBERS = _names("""
-    Abs Add ArgMax ArgMin BlackmanWindow Clip CumSum Div Einsum Gelu Greater GreaterOrEqual HammingWindow
+    Abs Add ArgMax ArgMin BlackmanWindow Clip CumSum Div Gelu Greater GreaterOrEqual HammingWindow
     HannWindow Less LessOrEqual Max Mean Min Mod Mul Neg Pow Range ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Shrink Sign Sub
     Sum TopK
@@ -39,6 +41,7 @@ QUANTISERS = _names("QuantizeLinear DequantizeLinear")
 SUPPORTED = ON_FLOATS | ON_NUMBERS | ON_BOOLEANS_TOO | ON_UINT8_TOO | QUANTISERS
 
 NOT_ON_INT8 = _names("Clip CumSum Mod Pow ReduceMean")
+ON_INT8_CONSTANTS = QUANTISERS | _names("CastLike Pad Shape Size")
 ALSO_MICROSOFTS = QUANTISERS | _names("Gelu GridSample Trilu")
 """The parser ignores a node's domain, and these mean the same in `com.microsoft`."""
 

@@ -76,6 +76,8 @@ def test_the_nodes_of_an_onnx_file_meet_the_parser_and_not_the_exporter():
 
 
 BYTES, WIDE = torch.tensor([[1, 200]], dtype=torch.uint8), torch.rand(1, 5000)
+PAIR, MANY = torch.rand(2), torch.rand(9000)
+SMALL, LARGE = (PAIR * 99).to(torch.int8), (MANY * 99).to(torch.int8)
 CALLS = {
     "a long sort": (lambda x: x.sort().values, WIDE, "TopK with K above 3840"),
     "a short one of as many values": (lambda x: x.view(10, 500).sort().values, WIDE, None),
@@ -86,6 +88,19 @@ CALLS = {
     "an integer product": (lambda x: x @ x.t(), BYTES.int(), "products of int32"),
     "argmax of everything": (lambda x: x.argmax(), WIDE, "ArgMax"),
     "softmax of a vector": (lambda x: x[0].softmax(0), WIDE, "Softmax of one dimension"),
+    "nine dimensions": (lambda x: x.view(*[1] * 8, -1).transpose(0, 8).flatten(), WIDE, "tensors of more"),
+    "a large window": (lambda x: F.max_pool2d(x.expand(1, 20, -1), (20, 5000)), WIDE, "windows of more"),
+    "a large adaptive one": (lambda x: F.adaptive_avg_pool1d(x.repeat(1, 40), 2), WIDE, "windows of more"),
+    "a large filter": (lambda x: F.conv1d(x.repeat(1, 20), x.repeat(1, 1, 20)), WIDE, "windows of more"),
+    "capital letters": (lambda x: torch.einsum("Ij,Ij->Ij", x, x), WIDE, "Einsum with capital"),
+    "the mean of a scalar": (lambda x: x[0, 0].mean(), WIDE, "reductions of a scalar"),
+    "relu of int32": (lambda x: x.relu(), BYTES.int(), "Relu on int32"),
+    "the largest of booleans": (lambda x: (x > 0.5).amax(1), WIDE, "ReduceMax"),
+    "softmax of a few weights": (lambda x: x[:, :2] * PAIR.softmax(0), WIDE, None),
+    "softmax of many": (lambda x: x[:, :1] * MANY.softmax(0), WIDE, "Softmax of one dimension"),
+    "a few int8 weights": (lambda x: x[:, :2] * SMALL.type_as(x), WIDE, None),
+    "many int8 weights": (lambda x: x[:, :1] * LARGE.t().float(), WIDE, "int8 constants"),
+    "an int8 table": (lambda x: SMALL[x % 2].float(), BYTES.long(), "int8 constants"),
     "argmax of rows": (lambda x: x.argmax(1), WIDE, None),
 }
 
@@ -104,6 +119,15 @@ NODES = {
     "y = ScatterND(x, at, x)": None,
     "q = QuantizeLinear(x, one, three) y = DequantizeLinear(q, one, three)": "a zero point that is not 0",
     "i = Cast<to=5>(x) y = Cast<to=1>(i)": "int16",
+    'y = Einsum<equation="Ij,jK->IK">(x, x)': "Einsum with capital letters",
+    "w = Gather(table, at) d = DequantizeLinear(w, one) y = Mul(x, d)": "int8 constants",
+    "d = DequantizeLinear(table, one) w = Gather(d, at) y = Mul(x, w)": None,
+    "s = ReduceSum<keepdims=0>(x) m = ReduceMean(s) y = Mul(x, m)": "ReduceMean with a scalar",
+    "u = Reshape(x, nine) y = Flatten<axis=8>(u)": "more than 8 dimensions",
+    "u = Reshape(x, four) n = LRN<size=3>(u) y = Flatten(n)": None,
+    "u = Reshape(x, four) n = LRN<size=2>(u) y = Flatten(n)": "LRN with",
+    'u = Reshape(x, four) r = Resize<mode="linear">(u, , , twos) y = Flatten(r)': None,
+    'u = Reshape(x, four) t = Transpose(u) r = Resize<mode="linear">(t, , , twos) y = Flatten(r)': "outer",
     "n = NonZero(x) y = Cast<to=1>(n)": None,  # TensorRT's table lists it, and TensorRT for RTX lacks it.
 }
 
@@ -112,7 +136,9 @@ NODES = {
 def test_the_nodes_of_a_file_are_refused_by_their_own_types_and_attributes(nodes, lacked, tmp_path):
     onnx = pytest.importorskip("onnx")
     text = f"""<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]> g (float[2,2] x) => (float[2,n] y)
-        <int64[2,1] at = {{1, 0}}, float one = {{1}}, int8 three = {{3}}> {{ {nodes} }}"""
+        <int64[2,1] at = {{1, 0}}, float one = {{1}}, int8 three = {{3}}, int8[2] table = {{1, 2}},
+        int64[9] nine = {{1, 1, 1, 1, 1, 1, 1, 2, 2}}, int64[4] four = {{2, 2, 1, 1}},
+        int64[4] twos = {{2, 2, 2, 2}}> {{ {nodes} }}"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     (result,) = compare(tmp_path / "m.onnx", backends="sim:tensorrt+").results
     assert lacked in result.reason if lacked else result.verdict == "pass"
