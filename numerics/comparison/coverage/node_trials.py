@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from numerics._support.halving import failing_items
@@ -13,6 +14,7 @@ from numerics.model.program.nodes import info, is_tensor, origin_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.runners.backends.survey import MEASURED, NoSurveyError, Survey, SurveyedOp
+from numerics.runners.backends.tensorrt import TensorRT
 from numerics.runners.runner import Runner
 from numerics.runners.sessions.inner_steps import has_name
 from numerics.runners.sessions.quantised_files import feeds_of
@@ -36,10 +38,11 @@ def try_nodes(
         rest = {name: own for name, own in groups.items() if name not in refusals and len(groups) > 1}
         kinds, values = _kinds(program, sample, rest if refusals else groups)
         reasons: dict[str, str | None] = {}
+        hidden = _widened(program, groups) if isinstance(runner.backend, TensorRT) else set()
 
         def work_together(names: Sequence[str]) -> bool:
             nodes = sorted(node for name in names for node in groups[name])
-            outputs = [node for node in nodes if is_tensor(node) and has_name(node)]
+            outputs = [node for node in nodes if is_tensor(node) and has_name(node) and node not in hidden]
             reasons[names[0]] = failure(*program.piece(nodes, outputs, values)) if outputs else None
             return reasons[names[0]] is None
 
@@ -50,6 +53,15 @@ def try_nodes(
     # A node that computes only sizes is a constant of the program.
     folded = [step_of(model, name, reason) for name, reason in refusals.items() if name not in groups]
     return Survey([*folded, *_steps(groups, refusals)], MEASURED, runner.backend.trial, falls_back=False)
+
+
+def _widened(program: Program, groups: Groups) -> set[fx.Node]:
+    """The inner uint8 values that come from weights. TensorRT makes them int32, so a cut cannot end there."""
+    found: set[fx.Node] = set()
+    for own in groups.values():
+        if any(read.op == "get_attr" and info(read).dtypes == (torch.uint8,) for read in _reads(own)):
+            found |= {node for node in own if info(node).dtypes == (torch.uint8,)}
+    return found.difference(program.outputs)
 
 
 def _reads(nodes: Sequence[fx.Node]) -> list[fx.Node]:

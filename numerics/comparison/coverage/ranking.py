@@ -16,7 +16,7 @@ from numerics.comparison.coverage.trials import survey_of
 from numerics.comparison.request import Request
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.flat import input_names
-from numerics.model.program.nodes import NodeInfo, info, op_of
+from numerics.model.program.nodes import NodeInfo, info, op_of, origin_of
 from numerics.model.program.program import Program
 from numerics.model.program.sample import Sample
 from numerics.model.saved_graph import SavedGraph
@@ -75,7 +75,7 @@ def _assess(blank: Coverage, runner: Runner, survey: Survey, nodes: Mapping[str,
     segments = count_segments(steps) if eager or survey.segments is None else survey.segments
     runner.progress("trying decompositions")
     gaps = _ranked(steps, nodes, ask)
-    broken = tuple(violations(runner.policy, segments, gaps))
+    broken = tuple(violations(runner.policy, segments, gaps, nodes))
     decomposable = {gap.op for gap in gaps if gap.decomposition is not None}
     return replace(
         blank,
@@ -137,13 +137,13 @@ def _ranked(
 def _place(step: SurveyedOp, nodes: Mapping[str, fx.Node]) -> tuple[str, str | None, int | None, str | None]:
     node = nodes.get(step.origin or "")
     at = info(node) if node else step.place or NodeInfo(())
-    return at.module, at.file, at.line, op_of(node) if node else None
+    return at.module, at.file, at.line, op_of(node) if node and not at.onnx else None
 
 
 def _lowered(steps: Sequence[SurveyedOp], nodes: Mapping[str, fx.Node]) -> dict[str, tuple[str, ...]]:
     parts: dict[str, list[SurveyedOp]] = {}
     for step in steps:
-        if node := nodes.get(step.origin or ""):
+        if (node := nodes.get(step.origin or "")) and not info(node).onnx:
             parts.setdefault(op_of(node), []).append(step)
     return {
         op: tuple(dict.fromkeys(step.op for step in made))
@@ -152,7 +152,9 @@ def _lowered(steps: Sequence[SurveyedOp], nodes: Mapping[str, fx.Node]) -> dict[
     }
 
 
-def violations(policy: Policy, segments: int, gaps: Sequence[Gap]) -> Iterator[str]:
+def violations(
+    policy: Policy, segments: int, gaps: Sequence[Gap], nodes: Mapping[str, fx.Node]
+) -> Iterator[str]:
     cap, forbidden = (policy.tables.get(f"coverage.{key}") for key in ("max_segments", "forbid_fallback"))
     if cap and segments > cap.value:
         yield f"{counted(segments, 'segment')}, and {cap.origin} allows {cap.value}"
@@ -160,7 +162,9 @@ def violations(policy: Policy, segments: int, gaps: Sequence[Gap]) -> Iterator[s
         yield f"nothing is compiled, which does not meet max_segments in {cap.origin}"
     if forbidden and forbidden.value:
         for gap in gaps:
-            if forbidden.value is True:
+            # A policy names ATen ops, so the node of a file goes by those that compute it.
+            parts = (op_of(node) for node in nodes.values() if origin_of(node).outer_type == gap.op)
+            if forbidden.value is True or _is_listed(forbidden.value, *parts):
                 count = gap.count
             else:
                 count = sum(s.count for s in gap.sources if _is_listed(forbidden.value, gap.op, s.written_as))

@@ -110,6 +110,15 @@ def test_coverage_of_a_file(cli, file, text, unsupported):
     assert simulated == ("inconclusive" if unsupported else "pass")
 
 
+def test_coverage_of_a_file_blames_no_node_for_where_it_was_cut(cli, file, policy_file):
+    text = """g (int64[2] i) => (float[2] y) <uint8[2] w = {1,2}, float s = {1}, uint8 z = {3}> {
+        k = Sub(i, i) q = Gather(w, k) y = DequantizeLinear(q, s, z) }"""
+    policy = policy_file('[coverage]\nforbid_fallback = ["aten.mul"]')
+    run = cli("coverage", file(text), "-b", "tensorrt-rtx", "--policy", policy)
+    assert (run.status, run.json["unsupported"], run.json["lowered"]) == (1, {"DequantizeLinear": 1}, {})
+    assert "aten." not in run.out
+
+
 NORM = """g (float[n,8] x) => (float[n,8] y) <float c = {400}, int64[1] last = {-1}> {
     [scale] s = Mul(x, c) [square] q = Mul(s, s) [mean] m = ReduceMean(q, last)
     [root] r = Sqrt(m) [div] y = Div(s, r)
