@@ -101,7 +101,7 @@ def test_float32_sums_get_no_note_and_a_rounding_of_each_term_passes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fault", [lambda y: y * 1.008, lambda y: y + 0.0045, lambda y: torch.cat([y[:1] * 1.02, y[1:]])]
+    "fault", [lambda y: y * 1.003, lambda y: y + 0.0045, lambda y: torch.cat([y[:1] * 1.02, y[1:]])]
 )
 def test_a_fault_inside_the_gate_still_fails(tmp_path, fault):
     result = judged(tmp_path, "trtexec", fault)

@@ -42,9 +42,13 @@ def _culprits(
     judged: RunnerResult, reference: FileReference, name: str, store: Store, limits: Limits
 ) -> tuple[Culprit, ...]:
     (file, sample), target, runner = reference.source.unrounded(0), reference.target, judged.runner
-    model, truth = target.source.original, reference.truth.outputs[name].value
+    file, model = reference.hold(file), target.hold(target.source.original)
+    truth = reference.truth.outputs[name].value
     ours, theirs = (program.outputs[program.output_names.index(name)] for program in (file, model))
-    gap = distance(reference.unrounded(0).outputs[name].value, truth)
+    own_value = reference.unrounded(0).outputs[name].value
+    if own_value.shape != truth.shape and target.decisions:  # No value after another length can be paired.
+        return ()
+    gap = distance(own_value, truth)
 
     def judge(outputs: Mapping[str, Tensor]) -> Outcome:
         return Outcome((error := distance(outputs[name], truth)) <= _HARMLESS * min(gap, 1), error)

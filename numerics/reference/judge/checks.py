@@ -263,8 +263,15 @@ class OutputChecks:
             return None
         size = size_of(real_parts(truth, truth)[0])
         steps = 0 if self.lineage.exact else self.tables["conformance.floor_ulp"].value
-        errors = [torch.sub(*real_parts(sample, truth)).nan_to_num_(0, 0, 0) for sample in samples]
-        return Noise(size, steps * ulp(size, form).clamp_(min=underflow(form)), errors)
+
+        def error(sample: Tensor) -> Tensor:
+            return torch.sub(*real_parts(sample.to(truth.dtype), truth)).nan_to_num_(0, 0, 0)
+
+        noise = Noise(size, steps * ulp(size, form).clamp_(min=underflow(form)), list(map(error, samples)))
+        if self._expectation.blocked_tolerance is None:
+            return noise
+        wide = self._expectation.steady_runs(0)[0].outputs[self.name]
+        return replace(noise, without_sums=error(wide)) if wide.shape == truth.shape else noise
 
     def _conformance(
         self, actual: Tensor, truth: Tensor, found: Measurement, adequate: bool

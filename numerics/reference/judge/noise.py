@@ -27,6 +27,8 @@ class Noise:
     """An error that is allowed however exact the sound runs are."""
     errors: Sequence[Tensor]
     """The baseline's and then each draw's, with their signs."""
+    without_sums: Tensor | None = None
+    """The baseline's error with wide sums, where `errors` hold 16-bit ones."""
 
     @cached_property
     def level(self) -> float:

@@ -6,6 +6,7 @@ wrong scale or a dropped bias is directed. Such an error may use only half of th
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -35,12 +36,13 @@ def pattern_checks(error: Tensor, truth: Tensor, noise: Noise, factor: float, le
     small = float(noise.size.max()) / STEP
     checks = [noise.overall(error, factor)]
     checks += [_concentration(squares, dims, factor, small, least) for dims in ways]
-    checks.append(
-        _direction("along the truth", partial(_along, truth.nan_to_num(0, 0, 0)), error, noise, factor)
-    )
+    # Narrow sums may scale a result as far as they do in sound runs. Their even noise buys no more.
+    even = noise if noise.without_sums is None else replace(noise, errors=[noise.without_sums])
+    along = partial(_along, truth.nan_to_num(0, 0, 0))
+    checks.append(_direction("along the truth", along, error, noise, even, factor))
     for dims in ways:
         name = f"in the means over dimension{'s' * (len(dims) > 1)} {', '.join(map(str, dims))}"
-        checks.append(_direction(name, partial(_of_means, dims), error, noise, factor))
+        checks.append(_direction(name, partial(_of_means, dims), error, noise, noise, factor))
     return checks
 
 
@@ -82,11 +84,11 @@ def _concentration(squares: list[Tensor], dims: Dims, factor: float, small: floa
 
 
 def _direction(
-    name: str, part: Callable[[Tensor], float], error: Tensor, noise: Noise, factor: float
+    name: str, part: Callable[[Tensor], float], error: Tensor, noise: Noise, even: Noise, factor: float
 ) -> Check:
     """One directed part of the error. Rounded weights and constants give sound runs such a part too."""
     own, sound = part(error), typical([part(tensor) for tensor in noise.errors])
-    allowed, scale = max(factor * sound, _SHARE * noise.allowed(factor)), rms(noise.size) or 1.0
+    allowed, scale = max(factor * sound, _SHARE * even.allowed(factor)), rms(noise.size) or 1.0
     text = f"the error is biased: relative L2 {name} is {own / scale:.3g}, where sound arithmetic gives"
     return Check(share(own, allowed), f"{text} {sound / scale:.3g} and {allowed / scale:.3g} is allowed")
 
