@@ -1,4 +1,4 @@
-"""`sim:tensorrt` against public reports of what real engines did. docs/simulation.md has the score.
+"""`sim:tensorrt` against public reports of what real engines did. docs/benchmarks.md has the score.
 
 A model that was reported right must pass. One that was reported wrong must fail, with the cause that
 its cure points to. The graphs are our own, written from the reports' descriptions.

@@ -251,7 +251,7 @@ def main() -> int:
     if missing := missing_packages():
         print(
             f"error: {sys.executable} lacks {', '.join(missing)}. Install them, or put a folder that holds "
-            "them on PYTHONPATH, as docs/recording.md shows.",
+            "them on PYTHONPATH, as docs/simulation.md shows.",
             file=sys.stderr,
         )
         return BAD_INPUT

@@ -3,6 +3,8 @@
 A `python` block runs, or is saved if its first line is a comment that names a file. In an `sh` block,
 `numerics`, `pytest` and `python` lines run. `diagnose` must exit with 1 and the others with 0, unless the
 line ends in `# exits N`. A `console` block needs what the tests lack, so only its options are checked.
+A `text` block has lines that the `sh` block before it prints, in order. Numbers and spacing may differ, and
+`...` stands for a part that is left out.
 """
 
 import re
@@ -46,19 +48,24 @@ def test_the_manual_runs(page, cli, tmp_path, monkeypatch):
         monkeypatch.delitem(sys.modules, name, raising=False)
     if page.parent.name == "how-to":
         Path("model.py").write_text(blocks_of(ROOT / "docs" / "tutorial.md")[0][1])
+    printed = ""
     for language, code in blocks_of(page):
+        if language == "sh":
+            printed = ""
+        elif language == "text":
+            _check_shown(code, printed)
         if saved := re.match(r"# ([\w./-]+\.(py|toml))\n", code):
             Path(saved[1]).write_text(code)
         elif language == "python":
             with monkeypatch.context() as patched:
                 patched.syspath_prepend(tmp_path)
                 exec(compile(code, str(page), "exec"), {})
-        if language == "toml" and "schema" in tomllib.loads(code):
+        if language == "toml" and "schema" in tomllib.loads(code) and "[[known_failure]]" not in code:
             Path("sample.toml").write_text(code)
             assert cli("policy", "check", "sample.toml").status == 0
         for line in code.splitlines() if language in ("sh", "console") else ():
             if language == "sh" and "hf:" not in line:
-                _run(line, cli, monkeypatch)
+                printed += _run(line, cli, monkeypatch)
             elif line.removeprefix("$ ").startswith("numerics "):
                 _check_options(shlex.split(line.removeprefix("$ "), comments=True))
     for name in [name for name, each in sys.modules.copy().items() if _is_in(each, tmp_path)]:
@@ -69,7 +76,27 @@ def _is_in(module, folder):
     return str(vars(module).get("__file__")).startswith(str(folder)) if hasattr(module, "__dict__") else False
 
 
+def _check_shown(shown, printed):
+    def plain(text):
+        return re.sub(r"(?<!\w)\d(?:[\d.,]*\d)?(?:e[+-]?\d+)?", "0", " ".join(text.split()))
+
+    rest = plain(printed)
+    for part in re.split(r"\n|\.\.\.", shown):
+        start = rest.find(plain(part))
+        assert start >= 0, f"{part!r} is missing or out of order in:\n{printed}"
+        rest = rest[start + len(plain(part)) :]
+
+
+def test_shown_output_may_differ_only_in_numbers_and_omissions():
+    printed = "fail in float16,  error 1.5e-03\nat line 8\nfix: keep 2 ops"
+    _check_shown("fail in float16, error 0.7\n...\nfix: ... ops", printed)
+    for shown in ("pass in float16", "fail in float32", "fix: keep 2 ops\nat line 8"):
+        with pytest.raises(AssertionError):
+            _check_shown(shown, printed)
+
+
 def _run(line, cli, monkeypatch):
+    """Run one line of an `sh` block, and return what `numerics` or `pytest` printed."""
     line = line.replace("numerics.suites", "suites")  # As a checkout calls them.
     program, *arguments = shlex.split(line, comments=True) or [""]
     stated = re.search(r"# exits (\d)", line)
@@ -78,16 +105,19 @@ def _run(line, cli, monkeypatch):
         assert run.status == (int(stated[1]) if stated else int(arguments[0] == "diagnose")), (
             run.out + run.err
         )
-    elif program == "pytest":
+        return run.out
+    if program == "pytest":
         run = subprocess.run([sys.executable, "-m", "pytest", *arguments], capture_output=True, text=True)
         assert run.returncode == (int(stated[1]) if stated else 0), run.stdout + run.stderr
-    elif program == "python" and arguments[0].endswith(".py"):
+        return run.stdout
+    if program == "python" and arguments[0].endswith(".py"):
         with monkeypatch.context() as patched:
             patched.syspath_prepend(Path(arguments[0]).absolute().parent)
             patched.setattr(sys, "argv", arguments)
             for sibling in Path(arguments[0]).parent.glob("*.py"):
                 patched.delitem(sys.modules, sibling.stem, raising=False)
             runpy.run_path(arguments[0], run_name="__main__")
+    return ""
 
 
 def _check_options(words):
