@@ -53,7 +53,7 @@ def test_the_manual_runs(page, cli, tmp_path, monkeypatch):
         if language == "sh":
             printed = ""
         elif language == "text":
-            _check_shown(code, printed)
+            _check_shown(code, printed.replace(f"{ROOT}/", ""))  # `examples` is a link.
         if saved := re.match(r"# ([\w./-]+\.(py|toml))\n", code):
             Path(saved[1]).write_text(code)
         elif language == "python":
