@@ -173,6 +173,8 @@ def importing() -> Iterator[None]:
     if gc.get_freeze_count():
         yield
         return
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # Page faults are half of a large op's time.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     gc.disable()
     try:
         yield

@@ -41,7 +41,7 @@ class Change:
 def changes_of(
     target: Target, outputs_on: Callable[[Sample], Outputs | None], seed: int, ranges: Mapping[str, Span]
 ) -> Iterator[Change]:
-    """All tensors together, and then each input in turn. One that moves nothing is left out."""
+    """Each input in turn, but none that moves nothing. Then all together, if one showed nothing alone."""
     sample, before = target.sample, outputs_on(target.sample)
     leaves = tree_flatten((sample.args, dict(sample.kwargs)))[0]
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -69,15 +69,18 @@ def changes_of(
         for rank in range(max(map(len, rows.values()), default=0)):
             yield {place: row[rank] for place, row in rows.items() if rank < len(row)}
 
-    values = [place for place, domain in domains.items() if domain.kind in ("real", "ids")]
-    if len(values) > 1 and (together := best(itertools.islice(tried(values), 2)))[0] >= 0:
-        yield Change(CHANGED, (), together[1])
-    constants = dict(_constants(target))
+    constants, shown = dict(_constants(target)), set[str]()
     for names in (*changing_together(tensors), *([name] for name in constants)):
         move, changed = best(tried((tensors | constants)[name] for name in names))
         name = CHANGED if len(tensors) == 1 and names[0] in tensors else f"a call with another {names[0]}"
         if move > _AT_ALL or (move < 0 and names[0] in tensors):
             yield Change(name, tuple(names), changed if move > 0 else None, names[0] in constants)
+        shown.update(names if move > _AT_ALL else ())
+    values = {domain.name: place for place, domain in domains.items() if domain.kind in ("real", "ids")}
+    if len(values) > 1 and values.keys() - shown:
+        move, changed = best(itertools.islice(tried(values.values()), 2))
+        if move >= 0:
+            yield Change(CHANGED, (), changed)
 
 
 def _within(domain: Domain, variant: Variant, tensor: Tensor) -> Tensor:

@@ -58,15 +58,20 @@ class ExactOp:
         assert isinstance(op, OpOverload)
 
         def spreads(args: Args, kwargs: Kwargs, *results: Any) -> list[Spread]:
-            args, kwargs = wide_call(op, args, kwargs, operand_dtype(self.node))
-            call = WideCall(op, args, kwargs, results, dtype, self.tolerance.block)
+            call = WideCall(op, *self._lifted(op, args, kwargs), results, dtype, self.tolerance.block)
             return spreads_of(call, self.tolerance.op_class)
 
         if not (cut := cut_of(op, self.args, self.kwargs)):
             return spreads(self.args, self.kwargs, *results)
         parts = [results[0].narrow(cut.dim, *span) for span in cut.spans()]
-        calls = zip(cut.calls(op, self.args, self.kwargs, widen), parts, strict=True)
+        calls = zip(cut.calls(op, self.args, self.kwargs, self._lift), parts, strict=True)
         return [_joined(cut, [spreads(*call, part)[0] for call, part in calls], parts)]
+
+    def _lift(self, tensor: Tensor) -> Tensor:
+        return widen(tensor)
+
+    def _lifted(self, op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        return wide_call(op, args, kwargs, operand_dtype(self.node))
 
     def only_moved_to(self, results: Sequence[Any]) -> bool:
         """Whether the op just moves or casts values, and `results` has them all. This widens nothing."""

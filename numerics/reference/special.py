@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numerics._support.long_convolutions import conv1d
 from numerics._support.torch_internals import OpOverload
-from numerics.reference.long_convolutions import conv1d
 
 aten = torch.ops.aten
 

@@ -1,5 +1,6 @@
-"""Draws that stay close to each other, and so can share most of the work on a large 16-bit op."""
+"""Draws that stay close to each other, and so can share most of the work on a large op."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _LARGE = 1 << 18
 _BUDGET = 1 << 27
 """The bytes of deviations that are kept. Those of later ops are worked out in each draw."""
 _CLASSES = PRODUCTS | {"pointwise", "norm", "softmax"}
+_SMALLEST = 2.0**-30
+"""Where the largest result lies between this and its inverse, float32 has the range for the errors."""
 _EXPONENT_BITS = 0x7F80_0000
 
 
@@ -39,20 +42,24 @@ class SteadyDraw(Draw):
         self._deviations, self._turn = deviations, 0
 
     def result(self, exact_op: ExactOp) -> Any:
-        if (dtype := _large_half_op(exact_op)) is None:
+        if (dtype := _large_op(exact_op)) is None:
             return super().result(exact_op)
         self._turn += 1
-        value = _in_float32(exact_op) if exact_op.tolerance.op_class in PRODUCTS else exact_op.value.float()
-        if not bool(value.sum().isfinite()):
+        form, rough = FORMATS[name_of(dtype)], exact_op
+        if exact_op.tolerance.op_class in PRODUCTS:
+            rough = _InFloat32(exact_op.node, exact_op.args, exact_op.kwargs, exact_op.tolerance)
+        exact = rough.value.float() if form.name in HALVES else exact_op.value
+        value = exact.float()
+        if not (value.numel() and _SMALLEST < max(map(abs, value.aminmax())) < 1 / _SMALLEST):
             return super().result(exact_op)
-        form = FORMATS[name_of(dtype)]
         powers = (value.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-        steps = powers.clamp_(min=form.smallest_normal).mul_(2 * form.roundoff)
-        steps.masked_fill_(value.to(dtype) == value, 0)  # A result that needs no rounding gets none.
+        # A result that needs no rounding gets none.
+        powers.clamp_(min=form.smallest_normal).masked_fill_(value.to(dtype) == exact, 0)
         noise = torch.empty(value.shape, dtype=torch.float32)
-        value = value.addcmul(noise.uniform_(-0.5, 0.5, generator=self._generator), steps)
-        deviation = self._deviation(exact_op, dtype, value.shape)
-        return value.addcmul_(noise.normal_(generator=self._generator), deviation.float())
+        noise.uniform_(-form.roundoff, form.roundoff, generator=self._generator)
+        error = powers.mul_(noise)
+        deviation = self._deviation(rough, dtype, value.shape)
+        return exact + error.addcmul_(noise.normal_(generator=self._generator), deviation.float())
 
     def _deviation(self, exact_op: ExactOp, dtype: torch.dtype, shape: torch.Size) -> Tensor:
         deviation = self._deviations.get(self._turn)
@@ -64,8 +71,8 @@ class SteadyDraw(Draw):
         return deviation
 
 
-def _large_half_op(exact_op: ExactOp) -> torch.dtype | None:
-    """The dtype of a large op that has one result, and 16 bits throughout."""
+def _large_op(exact_op: ExactOp) -> torch.dtype | None:
+    """The dtype of a large op that has one result, and 16 or 32 bits throughout."""
     tolerance, details, op = exact_op.tolerance, info(exact_op.node), exact_op.node.target
     if tolerance.kind != "derived" or tolerance.op_class not in _CLASSES or details.several:
         return None
@@ -75,19 +82,27 @@ def _large_half_op(exact_op: ExactOp) -> torch.dtype | None:
     if tolerance.accumulate.value == "float64" or not any(tensor.numel() >= _LARGE for tensor in floats):
         return None
     dtype, *others = {*details.dtypes, *(tensor.dtype for tensor in floats)}
-    return dtype if not others and name_of(dtype) in HALVES else None
+    return dtype if not others and name_of(dtype) in (*HALVES, "float32") else None
 
 
-def _in_float32(exact_op: ExactOp) -> Tensor:
-    op = exact_op.node.target
-    assert isinstance(op, OpOverload)
+class _InFloat32(ExactOp):
+    """A product in float32, which is enough for the size of its error."""
 
-    def lift(tensor: Tensor) -> Tensor:
+    @cached_property
+    def value(self) -> Any:
+        op = self.node.target
+        assert isinstance(op, OpOverload)
+        if cut := cut_of(op, self.args, self.kwargs):
+            calls = cut.calls(op, self.args, self.kwargs, self._lift)
+            return cut.joined(call_op(op, *self._lifted(op, *call)) for call in calls)
+        return call_op(op, *self._lifted(op, self.args, self.kwargs))
+
+    @cached_property
+    def results(self) -> tuple[Any, ...]:
+        return (self.value,)
+
+    def _lift(self, tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.is_floating_point() else tensor
 
-    def computed(args: Args, kwargs: Kwargs) -> Any:
-        return call_op(op, *map_tensors(lift, (args, kwargs)))
-
-    if cut := cut_of(op, exact_op.args, exact_op.kwargs):
-        return cut.joined(computed(*call) for call in cut.calls(op, exact_op.args, exact_op.kwargs, lift))
-    return computed(exact_op.args, exact_op.kwargs)
+    def _lifted(self, op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        return map_tensors(self._lift, (args, kwargs))

@@ -1,4 +1,4 @@
-"""The short cuts for large 16-bit ops give what the plain ways do."""
+"""The short cuts for large ops give what the plain ways do."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from numerics.reference.spreads.spread import WideCall, rms
 
 
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt"])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_shared_deviations_give_the_same_noise(monkeypatch, backend, dtype):
     def model(x, weight):
         return F.gelu(F.layer_norm(x, [256]) @ weight)

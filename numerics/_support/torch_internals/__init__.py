@@ -147,6 +147,11 @@ def traced(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return op(*args, **kwargs)
 
 
+def is_watched() -> bool:
+    """Whether a dispatch mode sees each op, as a tracer does."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 

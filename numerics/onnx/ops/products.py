@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from numerics._support.long_convolutions import conv1d
 from numerics.onnx.ops.dtypes import as_dtype
 from numerics.onnx.ops.refusals import choose
 from numerics.onnx.ops.registry import op, ops
@@ -62,7 +63,7 @@ def conv(
     padding = window.before
     if window.before != window.after:
         x, padding = padded(x, window.before, window.after), [0] * len(padding)
-    convolve = getattr(torch, f"conv{x.ndim - 2}d")
+    convolve = conv1d if x.ndim == 3 else getattr(torch, f"conv{x.ndim - 2}d")
     return convolve(x, weight, bias, window.strides, padding, window.dilations, group)
 
 

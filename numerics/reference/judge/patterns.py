@@ -71,7 +71,7 @@ def _concentration(squares: list[Tensor], dims: Dims, factor: float, small: floa
     limit = min(factor, _SHARE * factor * level * (1 + 2 * math.sqrt(own.numel() / squares[0].numel())))
     if len(runs) >= _ENOUGH_RUNS:  # One shared rounding, as of a norm's scale, makes sound slices uneven too.
         others = (variances.sum(0) - variances).clamp_(min=0) / (len(runs) - 1)
-        uneven = (variances / others)[(variances > floor.square()) & (others > 0)]
+        uneven = (variances / others)[(variances > (_SHARE * floor).square()) & (others > 0)]
         limit = max(limit, _MARGIN * math.sqrt(uneven.max()) if uneven.numel() else 0)
     allowed = floor.maximum(limit * sound)
     place = np.unravel_index(int((own / allowed).nan_to_num_(0, math.inf).argmax()), tuple(own.shape))

@@ -1,6 +1,7 @@
 """The record that every error model fills in, and the model of a plain sum."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -36,13 +37,22 @@ class Spread:
     """What a relative error in the factors is multiplied by. TF32 makes such an error."""
 
     def __add__(self, other: "Spread") -> "Spread":
-        typical = (self.typical**2 + other.typical**2) ** 0.5
         return Spread(
-            self.worst + other.worst, typical, self.inner + other.inner, self.products + other.products
+            _joined(self.worst, other.worst),
+            _joined(self.typical, other.typical, lambda first, second: (first**2 + second**2) ** 0.5),
+            _joined(self.inner, other.inner),
+            _joined(self.products, other.products),
         )
 
     def __mul__(self, gain: Amount) -> "Spread":
         return Spread(self.worst * gain, self.typical * gain, self.inner * gain, self.products * gain)
+
+
+def _joined(first: Amount, second: Amount, join: Callable[[Any, Any], Amount] = operator.add) -> Amount:
+    """Most amounts are plain zeros, which need no pass over a tensor."""
+    if isinstance(first, float) and not first:
+        return second
+    return first if isinstance(second, float) and not second else join(first, second)
 
 
 def rounded(magnitude: Amount) -> Spread:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from numerics._support.torch_internals import is_watched
+
 _PANEL = 1 << 15
 """So many results are summed at a time, so that they stay in a core's own cache."""
-_SHORTEST, _FEWEST_COLUMNS, _FEWEST_CHANNELS = 1024, 512, 8
+_SHORTEST, _FEWEST_COLUMNS, _FEWEST_CHANNELS = 256, 512, 8
 
 
 def conv1d(
@@ -23,10 +25,11 @@ def conv1d(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Tensor:
-    """`aten.conv1d`."""
+    """`aten.conv1d`. A tracer sees just that op."""
     length = input.shape[-1] + 2 * padding[0] - dilation[0] * (weight.shape[-1] - 1)
     is_plain = input.ndim == 3 and (stride[0], groups) == (1, 1) and input.dtype == torch.float64
-    if not is_plain or length < _SHORTEST or input.shape[1] < _FEWEST_CHANNELS or input.requires_grad:
+    is_long = length >= _SHORTEST and input.shape[1] >= _FEWEST_CHANNELS
+    if not (is_plain and is_long) or input.requires_grad or is_watched():
         return torch.conv1d(input, weight, bias, stride, padding, dilation, groups)
     signals, taps = functional.pad(input, (padding[0],) * 2), weight.permute(2, 0, 1).contiguous().unbind()
     result = input.new_empty(len(input), len(weight), length)

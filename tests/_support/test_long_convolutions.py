@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from numerics.reference.long_convolutions import conv1d
+from numerics._support.long_convolutions import conv1d
 
 
 @pytest.mark.parametrize(("taps", "padding", "dilation", "has_bias"), [(1, 0, 1, False), (7, 9, 3, True)])
