@@ -248,13 +248,13 @@ def test_small_probabilities_are_judged():
         assert result_of(model, rows(), dtype="bfloat16", candidate=candidate).verdict == "fail"
 
 
-def test_a_flipped_detection_is_the_precisions_and_not_the_exports(tmp_path):
+def test_a_close_detection_that_flips_is_held_and_named(tmp_path):
     model, x = Around(lambda f, x: f(x)[x[:, 0] > 1]), rows()
     x[0, 0] = 1.0001
     path = exported(copy.deepcopy(model).half(), (x.half(),), tmp_path / "a.onnx")
     for options in ({"candidate": path, "backends": "cpu"}, {"dtype": "float16"}):
         result = result_of(model, x, **options)
-        assert (result.verdict, result.blame) == ("fail", "precision"), result.reason
+        assert (result.verdict, len(result.details["flips"])) == ("pass", 1), result.reason
 
 
 @pytest.mark.parametrize("seed", range(4))

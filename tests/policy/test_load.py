@@ -205,7 +205,9 @@ def test_pasted_text_is_mended_outside_strings(policy_file):
 
 def test_every_key_of_schema_1_still_opens(cli):
     written = set(re.findall(r"\w+(?= =|\]|\.)", EVERY_KEY.read_text()))
-    assert {key for table in (PolicyFile, *TABLES.values()) for key in table.accepted_keys()} <= written
+    assert {key for table in (PolicyFile, *TABLES.values()) for key in table.accepted_keys()} - written == {
+        "strict_nans"  # It came after that file's release.
+    }
     policy = load_policy(EVERY_KEY)
     assert policy.tables["coverage.forbid_fallback"].value == ("aten.matmul",)
     assert policy.class_of("library.fused.default") == "pointwise"

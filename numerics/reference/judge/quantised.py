@@ -107,7 +107,9 @@ class QuantisedChecks(OutputChecks):
             return check
         move = 2 * (clipped.double() - truth).nan_to_num(0, 0, 0)
         move = move * (move.abs() > 2 * self.factor * noise.level)  # Less is within the noise anyway.
-        rest = actual.double() - error.clamp(move.clamp(max=0), move.clamp(min=0))
+        # An offset that the unclipped elements have too is not clipping's.
+        offset = error[move == 0].median().nan_to_num(0)
+        rest = actual.double() - (error - offset).clamp(move.clamp(max=0), move.clamp(min=0))
         return min(check, super()._float_conformance(rest, truth, noise, draws), key=lambda found: found.used)
 
 

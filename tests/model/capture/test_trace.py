@@ -87,8 +87,11 @@ def test_a_backend_that_needs_an_export_is_inconclusive():
 def test_a_fault_that_only_python_reads_does_not_pass(kind):
     op = {"branch": "aten.sum", "numpy": "aten.rsqrt", "item": "aten.max"}[kind]
     (result,) = compare(*model(kind), backends=miscompiling(op, lambda right, *_: -right)).results
-    assert result.verdict == "inconclusive"
-    assert "test_trace.py" in result.reason
+    if kind == "branch":  # What a decision weighs is judged as an output.
+        assert (result.verdict, result.blame) == ("fail", "runtime")
+    else:
+        assert result.verdict == "inconclusive"
+        assert "test_trace.py" in result.reason
 
 
 def test_float32_error_before_numpy_is_seen():

@@ -11,6 +11,7 @@ def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("m.PT2", "m.xml", "m.plan", "m.onnx", "m.bin", "a:b.npz", "out.json", "build.py"):
         (tmp_path / name).touch()
+    (tmp_path / "out.json").write_text('[{"name": "y", "dimensions": "1", "values": [1]}]')
 
 
 @pytest.mark.parametrize(
