@@ -6,9 +6,6 @@ Run: python -m benchmarks.fixes [transformer] [t5]
 import compileall
 import copy
 import json
-import os
-import resource
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,8 +15,9 @@ from torch import Tensor, nn
 
 import numerics
 from benchmarks.diagnosis import transformer
+from benchmarks.processes import ROOT, cost_of
 
-ROOT, T5 = Path(__file__).parent.parent, "google/flan-t5-small"
+T5 = "google/flan-t5-small"
 TASKS = (
     "{}",
     "Translate to French: {}",
@@ -47,14 +45,6 @@ def twelve_blocks() -> tuple[nn.Module, tuple[Tensor, ...]]:
     return call.model, call.sample.args
 
 
-def cpu_seconds(*arguments: str | Path) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # Idle threads count as CPU time.
-    subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
-
 def diagnosed(target: str, folder: Path, runs: int) -> None:
     options = (
         "--backend",
@@ -66,8 +56,8 @@ def diagnosed(target: str, folder: Path, runs: int) -> None:
         "--json",
         folder / "d.json",
     )
-    seconds = sorted(cpu_seconds("-m", "numerics", "diagnose", target, *options) for _ in range(runs))
-    start, fix = cpu_seconds("-c", "import torch"), json.loads((folder / "d.json").read_text())["fix"]
+    seconds = sorted(cost_of("-m", "numerics", "diagnose", target, *options).seconds for _ in range(runs))
+    start, fix = cost_of("-c", "import torch").seconds, json.loads((folder / "d.json").read_text())["fix"]
     median = seconds[runs // 2]
     print(
         f"{target}: {median:.1f} CPU s ({seconds[0]:.1f} to {seconds[-1]:.1f} in {runs} runs), "
