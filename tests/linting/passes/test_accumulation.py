@@ -29,7 +29,8 @@ def test_accumulation_goes_up_to_the_policys_dtype(policy_file):
     assert dtypes(after, "matmul") == ["float16"]
     assert dtypes(before, "sum") == ["float16"] * 2
     torch.testing.assert_close(after.module()(x), function(x), atol=0.03, rtol=0.01)
-    assert dtypes(set_accumulation(before, backend="tensorrt"), "matmul") == ["float32"]
+    for policy, dtype in ("default", "float16"), ("strict", "float32"):
+        assert dtypes(set_accumulation(before, policy, backend="tensorrt"), "matmul") == [dtype]
     policy = policy_file(
         '[[rule]]\nop = "sum"\naccumulate = "half"\n[[rule]]\nop = "mean"\naccumulate = "double"'
     )
