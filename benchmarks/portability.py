@@ -19,7 +19,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,18 @@ class Library:
     """How many tests to draw. None takes all."""
     with_device: bool | None = None
     """Take only the tests that have a `device` parameter, or only those that have none."""
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 LIBRARIES = {
     "kornia": Library(("tests",)),
     "kornia-sample": Library(("tests",), sample=1200),
     "diffusers": Library(("tests/schedulers",), "src", sample=560),
+    "pytorch-metric-learning": Library(
+        tuple(f"tests/{part}" for part in ("distances", "losses", "miners", "reducers", "regularizers")),
+        "src",
+        environment={"TEST_DEVICE": "cpu", "TEST_DTYPES": "float32,float64"},
+    ),
     "torch_geometric": Library(("test",), with_device=True),
     "torch_geometric-utils": Library(("test/utils",), with_device=False),
 }
@@ -115,7 +121,7 @@ def run(given: argparse.Namespace, name: str, *options: str) -> dict[str, Any]:
         subprocess.run(
             [*command, *(given.only or library.paths)],
             cwd=given.checkout,
-            env=os.environ | environment,
+            env=os.environ | environment | library.environment,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
