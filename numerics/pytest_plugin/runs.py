@@ -20,7 +20,7 @@ from numerics.runners.simulation.device import Device
 Fixture = pytest.FixtureDef[Any]
 States = dict[str | int, RandomState]
 """The generators at the start of each phase, and of each fixture by its `id`."""
-Modes = list[AbstractContextManager[Any]]
+Mode = AbstractContextManager[Any]
 _CHECK = "check_numerics"
 
 
@@ -81,7 +81,7 @@ class Runs:
     def __init__(self, cuda: Device) -> None:
         self.differences, self.caches = Differences(cuda), Caches()
         self.trail = Trail(self.differences, self.caches)
-        self._modes: Modes = []
+        self._modes: list[Mode] = []
         self._run, self._is_first = FirstRun(), False
         self._states: States = {}
         """Those of the wide fixtures."""
@@ -106,7 +106,7 @@ class Runs:
         run.read = Touched(self.trail.effects(tracks.read), unseen)
         return run
 
-    def again(self, item: pytest.Item, first: FirstRun, modes: Modes) -> bool | None:
+    def again(self, item: pytest.Item, first: FirstRun, modes: list[Mode]) -> bool | None:
         self._run, self._modes, state = first, modes, RandomState.now()
         self.caches.empty()
         try:

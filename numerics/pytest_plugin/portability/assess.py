@@ -32,6 +32,7 @@ from numerics.pytest_plugin.portability.scenarios import (
     Scenario,
     too_narrow,
 )
+from numerics.pytest_plugin.portability.streams import Draw
 from numerics.pytest_plugin.portability.watch import Touched
 from numerics.runners.simulation.interception import Use
 
@@ -76,6 +77,8 @@ class Trial:
     """A precision flag that only a run on a GPU would set."""
     objections: Mapping[Use, Objection] = field(default_factory=dict)
     """The calls that CUDA refuses or may refuse."""
+    draws: tuple[Draw, ...] | None = None
+    """In their order. None where they were not watched."""
 
 
 Rerun = Callable[[Scenario], Trial]
@@ -130,7 +133,7 @@ def _portability(
     if may_choose and not (chosen := rerun(CHOSEN)).passed:
         reason = f"passes on the CPU, and fails on {there} only under a choice that is the device's"
         return _blamed(Assessment(MAY_DIFFER, reason=reason), CHOSEN, chosen, rerun)
-    if real is None and (doubt := _on_other_streams(touched, rerun) or _doubt(touched, trial)):
+    if real is None and (doubt := _on_other_streams(touched, trial.draws, rerun) or _doubt(touched, trial)):
         return doubt
     if (open_ended := sorted(filter(has_many_answers, trial.stood_in))) and not rerun(MIRRORED).passed:
         reason = f"its outcome depends on the signs, or the order, of {open_ended[0]}, which is not modelled"
@@ -143,21 +146,25 @@ def _portability(
     return Assessment(PORTABLE, basis)
 
 
-def _on_other_streams(touched: Touched, rerun: Rerun) -> Assessment | None:
+def _on_other_streams(touched: Touched, draws: tuple[Draw, ...] | None, rerun: Rerun) -> Assessment | None:
     """The verdict on a test that needs the CPU's random numbers.
 
     It is no flag: a library may keep its draws on the CPU in ways that cannot be seen without a GPU.
     """
     for scenario in STREAMS if touched.draws() else ():
+        if draws is not None:
+            if not any(draw.is_on_device for draw in draws):  # It draws on the CPU wherever it runs.
+                break
+            if (quick := rerun(replace(scenario, draws=draws))).passed and quick.draws == draws:
+                continue
         trial = rerun(scenario)
+        draws = trial.draws or ()
         if not trial.passed:
-            if not trial.uses or not rerun(CONTROL).passed:
+            use = next((draw.use for draw in draws if draw.is_on_device), None)
+            if use is None or not rerun(CONTROL).passed:
                 raise NoAnswerError(_FLAKY)
-            use = next(iter(trial.uses))
             reason = "it fails on other random numbers, and CUDA draws others from the same seed"
             return Assessment(UNKNOWN, reason=reason, op=use.op, file=use.file, line=use.line)
-        if not trial.uses:  # It draws on the CPU wherever it runs.
-            break
     return None
 
 

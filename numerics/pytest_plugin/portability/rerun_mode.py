@@ -28,7 +28,7 @@ from numerics.pytest_plugin.portability.refusals import refusal
 from numerics.pytest_plugin.portability.roles import LSTSQ, role_of
 from numerics.pytest_plugin.portability.scenarios import Scenario
 from numerics.pytest_plugin.portability.stand_ins import can_stand_in, is_exact, stand_in
-from numerics.pytest_plugin.portability.streams import keeps_its_stream, redrawn
+from numerics.pytest_plugin.portability.streams import Draw, keeps_its_stream, redrawn
 from numerics.pytest_plugin.portability.watch import Differences
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.engine import Simulation
@@ -55,6 +55,7 @@ class RerunMode(Simulation):
         """Ops with neither a model nor a stand-in."""
         self.stood_in: set[str] = set()
         self.objections: dict[Use, Objection] = {}
+        self.draws: list[Draw] = []
         self.inherited = 0
         """The effects behind the tensors it was given that were computed before it, as bits."""
 
@@ -67,7 +68,11 @@ class RerunMode(Simulation):
             return traced(op, args, kwargs)
         self.run.update(role.names)
         memories = memories_in((*args, *kwargs.values()) if kwargs else args)
-        if self._placement and self._placement.runs_on_host(op, memories):
+        is_on_host = self._placement is not None and self._placement.runs_on_host(op, memories)
+        if role.draws:
+            is_on_device = not (is_on_host or keeps_its_stream(args, kwargs, self._placement is not None))
+            self.draws.append(Draw(Use(str(op), "", *calling_line()), is_on_device))
+        if is_on_host:
             result = NotImplemented if role.is_exact else decomposed(self, op, args, kwargs)
             result = op(*args, **kwargs) if result is NotImplemented else result
             for memory in memories_in((result,)):
@@ -77,8 +82,7 @@ class RerunMode(Simulation):
         for memory in memories:
             self.inherited |= getattr(memory, COMPUTED, 0)
         if self._scenario.stream:
-            if role.draws and not keeps_its_stream(args, kwargs, self._placement is not None):
-                self.uses.setdefault(Use(str(op), "", *calling_line()), ())
+            if role.draws and is_on_device:
                 return redrawn(op, args, kwargs, self._scenario.stream)
             return op(*args, **kwargs)
         if role.may_be_refused and self._scenario.refuses:

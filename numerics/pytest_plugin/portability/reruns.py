@@ -23,8 +23,9 @@ from numerics.pytest_plugin.portability.guarded_flags import GuardedFlags
 from numerics.pytest_plugin.portability.placement import Placement
 from numerics.pytest_plugin.portability.rerun_mode import RerunMode
 from numerics.pytest_plugin.portability.scenarios import CONTROL, Scenario
+from numerics.pytest_plugin.portability.streams import Redrawing, random_ops
 from numerics.pytest_plugin.portability.watch import Touched
-from numerics.pytest_plugin.runs import FirstRun, Fixture, Modes, Runs, States
+from numerics.pytest_plugin.runs import FirstRun, Fixture, Mode, Runs, States
 from numerics.runners.simulation.conditions import torch_flags
 from numerics.runners.simulation.device import Device
 
@@ -62,6 +63,7 @@ class Reruns:
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self._flags = runs, GuardedFlags()
+        self._random_ops = random_ops()
         self._devices: dict[bool, Device] = {}
         self._items: dict[int, pytest.Item] = {}
         self._test: _Test | None = None
@@ -153,24 +155,23 @@ class Reruns:
         else:
             item, first = self._items[order.item], FirstRun(states=order.states)
         internals.leave_for(item)
-        is_wanted = order.scenario and (order.places or order.asks)
-        placement = Placement(functools.partial(devices.is_beside, item.path)) if is_wanted else None
-        mode = (
-            None
-            if order.scenario is None
-            else RerunMode(
-                order.scenario,
-                self._device(order.scenario),
-                self._runs.differences,
-                placement if order.places else None,
-            )
+
+        def passes(*modes: Mode) -> bool:
+            if (passed := self._runs.again(item, first, list(modes))) is None:
+                raise NoAnswerError("it skipped when it was run again")
+            return passed
+
+        if (scenario := order.scenario) is None:
+            return _Outcome(Trial(passes()), False)
+        if scenario.draws is not None:
+            hook = Redrawing(scenario.draws, scenario.stream)
+            passed = passes(self._random_ops.through(hook))
+            return _Outcome(Trial(passed, draws=tuple(hook.made)), False)
+        placement = Placement(functools.partial(devices.is_beside, item.path))
+        mode = RerunMode(
+            scenario, self._device(scenario), self._runs.differences, placement if order.places else None
         )
-        modes: Modes = [other for other in (mode, placement) if other]
-        passed = self._runs.again(item, first, modes)
-        if passed is None:
-            raise NoAnswerError("it skipped when it was run again")
-        if mode is None:
-            return _Outcome(Trial(passed), False)
+        passed = passes(mode, placement) if order.places or order.asks else passes(mode)
         inherited = Touched(self._runs.trail.effects(mode.inherited))
         trial = replace(
             trial_of(passed, mode),
@@ -179,8 +180,9 @@ class Reruns:
             objections=mode.objections,
             stood_in=frozenset(mode.stood_in),
             inherited=frozenset(inherited.differing | inherited.unmodelled),
+            draws=tuple(mode.draws),
         )
-        return _Outcome(trial, bool(placement and placement.is_named))
+        return _Outcome(trial, placement.is_named)
 
     def _device(self, scenario: Scenario) -> Device:
         """Each remembers what its policy says."""
@@ -202,4 +204,4 @@ class Reruns:
 def _is_whole(trial: Trial, first: FirstRun, scenario: Scenario | None) -> bool:
     """Whether it did all that the first run did, so that nothing left over in the fork can have helped it."""
     ops = first.read.differing | first.read.unmodelled
-    return scenario is None or (ops <= trial.run and not trial.inherited)
+    return scenario is None or scenario.draws is not None or (ops <= trial.run and not trial.inherited)

@@ -7,6 +7,7 @@ import torch
 from numerics._support.torch_internals import OpOverload, is_mutating, is_view, pure_form
 from numerics.policy.ops import SUMMING, op_class
 from numerics.pytest_plugin.portability.refusals import may_be_refused
+from numerics.pytest_plugin.portability.streams import is_random
 from numerics.runners.simulation.conditions import has_traits
 from numerics.runners.simulation.interception import SAME_EVERYWHERE
 
@@ -51,7 +52,7 @@ def role_of(op: OpOverload) -> Role:
             reads=kind not in _NEVER_RAISE or not _BY_VALUE.isdisjoint(op.tags),
             may_index=kind not in _ARITHMETIC,
             writes=is_mutating(op),
-            draws=kind == "random" or (op.namespace == "aten" and "rrelu" in name and "backward" not in name),
+            draws=is_random(name),
             may_be_refused=may_be_refused(op),
         )
     return role

@@ -7,6 +7,7 @@ from numerics._support.formats.floats import name_of
 from numerics._support.tensors import tensors_in
 from numerics.policy.arithmetic import Arithmetic
 from numerics.policy.ops import SUMMING, op_class
+from numerics.pytest_plugin.portability.streams import Draw
 from numerics.runners.simulation.device import Device
 from numerics.runners.simulation.engine import Adjustment
 from numerics.runners.simulation.interception import Use
@@ -37,6 +38,8 @@ class Scenario:
     """A decomposition with many right answers gives a third."""
     stream: int = 0
     """Where set, random numbers come from this other stream, and the arithmetic is the CPU's."""
+    draws: tuple[Draw, ...] | None = None
+    """With `stream`, those of an earlier rerun. Only random ops are then intercepted, which is far faster."""
     only: frozenset[Use] | None = None
     """Where set, all other ops run on the CPU's own kernels."""
 

@@ -208,3 +208,12 @@ def test_flag_by_monkeypatch(monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     x, w = torch.randn(4, 32, 16, 16), torch.randn(32, 32, 3, 3)
     assert (F.conv2d(x, w) - F.conv2d(x.double(), w.double())).abs().max() < 1e-3
+
+
+def test_golden_after_another_draw():
+    """Other numbers lead it to a draw that the first ones never reach, in the place of one on the CPU."""
+    torch.manual_seed(0)
+    if torch.randn(3, device=DEVICE)[0].item() != FIRST:
+        torch.manual_seed(0)
+        assert torch.randn(3, device=DEVICE)[0].item() == FIRST
+    torch.randn(3)

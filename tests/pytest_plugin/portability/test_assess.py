@@ -136,7 +136,8 @@ def test_a_test_is_portable_only_on_evidence(tmp_path):
         unknown="golden_on_the_device "
         "driver_by_device rank_deficient rank_of_the_default_driver integer_shapes custom_shapes "
         "forbidden_in_a_case[cpu] disputed lucky_seed second_sign repeated_eigenvalue eigenvalue_order "
-        "flag_by_monkeypatch golden golden_weights golden_dropout golden_fixture driver_in_a_script",
+        "flag_by_monkeypatch golden golden_weights golden_dropout golden_fixture driver_in_a_script "
+        "golden_after_another_draw",
         portable="falls_back kernel_left_on_the_cpu full_rank only_warned kernels_chosen_for_the_cpu "
         "any_stream repeatable cpu_generator golden_moved_to_the_device any_decomposition",
     )

@@ -4,7 +4,8 @@ from torch._subclasses import FakeTensorMode
 
 from numerics.pytest_plugin.portability.caches import Caches
 from numerics.pytest_plugin.portability.rerun_mode import RerunMode
-from numerics.pytest_plugin.portability.scenarios import CUDA, ORDERS, SCREEN
+from numerics.pytest_plugin.portability.scenarios import CUDA, ORDERS, SCREEN, STREAMS
+from numerics.pytest_plugin.portability.streams import Redrawing, random_ops
 from numerics.pytest_plugin.portability.trail import Tracks, Trail
 from numerics.pytest_plugin.portability.watch import Differences
 from numerics.runners.simulation.device import device_for
@@ -65,3 +66,19 @@ def test_integers_need_no_model_in_any_layout(dtype, lacking, differences):
     with RerunMode(CUDA, differences.cuda, differences, None) as mode:
         x.add_(y)
     assert mode.lacking == lacking
+
+
+def test_a_hook_on_the_random_ops_alone_draws_as_the_mode_does(differences):
+    def drawn(mode):
+        torch.manual_seed(0)
+        with mode:
+            own = torch.randn(3, generator=torch.Generator().manual_seed(0))
+            return own, torch.nn.Linear(3, 3)(torch.dropout(torch.rand(8, 3), 0.5, True))
+
+    mode = RerunMode(STREAMS[0], differences.cuda, differences, None)
+    expected, here = drawn(mode), drawn(torch.no_grad())
+    hook = Redrawing(mode.draws, STREAMS[0].stream)
+    assert all(map(torch.equal, drawn(random_ops().through(hook)), expected))
+    assert list(map(torch.equal, here, expected)) == [True, False]
+    torch.rand(1)
+    assert hook.made == mode.draws
