@@ -16,6 +16,8 @@ def scattered(call: OpCall) -> Tensor | None:
         return None
     if call.name == "scatter" and "src" not in given:
         return None
+    if call.name == "index_put" and not given["accumulate"] and given["values"].numel() == 1:
+        return None  # Whichever write wins, it is the same number.
     slots = torch.arange(totals.numel()).reshape(totals.shape)
     if call.name == "index_put":
         places = torch.ops.aten.index(slots, given["indices"])
