@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numerics.linting.destinations import destinations
-from numerics.linting.records import DEVICE, ERROR, LOWERING, MODEL, WARNING, Finding
+from numerics.linting.records import DEVICE, ERROR, MODEL, WARNING, Finding
 from numerics.linting.registry import all_rules
 from numerics.linting.scope import Hit, Scope
 from numerics.linting.view import Node
@@ -99,10 +99,6 @@ def suppressions_of(finding: Finding, policy: Policy) -> list[Suppression]:
             finding.rule, op=op, module=finding.module, files=files, backend=finding.backend
         )
     ]
-
-
-def check_lowering(scope: Scope, target: str, model: list[Found]) -> list[Found]:
-    return brought_in(run_rules(scope, target, LOWERING), model)
 
 
 def lint_program(program: Any, policy: Policy, backend: str | None = None) -> list[Finding]:

@@ -12,9 +12,10 @@ from numerics._support.settings import load_settings
 from numerics._support.time_limits import stage, time_limit
 from numerics.linting.baseline import AcceptedFindings, Fingerprints, read_baseline
 from numerics.linting.destinations import Destination, destinations
-from numerics.linting.findings import Found, check_lowering, run_rules, suppressions_of
+from numerics.linting.findings import Found, brought_in, run_rules, suppressions_of
 from numerics.linting.records import (
     ERROR,
+    LOWERING,
     MODEL,
     WARNING,
     Finding,
@@ -209,7 +210,8 @@ class Linter:
                     self._unchecked.append(Unchecked(target, backend, None, f"the lowering failed: {graph}"))
                 else:
                     self._graphs.append(Linted(target, form, backend, graph.op_count))
-                    found += check_lowering(Scope(graph, self.policy, destination, scope), target, own)
+                    scope = Scope(graph, self.policy, destination, scope)
+                    found += brought_in(run_rules(scope, target, LOWERING), own)
         return found
 
     def _check(

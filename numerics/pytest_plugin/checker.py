@@ -23,7 +23,7 @@ from numerics.model.watching.components import WatchedProgram
 from numerics.pytest_plugin import commands, flags, known, options, recording, transport, unmatched
 from numerics.pytest_plugin.cases import case_of, suite_case
 from numerics.pytest_plugin.portability.plugin import CASE_FINDINGS
-from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment
+from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment, verdict_row
 from numerics.pytest_plugin.rows import Notes, function_of, row_of, unanswered
 from numerics.reference.judge.claims import GRADIENTS_CLAIM
 from numerics.reference.judge.records import BETWEEN, FAIL, PASS, Result
@@ -31,7 +31,6 @@ from numerics.reference.memo import Memos
 from numerics.reporting.claims import open_items
 from numerics.reporting.comparison import result_lines
 from numerics.reporting.diagnosis import diagnosis_lines
-from numerics.reporting.documents import plain
 from numerics.reporting.suite import DIFFERENT_FAILURE, UNEXPECTED_PASS
 from numerics.reporting.text import as_plain, field
 from numerics.runners.backends.registry import find_backend
@@ -180,9 +179,7 @@ class CheckNumerics:
             found = self._item.stash.setdefault(CASE_FINDINGS, {}).setdefault(question, [])
             found.append(answers.findings[question])
         if suite and not asked and self._calls == 1:
-            details = plain(answers.findings["portability"])
-            row = {"id": self._item.nodeid, "accepted": None, "portability": details.pop("verdict")}
-            transport.post(self._item, "tests", row | details)
+            transport.post(self._item, "tests", verdict_row(self._item.nodeid, answers.findings))
         return result, answers, lambda: [diagnosis() for diagnosis in diagnoses]
 
     def _noted(self, result: Result, answers: flags.Answers, listed: list[known.Known]) -> Notes:

@@ -52,18 +52,16 @@ class Summary:
             self._unanswered.pop(report.nodeid, None)
 
     def _crashed(self, nodeid: str) -> None:
-        from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment
+        from numerics.pytest_plugin.portability.records import UNKNOWN, Assessment, verdict_row
         from numerics.pytest_plugin.rows import unanswered
-        from numerics.reporting.documents import plain
 
         case, backend = split_id(nodeid, options.choices(self._config).backends)
         row = self._unanswered.pop(nodeid, unanswered(case, backend) if backend else None)
         if row:
             self._rows["results"].append(row | {"reason": _DIED})
         if questions := options.questions(self._config) or (["portability"] if row and row["name"] else []):
-            unknown = plain(Assessment(UNKNOWN, reason=_DIED))
-            verdicts = dict.fromkeys(questions, unknown.pop("verdict"))
-            self._rows["tests"].append({"id": nodeid, "accepted": None, **verdicts, **unknown})
+            unknown = dict.fromkeys(questions, Assessment(UNKNOWN, reason=_DIED))
+            self._rows["tests"].append(verdict_row(nodeid, unknown))
 
     def results(self) -> list[Row]:
         return sorted(self._rows["results"], key=lambda row: (row["case"], row["backend"], row["dtype"]))

@@ -1,4 +1,4 @@
-"""Assessment the entries of known failures that name no case, though a run may select only a few cases."""
+"""Finding the entries of known failures that name no case, though a run may select only a few cases."""
 
 import contextlib
 from collections.abc import Generator, Iterator

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, Result
-from numerics.reporting.text import field
+from numerics.reporting.text import field, left_out
 
 _SHOWN = 5
 
@@ -35,6 +35,5 @@ def claim_lines(result: Result) -> list[Text]:
         field("waived" if claim.waived else "unchecked", f"{claim.item}: {claim.reason}")
         for claim in claims[:_SHOWN]
     ]
-    if len(claims) > _SHOWN:
-        lines.append(field("", f"and {len(claims) - _SHOWN} more claims, listed by --json"))
+    lines += left_out(len(claims) - _SHOWN, "claims")
     return [*lines, field("to accept", waive_flags(items))] if (items := open_items(result)) else lines

@@ -20,7 +20,7 @@ from numerics.reference.judge.records import (
 )
 from numerics.reporting.calls import call_lines, resolution_lines, step_cells
 from numerics.reporting.claims import claim_lines, open_items
-from numerics.reporting.text import field, number, percent, safe, source, table, verdict
+from numerics.reporting.text import field, left_out, number, percent, safe, source, table, verdict
 
 _SHOWN = 5
 
@@ -120,8 +120,7 @@ def result_lines(result: Result) -> list[Text]:
     lines += [field("recorded", origin["summary"])] if (origin := result.details.get("recorded")) else []
     lines += _segment_lines(result.details) + simulation_lines(result.details)
     lines += [field("applied", name) for name in result.applied[:_SHOWN]]
-    if len(result.applied) > _SHOWN:
-        lines.append(field("", f"and {len(result.applied) - _SHOWN} more rules, listed by --json"))
+    lines += left_out(len(result.applied) - _SHOWN, "rules")
     return lines + (_op_lines(result.ops) if result.ops else [])
 
 
@@ -183,8 +182,7 @@ def _op_lines(ops: tuple[OpResult, ...]) -> list[Text]:
             field("", op.reason),
             field("", f"allowed: {op.tolerance}"),
         ]
-    if len(flagged) > _SHOWN:
-        lines.append(field("", f"and {len(flagged) - _SHOWN} more ops, listed by --json"))
+    lines += left_out(len(flagged) - _SHOWN, "ops")
     if not flagged:
         closest = sorted(
             ops, key=lambda op: (not op.tolerance.startswith("none"), op.tolerance_used), reverse=True

@@ -4,7 +4,7 @@ from rich.text import Text
 
 from numerics.comparison.coverage.records import Coverage, Gap
 from numerics.policy.ops import op_class
-from numerics.reporting.text import field, safe, source, table, verdict
+from numerics.reporting.text import field, left_out, safe, source, table, verdict
 
 _SHOWN, _REASON = 4, 400
 
@@ -62,8 +62,7 @@ def _gap_lines(gap: Gap) -> list[Text]:
         times = f"{usage.count} times" if usage.count > 1 else ""
         parts = (usage.module or "the model", source(usage.file, usage.line), written, times)
         lines.append(field("in", "  ".join(filter(None, parts))))
-    if len(gap.sources) > _SHOWN:
-        lines.append(field("", f"and {len(gap.sources) - _SHOWN} more places, listed by --json"))
+    lines += left_out(len(gap.sources) - _SHOWN, "places")
     if gap.decomposition is not None:
         computing = [op for op in gap.decomposition if op_class(op) != "movement"] or gap.decomposition
         names = dict.fromkeys(op.split(".")[1] for op in computing)

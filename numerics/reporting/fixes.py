@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from numerics._support.errors import counted
 from numerics.linting.passes.records import Edit, Fixed
 from numerics.reporting.text import field, safe, source, table
 
 
 def fix_lines(fixed: Fixed) -> list[Text]:
-    kept = f"{len(fixed.kept)} rewrite{'s' * (len(fixed.kept) != 1)}"
+    kept = counted(len(fixed.kept), "rewrite")
     checked = f"{kept}, checked against the float64 truth" if fixed.kept else "no rewrite"
     lines = [Text(), safe(f"Wrote {fixed.path} with {checked}.", "bold")]
     lines += table(("count", "op", "change", "at"), _rows(fixed.kept), indent=2) if fixed.kept else []

@@ -32,6 +32,11 @@ def field(label: str, value: object) -> Text:
     return Text.assemble((f"  {label:<9} ", "dim"), safe(value))
 
 
+def left_out(count: int, what: str) -> list[Text]:
+    """The line that ends a list which was cut short, if it was."""
+    return [field("", f"and {count} more {what}, listed by --json")] if count > 0 else []
+
+
 def number(value: float, digits: int = 3) -> str:
     return f"{value:.{digits}g}"
 

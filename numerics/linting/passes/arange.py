@@ -97,9 +97,7 @@ def _fixed(found: _Range) -> Step | None:
         start, step = int(found.start * scale), int(found.step * scale)
         forms.insert(0, functools.partial(_scaled, start, start + step * length, step, scale, like.dtype))
     for form in forms:
-        if isinstance(wanted, Tensor) and _identical(
-            form(lambda op, *args, **kwargs: op(*args, **kwargs), "cpu"), wanted
-        ):
+        if isinstance(wanted, Tensor) and _identical(form(operator.call, "cpu"), wanted):
             return lambda emit, new: form(emit, like.device)
     return None
 

@@ -50,14 +50,13 @@ def fix_program(
     policy: Policy,
     seed: int,
     path: Path,
-    backend: str | Sequence[str | None] | None = None,
+    backends: Sequence[str | None] = (None,),
     progress: Progress = quietly,
 ) -> Fixed:
     """Save the model at `path`, with each rewrite that passes both alone and in the whole program."""
     if path.suffix.lower() != ".pt2":
         raise NumericsError(f"--fix writes an exported program, and {path} does not end in .pt2. Rename it.")
     claim(path, FIXED_PROGRAM)
-    backends = [backend] if backend is None or isinstance(backend, str) else list(backend) or [None]
     with contained(seed):
         progress("exporting the model to fix")
         try:

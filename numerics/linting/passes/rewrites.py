@@ -73,12 +73,10 @@ class Rewrite:
     def evaluate(self, inputs: Mapping[fx.Node, Any]) -> list[Any]:
         values = dict(inputs)
         for node in self.nodes:
-            values[node] = self.steps[node](_call, lambda old: fx.node.map_arg(old, values.__getitem__))
+            values[node] = self.steps[node](
+                operator.call, lambda old: fx.node.map_arg(old, values.__getitem__)
+            )
         return [values[node] for node in self.results]
-
-
-def _call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
 
 
 @dataclass(frozen=True)

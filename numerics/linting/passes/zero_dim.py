@@ -54,7 +54,7 @@ def find_chains(graph: fx.Graph, context: Context) -> Iterator[Rewrite]:
             ]
             if function is _divide and known[1] == 0:
                 continue
-            number = None if None in known else function(lambda op, *args: op(*args), *known)
+            number = None if None in known else function(operator.call, *known)
             # A tensor wraps around where an int does not. No size comes near the end of int64.
             limits = torch.iinfo(value_of(node).dtype)
             if limits.bits == 64 if number is None else limits.min <= number <= limits.max:

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 import pytest
 
@@ -16,6 +15,7 @@ from numerics.pytest_plugin.portability.records import (
     PORTABLE,
     UNKNOWN,
     Assessment,
+    verdict_row,
 )
 from numerics.pytest_plugin.portability.report import finding_lines
 from numerics.pytest_plugin.portability.reruns import Reruns
@@ -110,12 +110,7 @@ class Portability:
     ) -> None:
         mark = item.get_closest_marker("numerics_accept")
         reason = mark and str(next(iter(mark.args), mark.kwargs.get("reason", ""))).strip()
-        row: dict[str, Any] = {"id": item.nodeid, "accepted": reason or None}
-        for question, finding in findings.items():
-            details = plain(finding)
-            row[question] = details.pop("verdict")
-            row |= details if question == "portability" else {"sensitivity_details": details}
-        transport.post(item, "tests", row)
+        transport.post(item, "tests", verdict_row(item.nodeid, findings, reason or None))
         transport.attach(item, reports[-1])
         failing = (*FLAGS, MAY_DIFFER) if item.config.getoption("numerics_strict_choices") else FLAGS
         flagged = [assessment for assessment in findings.values() if assessment.verdict in failing]

@@ -1,6 +1,10 @@
 """The verdicts on a test."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from numerics.reporting.documents import plain
 
 PORTABLE, NON_PORTABLE, ORDER_SENSITIVE, UNKNOWN = "portable", "non-portable", "order-sensitive", "unknown"
 MAY_DIFFER = "may-differ"
@@ -33,3 +37,13 @@ class Objection:
     source: str
     is_certain: bool = True
     lacks_kernel: bool = False
+
+
+def verdict_row(test: str, findings: Mapping[str, Assessment], accepted: str | None = None) -> dict[str, Any]:
+    """A test's row in the JSON, from its findings by question."""
+    row: dict[str, Any] = {"id": test, "accepted": accepted}
+    for question, finding in findings.items():
+        details = plain(finding)
+        row[question] = details.pop("verdict")
+        row |= details if question == "portability" else {"sensitivity_details": details}
+    return row

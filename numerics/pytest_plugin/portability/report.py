@@ -23,7 +23,7 @@ def finding_lines(test: str, verdict: str, details: Mapping[str, Any]) -> list[T
 
 def verdict_lines(rows: Sequence[Mapping[str, Any]], question: str) -> list[Text]:
     """Counts, then each flagged test, then the commonest reasons for `unknown`."""
-    found = [(row, row if question == "portability" else row.get("sensitivity_details", row)) for row in rows]
+    found = [(row, row if question == "portability" else row["sensitivity_details"]) for row in rows]
     counts = Counter(row[question] for row in rows)
     bases = " and ".join(sorted({details["basis"] for _, details in found}))
     lines = [safe(f"{', '.join(f'{count} {word}' for word, count in sorted(counts.items()))} ({bases})")]
