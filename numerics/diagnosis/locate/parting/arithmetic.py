@@ -7,10 +7,10 @@ from torch import Tensor, fx
 
 from numerics._support.formats.floats import name_of
 from numerics._support.formats.rounding import roundoff
-from numerics.diagnosis.locate.parting.blame import put_in, run_watched
+from numerics.diagnosis.locate.parting.blame import run_watched
 from numerics.diagnosis.locate.parting.differences import DIVERGENCE, Difference
 from numerics.diagnosis.locate.parting.index import is_real
-from numerics.diagnosis.locate.parting.layouts import distance, plain
+from numerics.diagnosis.locate.parting.layouts import distance, plain, put_in
 from numerics.diagnosis.locate.parting.values import Values, ancestors
 from numerics.diagnosis.locate.parting.walk import MATCHED, Walk
 from numerics.diagnosis.locate.suspects import computes

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from numerics.diagnosis.locate.parting.differences import Difference, Explainer
-from numerics.diagnosis.locate.parting.layouts import Layout
+from numerics.diagnosis.locate.parting.differences import DIVERGENCE, LARGE_REGION, Difference, Explainer
+from numerics.diagnosis.locate.parting.layouts import Layout, put_in
+from numerics.diagnosis.locate.parting.values import ancestors
 from numerics.diagnosis.locate.parting.walk import Parting, Walk, place_of
 from numerics.diagnosis.locate.suspects import consumers
 from numerics.diagnosis.records import Culprit
@@ -104,27 +105,30 @@ def mended(walk: Walk, partings: Iterable[Parting], wide: bool = False) -> dict[
             return value
         # A narrow cast would round the true value too.
         is_widened = walk.narrows(node) and all(is_op(n) and op_class(op_of(n)) == "cast" for n in node.users)
-        return put_in(value.double() if is_widened else value, walk.wanted(at[node]))
+        return put_in(value.double() if is_widened else value, walk.wanted(at[node]), at[node].crop)
 
     return dict(zip(program.outputs, run_watched(program, walk.own.inputs, mend, wide).values(), strict=True))
-
-
-def put_in(value: Tensor, true: Tensor) -> Tensor:
-    """The true values in the dtype and the strides of the candidate's."""
-    return torch.empty_like(value).copy_(true) if value.shape == true.shape else true.to(value.dtype)
 
 
 def explained(
     walk: Walk, found: Sequence[tuple[Parting, float | None]]
 ) -> Iterator[tuple[Difference, float | None]]:
     """One difference for each module and line, at the first call of it that is wrong."""
-    hints, seen = dict[Any, int](), set[Any]()
+    hints, seen, parted = dict[Any, int](), set[Any](), {parting.node for parting, _ in found}
     for parting, effect in found:
         if (key := (place := place_of(parting.node), info(parting.node).module)) not in seen:
             difference, hints[place] = Explainer(walk, parting).explained(hints.get(place))
             blamed = "blamed", place_of(difference.node), info(difference.node).module
-            yield from [] if blamed in seen else [(difference, effect)]
+            if not (blamed in seen or (difference.cause == DIVERGENCE and _is_echo(walk, parting, parted))):
+                yield difference, effect
             seen |= {key, blamed}
+
+
+def _is_echo(walk: Walk, parting: Parting, parted: set[fx.Node]) -> bool:
+    """Whether the target's own code goes wrong just after another parting, whose mending was then partial."""
+    node = parting.node
+    is_same_code = info(node).file and place_of(node)[:3] == place_of(parting.counterpart)[:3]
+    return bool(is_same_code) and not parted.isdisjoint(ancestors(node, walk.has_weights, LARGE_REGION)[1:])
 
 
 def culprit_of(difference: Difference, confirmed: bool, effect: float | None) -> Culprit:

@@ -20,7 +20,7 @@ from numerics.diagnosis.locate.parting.index import is_real
 from numerics.diagnosis.locate.parting.layouts import EXACT, Layout, alike, distance, figures, plain
 from numerics.diagnosis.locate.parting.relations import relation
 from numerics.diagnosis.locate.parting.values import ancestors, is_view
-from numerics.diagnosis.locate.parting.walk import LOST, MATCHED, TIGHT, Parting, Walk
+from numerics.diagnosis.locate.parting.walk import LOST, MATCHED, TIGHT, Parting, Walk, place_of
 from numerics.diagnosis.locate.suspects import computes, origins
 from numerics.model.program.nodes import info, is_op, op_of
 from numerics.policy.ops import family, op_class
@@ -113,11 +113,11 @@ class Explainer:
                 yield functools.partial(self._imitated, other, change)
 
     def _value(self, node: fx.Node) -> Any:
-        return self._walk.given(self._parting) if node is self._parting.node else self._own[node]
+        return self._own.store[node, "unmended"] if node is self._parting.node else self._own[node]
 
     def _result(self, changed: Mapping[fx.Node, Any], edited: Mapping[fx.Node, edits.Edit]) -> Tensor:
         node = self._parting.node
-        return self._own.replayed(self._inner, changed, edited).get(node, self._walk.given(self._parting))
+        return self._own.replayed(self._inner, changed, edited).get(node, self._value(node))[self._parting.crop]
 
     def _mends(self, changed: Mapping[fx.Node, Any], edited: Mapping[fx.Node, edits.Edit]) -> bool:
         return distance(self._result(changed, edited), self._wanted) <= min(
@@ -360,6 +360,11 @@ class Explainer:
         text = f"its result {text}; the target goes on with {_kinds(skipped)}"
         return Difference(node, cause, text, skipped[0], (way[-1], reached[0]))
 
+    def _is_mostly_right(self, node: fx.Node) -> bool:
+        others = (n for n in _of_the_kind(self._lacking, [node]) if n in self._target.shapes)
+        is_part = node in self._own.shapes and self._walk.standings[node].starts
+        return bool(is_part) and any(self._walk.index.share(self._own[node], n) > 0.5 for n in others)
+
     def _described(self, node: fx.Node, other: fx.Node, own: Tensor, true: Tensor) -> Difference:
         """For the first value that is known to be wrong. The ops behind it are told apart by kind."""
         behind = set(ancestors(node, self._last.__contains__, len(self._region)))
@@ -369,6 +374,8 @@ class Explainer:
             for n in ops
             if computes(n) and (n is self._parting.node or self._walk.standings[n].status == LOST)
         ]
+        # The rim of a tile is wrong from the first convolution on, and may be cut off.
+        lost = [*itertools.dropwhile(self._is_mostly_right, lost[:-1]), *lost[-1:]]
         theirs = set(self._behind(other))
         # What went into a value from outside PyTorch is not in the trace.
         lacking = [] if node.meta.get(OPAQUE) else [n for n in self._lacking if n in theirs]
@@ -376,12 +383,13 @@ class Explainer:
         twins = {
             _line_of(n): n for n in (*reversed(self._target.program.nodes[:-1]), *lacking) if info(n).file
         }
+        is_pinned = len(set(map(place_of, lost))) < LARGE_REGION // 2
         if len(lost) > 1 and (twin := twins.get(_line_of(lost[0]))):
             text = (
                 "the target runs this line too, and never has its result; from here on the value "
                 + _unlike(own, true)
             )
-            return Difference(lost[0], DIVERGENCE, text, twin, is_pinned=len(lost) < LARGE_REGION // 2)
+            return Difference(lost[0], DIVERGENCE, text, twin, is_pinned=is_pinned)
         lost = [n for n in lost if n in self._own.fed] or lost
         blamed = next(_of_the_kind(lost, lacking[:1]), None) or next(
             iter(lost or ops[-1:]), self._op_at(node)
@@ -397,7 +405,7 @@ class Explainer:
         if foreign := ", ".join(str(info(n).label) for n in weights if self._walk.is_foreign(n)):
             text += f"; the target has no weight with the values of {foreign}"
         counterpart = next(_of_the_kind(lacking, [blamed]), next(iter(lacking), other))
-        return replace(self._found(blamed, cause, text, counterpart), is_pinned=len(lost) < LARGE_REGION // 2)
+        return replace(self._found(blamed, cause, text, counterpart), is_pinned=is_pinned)
 
 
 def _following(starts: Collection[fx.Node], among: Sequence[fx.Node]) -> list[fx.Node]:

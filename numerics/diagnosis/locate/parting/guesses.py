@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, fx
 
 from numerics.diagnosis.locate.parting.index import is_real
-from numerics.diagnosis.locate.parting.layouts import Layout, learnt_layout, plain, usual_layouts
-from numerics.diagnosis.locate.parting.values import Values, ancestors, is_view
+from numerics.diagnosis.locate.parting.layouts import Crop, Layout, learnt_layout, plain, usual_layouts
+from numerics.diagnosis.locate.parting.values import Values, ancestors, is_view, viewed
+from numerics.model.program.nodes import op_of
+from numerics.policy.ops import families, family
 
 _SAMPLED = 256
 _LOOKED_BACK = 24
+_PADS = families("pad constant_pad_nd cat slice_scatter")
 
 
 class _Sampled(NamedTuple):
@@ -27,12 +30,13 @@ class _Sampled(NamedTuple):
     """The least of all places."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Guess:
     """One of the target's values in one layout. The figures are those of a sample of its elements."""
 
     node: fx.Node
     layout: Layout
+    crop: Crop
     error: float
     cosine: float
 
@@ -46,9 +50,20 @@ class Guesser:
         self._learnt = functools.lru_cache(512)(self._learn)
         self._earlier, self._forms = functools.cache(_earlier_alike), functools.cache(_forms)
         self._matches: dict[torch.Size, list[tuple[fx.Node, fx.Node]]] = {}
+        self._unpadded: dict[int, slice] = {}
+        """For each size that the candidate has padded a dimension to, the part that is not padding."""
+
+    def crops(self, value: Tensor) -> list[Crop]:
+        """The whole value, and each part that may be all but its padding."""
+        whole = slice(None)
+        ways = ([whole, self._unpadded[size]] if size in self._unpadded else [whole] for size in value.shape)
+        return [(), *itertools.islice(itertools.product(*ways), 1, 8)]
 
     def note(self, node: fx.Node, anchors: Sequence[fx.Node]) -> None:
-        """Hear of a match. The keys of an attention are likely to lie as its queries do."""
+        """Hear of padding, or of a match. The keys of an attention are likely to lie as its queries do."""
+        fed = self._own.fed.intersection(node.all_input_nodes)
+        if family(op_of(node)) in _PADS and len(fed) == 1 and self._is_true(*fed):
+            self._unpadded = _places_in(self._own[node], self._own[fed.pop()]) | self._unpadded
         if anchors:
             bisect.insort(self._matches.setdefault(self._own.shapes[node], []), (node, anchors[-1]))
 
@@ -79,21 +94,33 @@ class Guesser:
         self, node: fx.Node, value: Tensor, others: Sequence[fx.Node], starts: tuple[float, ...]
     ) -> Iterator[Guess]:
         """Of those that give the same elements, as views of one value do, only the first."""
-        own, seen = plain(_sample(value))[0].numpy().ravel(), set[tuple[fx.Node, float]]()
-        for other in others:
-            layouts = self.layouts(node, other, starts)
+        seen = set[tuple[fx.Node, float]]()
+        parts = [(crop, plain(_sample(value[crop]))[0].numpy().ravel()) for crop in self.crops(value)]
+        for other, (crop, own) in itertools.product(others, parts):
+            shape = self._target.shapes[other]
+            layouts = self._usual(value[crop].shape, shape, ()) if crop else self.layouts(node, other, starts)
             if not layouts or (whole := self._target[other]).is_complex() != value.is_complex():
                 continue
             taken = _taken(whole, torch.stack([one.places for one in layouts]))
-            rows, base = plain(taken)[0].numpy().reshape(len(layouts), -1), other
-            while is_view(base):
-                base = base.all_input_nodes[0]
+            rows, base = plain(taken)[0].numpy().reshape(len(layouts), -1), viewed(other)
             sizes = np.linalg.norm(rows, axis=1) + 1e-300
-            errors, cosines = np.linalg.norm(rows - own, axis=1) / sizes, rows @ own / sizes
-            for one, error, cosine in zip(layouts, errors, cosines, strict=True):
-                if (base, error) not in seen:
+            errors = np.linalg.norm(rows - own, axis=1) / sizes
+            cosines = rows @ own / sizes / (np.linalg.norm(own) or 1)
+            for one, row, error, cosine in zip(layouts, rows, errors, cosines, strict=True):
+                # Zeros, put in anywhere, make a sum match the term that is left.
+                if (base, error) not in seen and (row.any() or not error):
                     seen.add((base, error))
-                    yield Guess(other, one.layout, float(error), float(cosine) / (np.linalg.norm(own) or 1))
+                    yield Guess(other, one.layout, crop, float(error), float(cosine))
+
+
+def _places_in(padded: Tensor, part: Tensor) -> dict[int, slice]:
+    """For the size of each dimension that has grown, where the part lies: first, last or in the middle."""
+    sizes = list(zip(padded.shape, part.shape, strict=False))
+    for share in (0, 1, 0.5):
+        crop = tuple(slice(at := int((most - size) * share), at + size) for most, size in sizes)
+        if padded[crop].equal(part.to(padded.dtype)):
+            return {most: span for (most, size), span in zip(sizes, crop, strict=True) if most > size}
+    return {}
 
 
 def _earlier_alike(values: Values, node: fx.Node) -> list[fx.Node]:

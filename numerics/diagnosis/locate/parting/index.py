@@ -46,9 +46,9 @@ class ValueIndex:
         is_alike = node in shapes and source in shapes and info(source).dtypes == info(node).dtypes
         return is_alike and is_view(node) and shapes[node].numel() == shapes[source].numel()  # type: ignore[index]
 
-    def same(self, own: np.ndarray, tolerance: float = EXACT) -> list[fx.Node]:
-        """The nodes that have these figures."""
-        return [self._nodes[row] for row in np.flatnonzero(alike(self._table, own, tolerance))]
+    def same(self, own: Sequence[np.ndarray], tolerance: float = EXACT) -> list[fx.Node]:
+        """The nodes that have any of these figures."""
+        return [self._nodes[row] for one in own for row in np.flatnonzero(alike(self._table, one, tolerance))]
 
     def closest(self, own: np.ndarray, count: int) -> list[fx.Node]:
         """Of the nodes with as many elements, those whose figures are nearest."""
@@ -117,6 +117,10 @@ class ValueIndex:
                 if (covered := covered | found).all():
                     return parts
         return []
+
+    def share(self, tensor: Tensor, node: fx.Node) -> float:
+        """The share of the tensor's elements that the node has."""
+        return float(found_in(self._ordered(node), plain(tensor)[0].numpy().ravel(), 0)[0].mean())
 
     def _ordered(self, node: fx.Node) -> np.ndarray:
         store, key = self.values.store, (node, "sorted")

@@ -10,6 +10,8 @@ from torch import Tensor
 
 Layout = Callable[[Tensor], Tensor]
 """Takes elements of one of the target's values, and arranges them as the candidate does."""
+Crop = tuple[slice, ...]
+"""The part of one of the candidate's values that is not padding. It is empty for the whole."""
 EXACT = 1e-10
 """Two float64 computations of one value agree within this."""
 _MASKED = -1e8
@@ -53,6 +55,15 @@ def distance(own: Tensor, wanted: Tensor) -> float:
         return float(is_odd or bool(gap.any()))
     peak = float(gap.abs().max()) / float(second.abs().max()) / 4
     return max(float(gap.norm()) / size, peak) + _UNLIKE * is_odd
+
+
+def put_in(value: Tensor, true: Tensor, crop: Crop = ()) -> Tensor:
+    """The true values in the dtype, the strides and the padding of the candidate's."""
+    if value[crop].shape != true.shape:
+        return true.to(value.dtype)
+    mended = torch.empty_like(value).copy_(value)
+    mended[crop] = true
+    return mended
 
 
 def found_in(ordered: np.ndarray, values: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:

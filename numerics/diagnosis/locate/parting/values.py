@@ -141,6 +141,11 @@ def is_view(node: fx.Node) -> bool:
     return node.target is operator.getitem or getattr(node.target, "is_view", False)
 
 
+def viewed(node: fx.Node) -> fx.Node:
+    """The node behind any views."""
+    return viewed(node.all_input_nodes[0]) if is_view(node) else node
+
+
 def ancestors(start: fx.Node, is_last: Callable[[fx.Node], bool], most: int) -> list[fx.Node]:
     """The node and up to `most` that it is computed from, nearest first, and none behind a last one."""
     found, seen = [start], {start}

@@ -23,15 +23,8 @@ from numerics._support.logs import Progress
 from numerics._support.torch_internals import named_arguments
 from numerics.diagnosis.locate.parting.guesses import Guess, Guesser
 from numerics.diagnosis.locate.parting.index import ValueIndex, is_real
-from numerics.diagnosis.locate.parting.layouts import (
-    EXACT,
-    Layout,
-    by_rank,
-    distance,
-    figures,
-    plain,
-)
-from numerics.diagnosis.locate.parting.values import Values, ancestors
+from numerics.diagnosis.locate.parting.layouts import EXACT, Crop, Layout, by_rank, distance, figures, plain, put_in
+from numerics.diagnosis.locate.parting.values import Values, ancestors, viewed
 from numerics.diagnosis.locate.suspects import computes
 from numerics.diagnosis.names import pattern
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
@@ -52,8 +45,10 @@ _SHALLOW = 3
 _TRIAL_STEPS, _MISSES = 80, 10
 """A trial ends after so many ops, or so many that should have matched."""
 _MOST_WORK = 2500
-"""After so many ops in the trials of one search, it tries only the closest value at each product."""
+"""After so many ops in the trials of one search, it tries only a few values at each product."""
 _FULL_PASSES, _MOST_PARTINGS = 6, 400
+_RELATED = 0.5
+"""A value that errs by more than this may have nothing to do with the candidate's."""
 _NOT, _PARTLY, _WHOLLY = range(3)
 
 
@@ -80,6 +75,7 @@ class Parting:
     node: fx.Node
     counterpart: fx.Node
     layout: Layout
+    crop: Crop
     standing: Standing
     error: float
     region: tuple[fx.Node, ...]
@@ -131,7 +127,7 @@ class Walk:
         """Go to the end, as only the outputs show that a new place is wrong. Stop at one seen before."""
         for node in itertools.filterfalse(self.standings.__contains__, self.own.program.nodes[:-1]):
             self._visit(node)
-            if self._seen and self.standings[node].depth == _SHALLOW and self._has_weights(node):
+            if self._seen and self.standings[node].depth == _SHALLOW and self.has_weights(node):
                 lost = self._lost_behind([node])
                 is_long = len(self._seen) > _FULL_PASSES
                 if found := self._repeat_among(lost) or (is_long and self._mend_among(lost)):
@@ -158,16 +154,17 @@ class Walk:
 
     def given(self, parting: Parting) -> Tensor:
         """The candidate's own value there, before it was mended."""
-        return self.own.store[parting.node, "unmended"]
+        return self.own.store[parting.node, "unmended"][parting.crop]
 
     def _is_lost(self, node: fx.Node) -> bool:
         return node in self.standings and self.standings[node].status == LOST
 
     def _visit(self, node: fx.Node) -> None:
         value = self.own.advance(node)
-        self.standings[node], true = self._examine(node, value, self.standings)
-        if self.standings[node].status == MATCHED and node in self.own.shapes:
-            self.guesser.note(node, self.standings[node].anchors)
+        standing, true = self._examine(node, value, self.standings)
+        self.standings[node] = standing
+        if is_op(node) and node in self.own.shapes:
+            self.guesser.note(node, standing.anchors if standing.status == MATCHED else ())
         if true is not value:
             self.own.store[node] = true
 
@@ -182,7 +179,8 @@ class Walk:
             return Standing(MATCHED, (self.outputs[node],)) if is_right else standing, value
         if standing.status == CARRIED or node not in self.own.shapes or not is_real(node):
             return standing, value
-        own, is_shallow = figures(value), standing.depth < _SHALLOW
+        own = [figures(value[crop]) for crop in self.guesser.crops(value)]
+        is_shallow = standing.depth < _SHALLOW
         near = self.index.near(standing.anchors) if is_shallow or self._is_cut(node) else []
         same, starts = self.index.same(own), tuple[float, ...]()
         found = ([other for other in same if other in near] or same)[:_ANCHORS]
@@ -196,7 +194,7 @@ class Walk:
             return Standing(CARRIED if is_idle else MATCHED, self._anchors(found), starts), value
         standing = replace(standing, tolerance=self._tolerance(node, known))
         if is_shallow and (close := self._rounded(node, value, own, standing)):
-            return Standing(MATCHED, self._anchors([close[0]]), standing.starts), _like(value, close[1])
+            return Standing(MATCHED, self._anchors([close[0]]), standing.starts), close[1]
         return standing, value
 
     def _anchors(self, nodes: Sequence[fx.Node]) -> tuple[fx.Node, ...]:
@@ -216,7 +214,7 @@ class Walk:
             LOST if is_lost or is_new else CARRIED,
             self._anchors([anchor for source in sources for anchor in source.anchors]),
             tuple(dict.fromkeys(starts))[:2],
-            max((source.depth for source in sources), default=0) + self._has_weights(node),
+            max((source.depth for source in sources), default=0) + self.has_weights(node),
             max((source.steps for source in sources), default=0) + (is_new and node in self.own.fed),
         )
 
@@ -244,7 +242,7 @@ class Walk:
         is_less = node in shapes and source in shapes and shapes[node].numel() < shapes[source].numel()
         return is_less and not computes(node)
 
-    def _has_weights(self, node: fx.Node) -> bool:
+    def has_weights(self, node: fx.Node) -> bool:
         is_product = (
             is_op(node) and op_class(op_of(node)) in ("matmul", "convolution") and node in self.own.fed
         )
@@ -265,7 +263,7 @@ class Walk:
         return self._loose if is_rounded else self._least
 
     def _rounded(
-        self, node: fx.Node, value: Tensor, own: np.ndarray, standing: Standing
+        self, node: fx.Node, value: Tensor, own: list[np.ndarray], standing: Standing
     ) -> tuple[fx.Node, Tensor] | None:
         near, same = self.index.near(standing.anchors), self.index.same(own, standing.tolerance)
         others = [other for other in same if other in near]
@@ -278,12 +276,12 @@ class Walk:
             best := min(guesses, key=lambda guess: guess.error, default=None)
         ) and best.error <= 2 * standing.tolerance:
             true = best.layout(self.target[best.node])
-            if distance(value, true) <= standing.tolerance:
-                return best.node, true
+            if distance(value[best.crop], true) <= standing.tolerance:
+                return best.node, _like(value, true, best.crop)
         for other in same[:_ANCHORS] if value.is_floating_point() else ():
-            whole = self.target[other]
-            if whole.is_floating_point() and distance(value, true := by_rank(value)(whole)) <= TIGHT:
-                return other, true
+            is_alike = (whole := self.target[other]).is_floating_point() and whole.numel() == value.numel()
+            if is_alike and distance(value, true := by_rank(value)(whole)) <= TIGHT:
+                return other, _like(value, true)
         return None
 
     def _lost_behind(self, ends: Sequence[fx.Node]) -> list[fx.Node]:
@@ -301,49 +299,45 @@ class Walk:
             if node in self.outputs and not any(map(self._is_lost, node.users)):
                 return self._at_output(node)
             is_thorough = self._work < _MOST_WORK
-            if not (
-                is_thorough
-                or (self._work < 2 * _MOST_WORK and is_op(node) and op_class(op_of(node)) in PRODUCTS)
-            ):
+            if not (is_thorough or (self._work < 2 * _MOST_WORK and op_class(op_of(node)) in PRODUCTS)):
                 continue
-            best: tuple[int, fx.Node, Layout] | None = None
-            guesses = self._likeliest(node)[: None if is_thorough else 1]
-            for guess in sorted(guesses, key=lambda guess: place_of(guess.node) != likely):
-                other, layout = guess.node, guess.layout
-                healing = self._healing(node, other, layout)
-                best = (healing, other, layout) if healing > (best[0] if best else _NOT) else best
+            best: tuple[int, Guess] | None = None
+            guesses = self._likeliest(node, _GUESSES if is_thorough else 1)
+            for guess in sorted(guesses, key=lambda guess: place_of(viewed(guess.node)) != likely):
+                healing, other = self._healing(node, guess), viewed(guess.node)
+                # Any of the target's values gives another if both apply the same op to it next.
+                if healing == _PARTLY and guess.error > _RELATED and not _is_same_op(viewed(node), other):
+                    continue
+                best = (healing, guess) if healing > (best[0] if best else _NOT) else best
                 if healing == _WHOLLY or (healing and place_of(other) == likely):
                     break
             if best:
-                return self._parting(node, *best[1:])
+                return self._parting(node, best[1].node, best[1].layout, best[1].crop)
         return None
 
-    def _likeliest(self, node: fx.Node) -> list[Guess]:
+    def _likeliest(self, node: fx.Node, count: int) -> list[Guess]:
         """The closest values, and then the nearest in the graph, since a wrong one may be wholly unlike."""
         standing, value, shapes = self.standings[node], self.own[node], self.target.shapes
+        sizes = {value[crop].numel() for crop in self.guesser.crops(value)}
         near = [
             other
             for other in self.index.near(standing.anchors)
-            if shapes[other].numel() == value.numel()
-            or (standing.starts and shapes[other].numel() > value.numel())
+            if shapes[other].numel() in sizes or (standing.starts and shapes[other].numel() > value.numel())
         ]
         guesses = list(self.guesser.guesses(node, value, near[: 2 * _NEAREST], standing.starts))
 
         def unlike(guess: Guess) -> tuple[bool, bool, bool]:
-            is_same_op = is_op(guess.node) and op_class(op_of(guess.node)) == op_class(op_of(node))
-            return (
-                guess.node in standing.anchors,
-                not is_same_op,
-                info(guess.node).module != info(node).module,
-            )
+            other = guess.node
+            return other in standing.anchors, not _is_same_op(node, other), info(other).module != info(node).module
 
-        closest = sorted(guesses, key=lambda guess: guess.error)[:_GUESSES]
+        closest = sorted(guesses, key=lambda guess: guess.error)[:count]
         parallel = sorted(guesses, key=lambda guess: -abs(guess.cosine))[:1]
-        return list(dict.fromkeys([*closest, *parallel, *sorted(guesses, key=unlike)[: 3 * _GUESSES]]))
+        return list(dict.fromkeys([*closest, *parallel, *sorted(guesses, key=unlike)[: 3 * count]]))
 
-    def _healing(self, start: fx.Node, other: fx.Node, layout: Layout) -> int:
+    def _healing(self, start: fx.Node, guess: Guess) -> int:
         """How far values match with this one put in: past a layer's weights, past a telling op, or not."""
-        changed = {start: _like(self.own[start], layout(self.target[other]))}
+        other = guess.node
+        changed = {start: _like(self.own[start], guess.layout(self.target[other]), guess.crop)}
         known = ChainMap({start: Standing(MATCHED, (other,), self.standings[start].starts)}, self.standings)
         passed, pending, best, misses = {start: _NOT}, sorted(filter(self._is_lost, start.users)), _NOT, 0
         while pending and len(changed) < _TRIAL_STEPS and misses < _MISSES:
@@ -356,7 +350,7 @@ class Walk:
                 return _NOT
             own = (
                 _WHOLLY
-                if self._has_weights(node) or node in self.outputs
+                if self.has_weights(node) or node in self.outputs
                 else _PARTLY * self._is_telling(node)
             )
             passed[node] = max(own, *(passed.get(source, _NOT) for source in node.all_input_nodes))
@@ -385,19 +379,19 @@ class Walk:
     def _at_output(self, node: fx.Node) -> Parting:
         return self._parting(node, self.outputs[node], lambda tensor: tensor)
 
-    def _parting(self, node: fx.Node, other: fx.Node, layout: Layout) -> Parting:
+    def _parting(self, node: fx.Node, other: fx.Node, layout: Layout, crop: Crop = ()) -> Parting:
         def is_last(earlier: fx.Node) -> bool:
             return self.standings[earlier].status == MATCHED and earlier in self.own.fed
 
         region = tuple(sorted(ancestors(node, is_last, len(self.standings))))
-        error = distance(self.own[node], layout(self.target[other]))
-        return Parting(node, other, layout, self.standings[node], error, region)
+        error = distance(self.own[node][crop], layout(self.target[other]))
+        return Parting(node, other, layout, crop, self.standings[node], error, region)
 
     def _mend(self, parting: Parting) -> None:
         node, store = parting.node, self.own.store
-        self._seen[place_of(node)] = place_of(parting.counterpart), self._places_behind(node)
+        self._seen[place_of(node)] = place_of(viewed(parting.counterpart)), self._places_behind(node)
         store[node, "unmended"] = self.own[node]
-        store[node] = _like(self.own[node], self.wanted(parting))
+        store[node] = _like(self.own[node], self.wanted(parting), parting.crop)
         self.standings[node] = Standing(MATCHED, (parting.counterpart,), parting.standing.starts)
         self.partings.append(parting)
         pending = list(node.users)
@@ -407,9 +401,12 @@ class Walk:
                 pending += later.users
 
 
-def _like(own: Tensor, true: Tensor) -> Tensor:
-    """The true values, laid out in memory as the candidate's are."""
-    return torch.empty_like(own, dtype=wide_dtype(own.dtype)).copy_(true) if own.shape == true.shape else true
+def _is_same_op(node: fx.Node, other: fx.Node) -> bool:
+    return is_op(other) and op_class(op_of(other)) == op_class(op_of(node))
+
+
+def _like(own: Tensor, true: Tensor, crop: Crop = ()) -> Tensor:
+    return put_in(own.to(wide_dtype(own.dtype)), true, crop)
 
 
 def _starts(part: Tensor, whole: Tensor, likely: tuple[float, ...]) -> tuple[float, ...]:
