@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
 from torch import Tensor, fx
 
-from numerics._support.errors import counted
 from numerics._support.formats.floats import HALVES
 from numerics.comparison.callers import exclusions_for
 from numerics.comparison.check import check_reference
@@ -17,24 +15,24 @@ from numerics.diagnosis.deploy.as_deployed import with_deployable_fix
 from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.loss_scale import find_underflow, mending_scale
 from numerics.diagnosis.locate.parting.eager import Pair, paired
-from numerics.diagnosis.locate.suspects import Suspect, computes
+from numerics.diagnosis.locate.parting.relations import relation
+from numerics.diagnosis.locate.suspects import computes
 from numerics.diagnosis.on_graph import diagnose_graph
 from numerics.diagnosis.records import Diagnosis
 from numerics.diagnosis.search.fixes import Verifier
 from numerics.diagnosis.search.limits import Limits
 from numerics.diagnosis.search.own_compile import CompileKnobs, diagnose_compile
 from numerics.diagnosis.search.plans import FixRule, Plan
-from numerics.model.capture.joint import STEP
-from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
+from numerics.model.program.nodes import float_dtypes, info, op_of
 from numerics.model.program.outputs import is_gradient
 from numerics.model.program.program import Program
 from numerics.policy.ops import family
-from numerics.reference.judge.records import FAIL, PASS
+from numerics.reference.judge.records import FAIL
 from numerics.runners.backends.cpu import Cpu
 from numerics.runners.runner import Runner
 
 CAUSE, RECOMPUTED = "wrong_backward", "recomputed_value"
-_MOST_STEPS = 3
+_CLOSE = 0.05
 
 
 def diagnose_backward(
@@ -48,7 +46,7 @@ def diagnose_backward(
     runner = judged.runner.plain()
     program = reference.prepared_for(runner).rewritten.program
     found = blank
-    if underflow := find_underflow(program, reference, _behind(program, _named(judged, FAIL))):
+    if underflow := find_underflow(program, reference, _behind(program, _failed(judged))):
         if mended := mending_scale(underflow, verify.calls, request, runner):
             scale, after = mended
             note = (
@@ -75,10 +73,8 @@ def diagnose_backward(
     if isinstance(pair := paired(judged, reference), Pair) and (parted := pair.diagnose(found, limits)):
         named = (replace(one, cause=CAUSE) if one.backward else one for one in parted.culprits)
         return replace(parted, culprits=tuple(named))
-    culprits = tuple(culprit(suspect, confirmed=False) for suspect in _parting(judged, program, reference))
-    kind = "candidate" if runner.is_black_box else "backend"
-    note = f"eager PyTorch's backward passes. The {kind}'s cannot be mended here, so nothing is confirmed."
-    return replace(found, culprits=culprits, notes=(*found.notes, note))
+    why = f"cannot be followed, since {pair}" if isinstance(pair, str) else "was not seen to leave it"
+    return found.noting(f"eager PyTorch's backward passes, and that of {runner.backend.name} {why}.")
 
 
 def _by_module(found: Diagnosis, reference: Reference, runner: Runner, verify: Verifier) -> Diagnosis:
@@ -96,12 +92,8 @@ def _by_module(found: Diagnosis, reference: Reference, runner: Runner, verify: V
     return with_deployable_fix(found, reference, runner, verify)
 
 
-def _named(judged: RunnerResult, verdict: str) -> list[str]:
-    return [
-        output.name
-        for output in judged.result.outputs
-        if output.verdict == verdict and is_gradient(output.name)
-    ]
+def _failed(judged: RunnerResult) -> list[str]:
+    return [one.name for one in judged.result.outputs if one.verdict == FAIL and is_gradient(one.name)]
 
 
 def _behind(program: Program, names: Iterable[str]) -> set[fx.Node]:
@@ -113,37 +105,13 @@ def _behind(program: Program, names: Iterable[str]) -> set[fx.Node]:
     return found
 
 
-def _parting(judged: RunnerResult, program: Program, reference: Reference) -> list[Suspect]:
-    """An op for each step that the wrong gradients come through, and the right ones do not."""
-    wrong, right = _named(judged, FAIL), _named(judged, PASS)
-    sound, counts = _behind(program, right), dict[fx.Node, int]()
-    for name in wrong:
-        for node in _behind(program, [name]) - sound:
-            counts[node] = counts.get(node, 0) + bool(is_op(node) and info(node).backward)
-    most = max(counts.values(), default=0)
-    shared = sorted(node for node, count in counts.items() if count == most > 0)
-    steps: dict[int, fx.Node] = {}
-    for node in [other for other in shared if computes(other)] or shared:
-        steps.setdefault(node.meta[STEP], node)
-    text = f"{most:,} of {counted(len(wrong), 'wrong gradient')} come through it, and no right one"
-    return [
-        Suspect(node, CAUSE, text + _shape(judged, reference), 0.0)
-        for node in [*steps.values()][:_MOST_STEPS]
-    ]
-
-
 def _shape(judged: RunnerResult, reference: Reference) -> str:
     """What the first wrong gradient is, where that is quickly said."""
-    if not (name := next(iter(_named(judged, FAIL)), None)):
-        return ""
-    ours, truth = judged.checked.outputs().get(name), reference.truth.outputs[name].value
-    if not isinstance(ours, Tensor) or ours.shape != truth.shape or truth.is_complex():
-        return ""
-    if lost := int((truth.isfinite() & ~ours.isfinite()).sum()):
-        return f"; the {name} has NaN or inf in {lost:,} of {truth.numel():,} elements"
-    ratio = float((ours * truth).sum() / truth.square().sum())
-    is_scaled = torch.dist(ours.double(), ratio * truth) <= 0.05 * torch.dist(ours.double(), truth)
-    return f"; the {name} is {ratio:.3g} times the truth" if is_scaled else ""
+    for name in _failed(judged)[:1]:
+        ours, truth = judged.checked.outputs().get(name), reference.truth.outputs[name].value
+        if isinstance(ours, Tensor) and ours.isfinite().all() and (said := relation(ours, truth, _CLOSE)):
+            return f"; the {name} {said[1]}"
+    return ""
 
 
 def _of_the_compile(
@@ -153,7 +121,7 @@ def _of_the_compile(
     reference = judged.call.reference
     assert isinstance(reference, Reference)
     program = reference.prepared_for(judged.runner).rewritten.program
-    shape, reaching = _shape(judged, reference), _behind(program, _named(judged, FAIL))
+    shape, reaching = _shape(judged, reference), _behind(program, _failed(judged))
     ops = [node for node in program.ops() if info(node).backward and node in reaching]
     first = trials.calls.first.prepared_for(judged.runner).rewritten.program
     among = [node for node in first.ops() if node.meta["nn_module_stack"] and not info(node).backward]
@@ -176,8 +144,7 @@ def _of_the_compile(
         if node := node or next(filter(computes, own), next(iter(own), None)):
             other = replace(other, op=op_of(node), node=node.name, backward=info(node).backward)
         culprits.append(replace(other, evidence=other.evidence + shape))
-    parting = (culprit(suspect, confirmed=False) for suspect in _parting(judged, program, reference))
-    return replace(found, culprits=tuple(culprits or parting))
+    return replace(found, culprits=tuple(culprits))
 
 
 def _place(node: fx.Node) -> tuple[str, str | None, int | None]:

@@ -46,7 +46,7 @@ def test_a_compilers_wrong_backward_is_named_with_its_factor():
     found = numerics.diagnose(*small(), backend=steep_tanh(3), gradients=True)
     (culprit,) = found.culprits
     assert (culprit.op, culprit.module, culprit.confirmed) == ("aten.tanh_backward.default", "1", True)
-    assert "3 times the truth" in culprit.evidence
+    assert "3 times the target's" in culprit.evidence
 
 
 def test_a_candidate_is_named_at_the_line_whose_backward_is_wrong():

@@ -117,7 +117,9 @@ class Explainer:
 
     def _result(self, changed: Mapping[fx.Node, Any], edited: Mapping[fx.Node, edits.Edit]) -> Tensor:
         node = self._parting.node
-        return self._own.replayed(self._inner, changed, edited).get(node, self._value(node))[self._parting.crop]
+        return self._own.replayed(self._inner, changed, edited).get(node, self._value(node))[
+            self._parting.crop
+        ]
 
     def _mends(self, changed: Mapping[fx.Node, Any], edited: Mapping[fx.Node, edits.Edit]) -> bool:
         return distance(self._result(changed, edited), self._wanted) <= min(

@@ -60,7 +60,7 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
 
 def with_argument(values: Values, node: fx.Node, name: str, value: Any) -> Edit:
     op: Any = node.target
-    return lambda args, kwargs: values.wide.call(node, *with_arguments(op, args, kwargs, **{name: value}))
+    return lambda args, kwargs: values.call(node, *with_arguments(op, args, kwargs, **{name: value}))
 
 
 def changes(values: Values, node: fx.Node) -> Iterator[Change]:
@@ -102,10 +102,10 @@ def changes(values: Values, node: fx.Node) -> Iterator[Change]:
     swapped = "its two halves are swapped: the other order gives the target's value"
     if name in ("cat", "stack") and len(node.args[0]) == 2:  # type: ignore[arg-type]
         yield Change(
-            lambda args, kwargs: values.wide.call(node, (args[0][::-1], *args[1:]), kwargs), LAYOUT, swapped
+            lambda args, kwargs: values.call(node, (args[0][::-1], *args[1:]), kwargs), LAYOUT, swapped
         )
     elif name in ("chunk", "split", "split_with_sizes", "unbind") and len(info(node).dtypes) == 2:
-        yield Change(lambda args, kwargs: values.wide.call(node, args, kwargs)[::-1], LAYOUT, swapped)
+        yield Change(lambda args, kwargs: values.call(node, args, kwargs)[::-1], LAYOUT, swapped)
 
 
 def attention_faults(values: Values, node: fx.Node) -> Iterator[Change]:
@@ -117,7 +117,7 @@ def attention_faults(values: Values, node: fx.Node) -> Iterator[Change]:
         def edit(args: Args, kwargs: Kwargs) -> Any:
             op: Any = node.target
             changed = change(named_arguments(op, args, kwargs))
-            return values.wide.call(node, *with_arguments(op, args, kwargs, **changed))
+            return values.call(node, *with_arguments(op, args, kwargs, **changed))
 
         return Change(edit, cause, f"its result is that of the target's attention with {text}")
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from numerics.diagnosis.locate.parting.layouts import EXACT, alike, figures, found_in, plain
+from numerics.diagnosis.locate.parting.layouts import EXACT, alike, blocks, figures, found_in, plain
 from numerics.diagnosis.locate.parting.values import Values, is_view
 from numerics.diagnosis.locate.suspects import computes
 from numerics.model.program.nodes import float_dtypes, info
@@ -130,9 +130,10 @@ class ValueIndex:
 
 
 def _line_sums(weight: Tensor) -> list[np.ndarray]:
-    """The lengths of its rows and of its columns."""
-    matrix = plain(weight)[0].flatten(1)
-    return [matrix.norm(dim=dim).numpy() for dim in (1, 0)]
+    """The squared lengths of its rows and of its columns."""
+    squares = (plain(block)[0].flatten(1).square() for block in blocks(weight))
+    rows, columns = zip(*((block.sum(1), block.sum(0)) for block in squares), strict=True)
+    return [torch.cat(rows).numpy(), torch.stack(columns).sum(0).numpy()]
 
 
 def is_real(node: fx.Node) -> bool:

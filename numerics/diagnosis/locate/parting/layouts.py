@@ -16,7 +16,7 @@ EXACT = 1e-10
 """Two float64 computations of one value agree within this."""
 _MASKED = -1e8
 _UNLIKE = 0.25
-_MOST_LAYOUTS = 24
+_MOST_LAYOUTS, _BLOCK = 24, 1 << 20
 
 
 def plain(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -32,10 +32,17 @@ def plain(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def figures(tensor: Tensor) -> np.ndarray:
     """Sums that no reordering of the elements changes."""
-    values, codes = plain(tensor)
-    flat = values.numpy().ravel("K")
-    odd = 0 if codes is None else int(codes.sum())
-    return np.array([flat.size, odd, np.abs(flat).sum(), math.sqrt(flat.dot(flat) * flat.size), flat.sum()])
+    sums = np.zeros(5)
+    for values, codes in map(plain, blocks(tensor)):
+        flat, odd = values.numpy().ravel("K"), 0 if codes is None else int(codes.sum())
+        sums += flat.size, odd, np.abs(flat).sum(), flat.dot(flat), flat.sum()
+    sums[3] = math.sqrt(sums[3] * sums[0])
+    return sums
+
+
+def blocks(tensor: Tensor) -> Sequence[Tensor]:
+    """Its rows, a few at a time, so that a table of embeddings is never in float64 as a whole."""
+    return tensor.chunk(tensor.numel() // _BLOCK + 1) if tensor.numel() > _BLOCK else [tensor]
 
 
 def alike(table: np.ndarray, own: np.ndarray, tolerance: float) -> np.ndarray:

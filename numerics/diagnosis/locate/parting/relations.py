@@ -72,10 +72,7 @@ def _changes(own: Tensor, wanted: Tensor) -> Iterator[tuple[Relation, Tensor]]:
             said = OFFSET, f"is the target's with an offset for each index of dimension {dim}, as from a bias"
             yield said, true + gap.mean(others, keepdim=True)
     low, high = map(float, true.aminmax())
-    if (
-        ours.clamp(low, high).equal(true)
-        or distance(ours.clamp(low, high), true) < distance(ours, true) / 100
-    ):
+    if low < high and distance(ours.clamp(low, high), true) < distance(ours, true) / 100:
         yield (CLAMP, f"lacks a clamp: the target's stays between {low:.4g} and {high:.4g}"), own
     low, high = map(float, ours.aminmax())
     yield (

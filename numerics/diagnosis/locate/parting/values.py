@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from numerics._support.errors import call_op
 from numerics._support.tensors import tensors_in
+from numerics._support.torch_internals import Args, Kwargs
 from numerics._support.torch_internals.deferred import realized
 from numerics.model.program.nodes import info
 from numerics.model.program.program import Program, fed_by_inputs
@@ -106,7 +108,11 @@ class Values:
 
     def computed(self, node: fx.Node, changed: Mapping[fx.Node, Any] | None = None) -> Any:
         """The node's result, with the values in `changed` in the place of those that it has read."""
-        return self.wide.call(node, *self.arguments(node, changed or {}))
+        return self.call(node, *self.arguments(node, changed or {}))
+
+    def call(self, node: fx.Node, args: Args, kwargs: Kwargs) -> Any:
+        """Raises `OpError` for arguments that the op refuses, as those of a trial may be."""
+        return call_op(self.wide.call, (node, args, kwargs), {})
 
     def arguments(self, node: fx.Node, changed: Mapping[fx.Node, Any]) -> Any:
         return fx.node.map_arg((node.args, node.kwargs), lambda n: changed[n] if n in changed else self[n])

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, fx
 
 from numerics._support.errors import OpError, counted
@@ -23,7 +22,16 @@ from numerics._support.logs import Progress
 from numerics._support.torch_internals import named_arguments
 from numerics.diagnosis.locate.parting.guesses import Guess, Guesser
 from numerics.diagnosis.locate.parting.index import ValueIndex, is_real
-from numerics.diagnosis.locate.parting.layouts import EXACT, Crop, Layout, by_rank, distance, figures, plain, put_in
+from numerics.diagnosis.locate.parting.layouts import (
+    EXACT,
+    Crop,
+    Layout,
+    by_rank,
+    distance,
+    figures,
+    plain,
+    put_in,
+)
 from numerics.diagnosis.locate.parting.values import Values, ancestors, viewed
 from numerics.diagnosis.locate.suspects import computes
 from numerics.diagnosis.names import pattern
@@ -328,7 +336,11 @@ class Walk:
 
         def unlike(guess: Guess) -> tuple[bool, bool, bool]:
             other = guess.node
-            return other in standing.anchors, not _is_same_op(node, other), info(other).module != info(node).module
+            return (
+                other in standing.anchors,
+                not _is_same_op(node, other),
+                info(other).module != info(node).module,
+            )
 
         closest = sorted(guesses, key=lambda guess: guess.error)[:count]
         parallel = sorted(guesses, key=lambda guess: -abs(guess.cosine))[:1]
