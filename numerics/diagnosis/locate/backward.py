@@ -1,6 +1,5 @@
 """A call whose outputs pass and whose gradients do not."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor, fx
@@ -16,7 +15,7 @@ from numerics.diagnosis.locate.culprits import culprit
 from numerics.diagnosis.locate.loss_scale import find_underflow, mending_scale
 from numerics.diagnosis.locate.parting.eager import Pair, paired
 from numerics.diagnosis.locate.parting.relations import relation
-from numerics.diagnosis.locate.suspects import computes
+from numerics.diagnosis.locate.suspects import computes, reached
 from numerics.diagnosis.on_graph import diagnose_graph
 from numerics.diagnosis.records import Diagnosis
 from numerics.diagnosis.search.fixes import Verifier
@@ -46,7 +45,7 @@ def diagnose_backward(
     runner = judged.runner.plain()
     program = reference.prepared_for(runner).rewritten.program
     found = blank
-    if underflow := find_underflow(program, reference, _behind(program, _failed(judged))):
+    if underflow := find_underflow(program, reference, _behind(program, judged)):
         if mended := mending_scale(underflow, verify.calls, request, runner):
             scale, after = mended
             note = (
@@ -96,13 +95,10 @@ def _failed(judged: RunnerResult) -> list[str]:
     return [one.name for one in judged.result.outputs if one.verdict == FAIL and is_gradient(one.name)]
 
 
-def _behind(program: Program, names: Iterable[str]) -> set[fx.Node]:
-    """Every node that goes into one of these outputs."""
-    outputs = dict(zip(program.output_names, program.outputs, strict=True))
-    found = {outputs[name] for name in names}
-    for node in reversed(program.nodes):
-        found.update(node.all_input_nodes if node in found else ())
-    return found
+def _behind(program: Program, judged: RunnerResult) -> set[fx.Node]:
+    """Every node that goes into a gradient that fails."""
+    ends = [program.outputs[program.output_names.index(name)] for name in _failed(judged)]
+    return {*ends, *reached(ends)}
 
 
 def _shape(judged: RunnerResult, reference: Reference) -> str:
@@ -121,7 +117,7 @@ def _of_the_compile(
     reference = judged.call.reference
     assert isinstance(reference, Reference)
     program = reference.prepared_for(judged.runner).rewritten.program
-    shape, reaching = _shape(judged, reference), _behind(program, _failed(judged))
+    shape, reaching = _shape(judged, reference), _behind(program, judged)
     ops = [node for node in program.ops() if info(node).backward and node in reaching]
     first = trials.calls.first.prepared_for(judged.runner).rewritten.program
     among = [node for node in first.ops() if node.meta["nn_module_stack"] and not info(node).backward]

@@ -35,35 +35,31 @@ def computes(node: fx.Node) -> bool:
     return is_op(node) and not only_carries(node)
 
 
-def _beyond_carriers(start: fx.Node, step: Callable[[fx.Node], Iterable[fx.Node]]) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    seen, pending = {start}, [start]
+def reached(
+    starts: Iterable[fx.Node], goes_on: Callable[[fx.Node], bool] = bool, way: str = "all_input_nodes"
+) -> list[fx.Node]:
+    """The inputs or the `users` of the starts, and in turn those of each that `goes_on`."""
+    found, pending = dict[fx.Node, None](), list(starts)
     while pending:
-        for node in step(pending.pop()):
-            if node not in seen and node.op != "output":
-                seen.add(node)
-                (pending if only_carries(node) else found).append(node)
-    return found
+        new = [node for node in getattr(pending.pop(), way) if node not in found]
+        found.update(dict.fromkeys(new))
+        pending += filter(goes_on, new)
+    return list(found)
 
 
 def consumers(node: fx.Node) -> list[fx.Node]:
     """The ops that compute with the node's value, looking through views and casts."""
-    return list(filter(computes, _beyond_carriers(node, lambda other: other.users)))
+    return list(filter(computes, reached([node], only_carries, "users")))
 
 
 def origins(node: fx.Node) -> list[fx.Node]:
     """The ops, weights and inputs whose values the node reads, looking through views and casts."""
-    return _beyond_carriers(node, lambda other: other.all_input_nodes)
+    return [other for other in reached([node], only_carries) if not only_carries(other)]
 
 
 def carried_to(node: fx.Node) -> set[fx.Node]:
     """The node's inputs, and the views and casts that their values have come through."""
-    found, pending = set(node.all_input_nodes), list(filter(only_carries, node.all_input_nodes))
-    while pending:
-        earlier = set(filter(only_carries, pending.pop().all_input_nodes)) - found
-        found |= earlier
-        pending += earlier
-    return found
+    return {*node.all_input_nodes, *filter(only_carries, reached([node], only_carries))}
 
 
 def upstream(nodes: Iterable[fx.Node], depth: int) -> set[fx.Node]:

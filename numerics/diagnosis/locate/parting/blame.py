@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from numerics.diagnosis.locate.parting.differences import DIVERGENCE, LARGE_REGION, Difference, Explainer
+from numerics.diagnosis.locate.parting.differences import DIVERGENCE, Difference, Explainer
 from numerics.diagnosis.locate.parting.layouts import Layout, put_in
 from numerics.diagnosis.locate.parting.values import ancestors
 from numerics.diagnosis.locate.parting.walk import Parting, Walk, place_of
@@ -25,6 +25,7 @@ from numerics.runners.sessions.traced import CALLS, OPAQUE, ModuleCall
 Judge = Callable[[Mapping[str, Tensor]], Outcome]
 """Says how outputs do, given by the target's names."""
 Watcher = Callable[[fx.Node, Any], Any]
+_NEAR = 12
 
 
 def run_watched(program: Program, inputs: Sequence[Tensor], watch: Watcher, wide: bool) -> dict[str, Tensor]:
@@ -119,16 +120,18 @@ def explained(
         if (key := (place := place_of(parting.node), info(parting.node).module)) not in seen:
             difference, hints[place] = Explainer(walk, parting).explained(hints.get(place))
             blamed = "blamed", place_of(difference.node), info(difference.node).module
-            if not (blamed in seen or (difference.cause == DIVERGENCE and _is_echo(walk, parting, parted))):
+            if not (blamed in seen or _is_echo(walk, difference, parted - {parting.node})):
                 yield difference, effect
             seen |= {key, blamed}
 
 
-def _is_echo(walk: Walk, parting: Parting, parted: set[fx.Node]) -> bool:
-    """Whether the target's own code goes wrong just after another parting, whose mending was then partial."""
-    node = parting.node
-    is_same_code = info(node).file and place_of(node)[:3] == place_of(parting.counterpart)[:3]
-    return bool(is_same_code) and not parted.isdisjoint(ancestors(node, walk.has_weights, LARGE_REGION)[1:])
+def _is_echo(walk: Walk, difference: Difference, parted: set[fx.Node]) -> bool:
+    """Whether it is the target's own elementwise code, just after a parting that was mended only in part."""
+    node, other = difference.node, difference.counterpart
+    is_same_code = info(node).file and place_of(node)[:2] == place_of(other)[:2]
+    if not (is_same_code and difference.cause == DIVERGENCE and op_class(op_of(node)) == "pointwise"):
+        return False
+    return not parted.isdisjoint(ancestors(node, walk.has_weights, _NEAR))
 
 
 def culprit_of(difference: Difference, confirmed: bool, effect: float | None) -> Culprit:

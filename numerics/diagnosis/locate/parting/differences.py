@@ -18,7 +18,7 @@ from numerics._support.torch_internals import OpOverload
 from numerics.diagnosis.locate.parting import edits, relations
 from numerics.diagnosis.locate.parting.index import is_real
 from numerics.diagnosis.locate.parting.layouts import EXACT, Layout, alike, distance, figures, plain
-from numerics.diagnosis.locate.parting.relations import relation
+from numerics.diagnosis.locate.parting.relations import Relation, relation
 from numerics.diagnosis.locate.parting.values import ancestors, is_view
 from numerics.diagnosis.locate.parting.walk import LOST, MATCHED, TIGHT, Parting, Walk, place_of
 from numerics.diagnosis.locate.suspects import computes, origins
@@ -32,6 +32,7 @@ LARGE_REGION = 80
 """Among more nodes than this, only the first ones are tried."""
 _FIT_STEPS = 8
 _MOST_SWAPS = 200
+_Gap = tuple[fx.Node, fx.Node]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Difference:
     cause: str
     text: str
     counterpart: fx.Node
-    gap: tuple[fx.Node, fx.Node] | None = None
+    gap: _Gap | None = None
     """Where `counterpart` is missing after `node`: the op that follows, and the target's value for `node`."""
     is_pinned: bool = True
     """Whether a trial singled this op out of those around it."""
@@ -58,10 +59,9 @@ class Explainer:
     def __init__(self, walk: Walk, parting: Parting) -> None:
         self._walk, self._own, self._target, self._parting = walk, walk.own, walk.target, parting
         self._wanted, self._tolerance = walk.wanted(parting), max(parting.standing.tolerance, TIGHT)
-        self._region = parting.region
-        self._last = [
-            n for n in self._region[:-1] if walk.standings[n].status == MATCHED and n in walk.own.fed
-        ]
+        self._region, self._limit = parting.region, min(self._tolerance, parting.error / 4)
+        self._given, fed = walk.given(parting), [n for n in self._region[:-1] if n in walk.own.fed]
+        self._last = [node for node in fed if walk.standings[node].status == MATCHED]
         self._inner = [node for node in self._region if node not in self._last]
         self._ops = [node for node in self._inner if isinstance(node.target, OpOverload)][:LARGE_REGION]
         self._anchors = {anchor for node in self._last for anchor in walk.standings[node].anchors}
@@ -82,9 +82,7 @@ class Explainer:
             with contextlib.suppress(OpError):
                 if found := tests[number]():  # type: ignore[index]
                     return found, number  # type: ignore[return-value]
-        return self._described(
-            self._parting.node, self._parting.counterpart, self._walk.given(self._parting), self._wanted
-        ), -1
+        return self._described(self._parting.node, self._parting.counterpart, self._given, self._wanted), -1
 
     def _tests(self) -> Iterator[_Test]:
         yield self._nan_birth
@@ -116,15 +114,11 @@ class Explainer:
         return self._own.store[node, "unmended"] if node is self._parting.node else self._own[node]
 
     def _result(self, changed: Mapping[fx.Node, Any], edited: Mapping[fx.Node, edits.Edit]) -> Tensor:
-        node = self._parting.node
-        return self._own.replayed(self._inner, changed, edited).get(node, self._value(node))[
-            self._parting.crop
-        ]
+        node, crop = self._parting.node, self._parting.crop
+        return self._own.replayed(self._inner, changed, edited).get(node, self._value(node))[crop]
 
     def _mends(self, changed: Mapping[fx.Node, Any], edited: Mapping[fx.Node, edits.Edit]) -> bool:
-        return distance(self._result(changed, edited), self._wanted) <= min(
-            self._tolerance, self._parting.error / 4
-        )
+        return distance(self._result(changed, edited), self._wanted) <= self._limit
 
     def _twins(self, node: fx.Node) -> list[fx.Node]:
         """The same op in each call of its line, as when a helper serves both queries and keys."""
@@ -152,7 +146,7 @@ class Explainer:
                 if t.is_floating_point()
             )
 
-        if lost(self._walk.given(self._parting)) <= lost(self._wanted):
+        if lost(self._given) <= lost(self._wanted):
             return None
         for node in self._inner:
             if node.op == "get_attr" and (count := lost(self._own[node])):
@@ -186,8 +180,7 @@ class Explainer:
 
     def _is_given(self, value: Tensor) -> bool:
         """Whether that is the candidate's wrong value."""
-        limit = min(self._tolerance, self._parting.error / 4)
-        return distance(self._walk.given(self._parting), value) <= limit
+        return distance(self._given, value) <= self._limit
 
     def _stops_short(self) -> Difference | None:
         """An output that is one of the target's earlier values."""
@@ -195,12 +188,8 @@ class Explainer:
         earlier = [other for other in self._lacking if other is not self._parting.counterpart]
         for other in reversed(earlier) if node in self._walk.outputs else ():
             if shapes.get(other) == self._wanted.shape and self._is_given(self._target[other]):
-                steps = _following([other], self._theirs)
-                skipped = list(filter(computes, steps)) or steps
-                said = relation(self._walk.given(self._parting), self._wanted, self._tolerance)
-                cause, text = said or (MISSING, "lacks a step")
-                text = f"its result {text}; the target goes on with {_kinds(skipped)}"
-                return Difference(node, cause, text, skipped[0], (node.graph.output_node(), other))
+                said, end = relation(self._given, self._wanted, self._tolerance), node.graph.output_node()
+                return _missing(node, said, _following([other], self._theirs), (end, other))
         return None
 
     def _cut_wrongly(self, fused: fx.Node) -> Difference | None:
@@ -270,9 +259,7 @@ class Explainer:
         """Each earlier value with each of the target's that might stand in its place."""
         ours, theirs = self._own.shapes, self._target.shapes
         for node in (node for node in self._region[:-1][:LARGE_REGION] if node in ours):
-            for other in (
-                other for other in self._theirs if other in theirs and is_real(other) == is_real(node)
-            ):
+            for other in (n for n in self._theirs if n in theirs and is_real(n) == is_real(node)):
                 is_weight = node.op == "get_attr"
                 if (node in self._own.fed) != (other in self._target.fed) and is_real(node) and is_weight:
                     continue
@@ -306,26 +293,13 @@ class Explainer:
             own, true = own[start : start + rows], true[start : start + rows]
             names = f"{names[0]}[{start}:{start + rows}]", names[1]
         said = relation(own, true, self._tolerance)
-        how = (
-            said[1]
-            if said
-            else f"is not the target's: they differ by a relative L2 of {distance(own, true):.3g}"
-        )
-        reader = next(
-            (
-                n
-                for n in self._theirs
-                if is_op(n) and other in ancestors(n, computes, 4) and n in self._target.fed
-            ),
-            other,
-        )
-        cause = said[0] if said and said[0] in (relations.MASK, relations.CAST) else WEIGHT
-        return Difference(
-            self._op_at(node),
-            cause,
-            f"{names[0]} {how}" + f" (held against {names[1]})" * bool(names[1]),
-            reader,
-        )
+        unlike = f"is not the target's: they differ by a relative L2 of {distance(own, true):.3g}"
+        cause, how = said or (WEIGHT, unlike)
+        cause = cause if cause in (relations.MASK, relations.CAST) else WEIGHT
+        text = f"{names[0]} {how}" + f" (held against {names[1]})" * bool(names[1])
+        fed = (n for n in self._theirs if is_op(n) and n in self._target.fed)
+        reader = next((n for n in fed if other in ancestors(n, computes, 4)), other)
+        return Difference(self._op_at(node), cause, text, reader)
 
     def _op_at(self, node: fx.Node) -> fx.Node:
         """For a weight, the first op that brings it together with an input."""
@@ -350,17 +324,14 @@ class Explainer:
         between = ancestors(other, anchors.__contains__, LARGE_REGION)
         reached = [anchor for anchor in anchors if anchor in between]
         steps = list(filter(is_op, _following(reached, sorted(between))))
-        if not (skipped := list(filter(computes, steps)) or steps) or (
-            self._parting.standing.starts and not computes(skipped[0])
-        ):
+        skipped = list(filter(computes, steps)) or steps
+        if not skipped or (self._parting.standing.starts and not computes(skipped[0])):
             cause = relations.POSITION if self._parting.standing.starts else DIVERGENCE
             cause, text = said or (cause, "is the target's at another position or step")
             return Difference(node, cause, f"its result {text}", other)
         if any(_of_the_kind([node], skipped[:1])) and not any(_of_the_kind([node], anchors)):
             return self._found(node, DIVERGENCE, f"its result {_unlike(own, true)}", skipped[0])
-        cause, text = said or (MISSING, "lacks a step")
-        text = f"its result {text}; the target goes on with {_kinds(skipped)}"
-        return Difference(node, cause, text, skipped[0], (way[-1], reached[0]))
+        return _missing(node, said, skipped, (way[-1], reached[0]))
 
     def _is_mostly_right(self, node: fx.Node) -> bool:
         others = (n for n in _of_the_kind(self._lacking, [node]) if n in self._target.shapes)
@@ -369,13 +340,9 @@ class Explainer:
 
     def _described(self, node: fx.Node, other: fx.Node, own: Tensor, true: Tensor) -> Difference:
         """For the first value that is known to be wrong. The ops behind it are told apart by kind."""
-        behind = set(ancestors(node, self._last.__contains__, len(self._region)))
-        ops = [n for n in self._inner if n in behind and is_op(n)]
-        lost = [
-            n
-            for n in ops
-            if computes(n) and (n is self._parting.node or self._walk.standings[n].status == LOST)
-        ]
+        behind, standings = ancestors(node, self._last.__contains__, len(self._region)), self._walk.standings
+        ops = sorted(filter(is_op, set(behind).intersection(self._inner)))
+        lost = [n for n in filter(computes, ops) if n is self._parting.node or standings[n].status == LOST]
         # The rim of a tile is wrong from the first convolution on, and may be cut off.
         lost = [*itertools.dropwhile(self._is_mostly_right, lost[:-1]), *lost[-1:]]
         theirs = set(self._behind(other))
@@ -387,11 +354,8 @@ class Explainer:
         }
         is_pinned = len(set(map(place_of, lost))) < LARGE_REGION // 2
         if len(lost) > 1 and (twin := twins.get(_line_of(lost[0]))):
-            text = (
-                "the target runs this line too, and never has its result; from here on the value "
-                + _unlike(own, true)
-            )
-            return Difference(lost[0], DIVERGENCE, text, twin, is_pinned=is_pinned)
+            text = "the target runs this line too, and never has its result; from here on the value "
+            return Difference(lost[0], DIVERGENCE, text + _unlike(own, true), twin, is_pinned=is_pinned)
         lost = [n for n in lost if n in self._own.fed] or lost
         blamed = next(_of_the_kind(lost, lacking[:1]), None) or next(
             iter(lost or ops[-1:]), self._op_at(node)
@@ -416,6 +380,12 @@ def _following(starts: Collection[fx.Node], among: Sequence[fx.Node]) -> list[fx
     for node in among:
         reached.update([] if reached.isdisjoint(node.all_input_nodes) else [node])
     return [node for node in among if node in reached and node not in starts]
+
+
+def _missing(node: fx.Node, said: Relation | None, steps: list[fx.Node], gap: _Gap) -> Difference:
+    (cause, text), skipped = said or (MISSING, "lacks a step"), list(filter(computes, steps)) or steps
+    text = f"its result {text}; the target goes on with {_kinds(skipped)}"
+    return Difference(node, cause, text, skipped[0], gap)
 
 
 def _span(nodes: Sequence[fx.Node]) -> str:

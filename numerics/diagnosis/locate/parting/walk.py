@@ -33,7 +33,7 @@ from numerics.diagnosis.locate.parting.layouts import (
     put_in,
 )
 from numerics.diagnosis.locate.parting.values import Values, ancestors, viewed
-from numerics.diagnosis.locate.suspects import computes
+from numerics.diagnosis.locate.suspects import computes, reached
 from numerics.diagnosis.names import pattern
 from numerics.model.program.nodes import float_dtypes, info, is_op, op_of
 from numerics.policy.ops import PRODUCTS, families, family, op_class
@@ -151,11 +151,7 @@ class Walk:
         return None
 
     def _places_behind(self, node: fx.Node) -> set[Any]:
-        return {
-            place_of(other)
-            for other in self._lost_behind([node])
-            if computes(other) and other in self.own.fed
-        }
+        return {place_of(n) for n in self._lost_behind([node]) if computes(n) and n in self.own.fed}
 
     def wanted(self, parting: Parting) -> Tensor:
         return parting.layout(self.target[parting.counterpart])
@@ -196,9 +192,8 @@ class Walk:
             starts = _starts(value, self.target[found[0]], standing.starts) if len(found) == 1 else ()
             starts = starts or standing.starts
         if found:  # An op that changes nothing, as adding zero does, is no evidence of anything.
-            is_idle = set(found) & set(standing.anchors) and not any(
-                known[source].status == LOST for source in node.all_input_nodes
-            )
+            is_fed_truly = all(known[source].status != LOST for source in node.all_input_nodes)
+            is_idle = is_fed_truly and set(found) & set(standing.anchors)
             return Standing(CARRIED if is_idle else MATCHED, self._anchors(found), starts), value
         standing = replace(standing, tolerance=self._tolerance(node, known))
         if is_shallow and (close := self._rounded(node, value, own, standing)):
@@ -251,10 +246,8 @@ class Walk:
         return is_less and not computes(node)
 
     def has_weights(self, node: fx.Node) -> bool:
-        is_product = (
-            is_op(node) and op_class(op_of(node)) in ("matmul", "convolution") and node in self.own.fed
-        )
-        return is_product and not self.own.fed.issuperset(node.all_input_nodes)
+        is_product = is_op(node) and op_class(op_of(node)) in ("matmul", "convolution")
+        return is_product and node in self.own.fed and not self.own.fed.issuperset(node.all_input_nodes)
 
     def _tolerance(self, node: fx.Node, known: Mapping[fx.Node, Standing]) -> float:
         """Loose if a rounded constant that the target lacks goes into it, or an op with no float64 form."""
@@ -293,12 +286,7 @@ class Walk:
         return None
 
     def _lost_behind(self, ends: Sequence[fx.Node]) -> list[fx.Node]:
-        found, pending = set(ends), list(ends)
-        while pending:
-            new = set(filter(self._is_lost, pending.pop().all_input_nodes)) - found
-            found |= new
-            pending += new
-        return sorted(found)
+        return sorted({*ends, *filter(self._is_lost, reached(ends, self._is_lost))})
 
     def _mend_among(self, lost: Sequence[fx.Node], likely: Any = None) -> Parting | None:
         """The first of these nodes at which a value of the target's makes later values match again."""
@@ -335,12 +323,8 @@ class Walk:
         guesses = list(self.guesser.guesses(node, value, near[: 2 * _NEAREST], standing.starts))
 
         def unlike(guess: Guess) -> tuple[bool, bool, bool]:
-            other = guess.node
-            return (
-                other in standing.anchors,
-                not _is_same_op(node, other),
-                info(other).module != info(node).module,
-            )
+            is_elsewhere = info(guess.node).module != info(node).module
+            return guess.node in standing.anchors, not _is_same_op(node, guess.node), is_elsewhere
 
         closest = sorted(guesses, key=lambda guess: guess.error)[:count]
         parallel = sorted(guesses, key=lambda guess: -abs(guess.cosine))[:1]
@@ -392,12 +376,9 @@ class Walk:
         return self._parting(node, self.outputs[node], lambda tensor: tensor)
 
     def _parting(self, node: fx.Node, other: fx.Node, layout: Layout, crop: Crop = ()) -> Parting:
-        def is_last(earlier: fx.Node) -> bool:
-            return self.standings[earlier].status == MATCHED and earlier in self.own.fed
-
-        region = tuple(sorted(ancestors(node, is_last, len(self.standings))))
+        behind = reached([node], lambda n: self.standings[n].status != MATCHED or n not in self.own.fed)
         error = distance(self.own[node][crop], layout(self.target[other]))
-        return Parting(node, other, layout, crop, self.standings[node], error, region)
+        return Parting(node, other, layout, crop, self.standings[node], error, (*sorted(behind), node))
 
     def _mend(self, parting: Parting) -> None:
         node, store = parting.node, self.own.store
@@ -406,11 +387,8 @@ class Walk:
         store[node] = _like(self.own[node], self.wanted(parting), parting.crop)
         self.standings[node] = Standing(MATCHED, (parting.counterpart,), parting.standing.starts)
         self.partings.append(parting)
-        pending = list(node.users)
-        while pending:
-            if self._is_lost(later := pending.pop()):
-                del self.standings[later]
-                pending += later.users
+        for later in filter(self._is_lost, reached([node], self._is_lost, "users")):
+            del self.standings[later]
 
 
 def _is_same_op(node: fx.Node, other: fx.Node) -> bool:
