@@ -20,7 +20,7 @@ from numerics.diagnosis.locate.parting.index import is_real
 from numerics.diagnosis.locate.parting.layouts import EXACT, Layout, alike, distance, figures, plain
 from numerics.diagnosis.locate.parting.relations import Relation, relation
 from numerics.diagnosis.locate.parting.values import ancestors, is_view
-from numerics.diagnosis.locate.parting.walk import LOST, MATCHED, TIGHT, Parting, Walk, place_of
+from numerics.diagnosis.locate.parting.walk import LOST, MATCHED, SHALLOW, TIGHT, Parting, Walk, place_of
 from numerics.diagnosis.locate.suspects import computes, origins
 from numerics.model.program.nodes import info, is_op, op_of
 from numerics.policy.ops import family, op_class
@@ -352,7 +352,9 @@ class Explainer:
         twins = {
             _line_of(n): n for n in (*reversed(self._target.program.nodes[:-1]), *lacking) if info(n).file
         }
-        is_pinned = len(set(map(place_of, lost))) < LARGE_REGION // 2
+        is_pinned = (
+            len(set(map(place_of, lost))) < LARGE_REGION // 2 and self._parting.standing.depth <= SHALLOW
+        )
         if len(lost) > 1 and (twin := twins.get(_line_of(lost[0]))):
             text = "the target runs this line too, and never has its result; from here on the value "
             return Difference(lost[0], DIVERGENCE, text + _unlike(own, true), twin, is_pinned=is_pinned)

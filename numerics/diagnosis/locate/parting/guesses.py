@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from numerics.policy.ops import families, family
 _SAMPLED = 256
 _LOOKED_BACK = 24
 _PADS = families("pad constant_pad_nd cat slice_scatter")
+_FILLS = re.compile(r"\.new_|_like\.")
 
 
 class _Sampled(NamedTuple):
@@ -61,9 +63,9 @@ class Guesser:
 
     def note(self, node: fx.Node, anchors: Sequence[fx.Node]) -> None:
         """Hear of padding, or of a match. The keys of an attention are likely to lie as its queries do."""
-        fed = self._own.fed.intersection(node.all_input_nodes)
+        fed = [n for n in node.all_input_nodes if n in self._own.fed and not _FILLS.search(op_of(n))]
         if family(op_of(node)) in _PADS and len(fed) == 1 and self._is_true(*fed):
-            self._unpadded = _places_in(self._own[node], self._own[fed.pop()]) | self._unpadded
+            self._unpadded = _places_in(self._own[node], self._own[fed[0]]) | self._unpadded
         if anchors:
             bisect.insort(self._matches.setdefault(self._own.shapes[node], []), (node, anchors[-1]))
 

@@ -48,7 +48,7 @@ _TABLES = 1e-5
 """How far two sound ways to fill a float32 table may differ, as for the sines of large angles."""
 _LINEAR = families("add sub rsub mul div neg sum mean")
 _ANCHORS, _NEAREST, _GUESSES = 4, 24, 3
-_SHALLOW = 3
+SHALLOW = 3
 """Behind more layers than this with no match, only a cheap look-up is made."""
 _TRIAL_STEPS, _MISSES = 80, 10
 """A trial ends after so many ops, or so many that should have matched."""
@@ -135,7 +135,7 @@ class Walk:
         """Go to the end, as only the outputs show that a new place is wrong. Stop at one seen before."""
         for node in itertools.filterfalse(self.standings.__contains__, self.own.program.nodes[:-1]):
             self._visit(node)
-            if self._seen and self.standings[node].depth == _SHALLOW and self.has_weights(node):
+            if self._seen and self.standings[node].depth == SHALLOW and self.has_weights(node):
                 lost = self._lost_behind([node])
                 is_long = len(self._seen) > _FULL_PASSES
                 if found := self._repeat_among(lost) or (is_long and self._mend_among(lost)):
@@ -184,7 +184,7 @@ class Walk:
         if standing.status == CARRIED or node not in self.own.shapes or not is_real(node):
             return standing, value
         own = [figures(value[crop]) for crop in self.guesser.crops(value)]
-        is_shallow = standing.depth < _SHALLOW
+        is_shallow = standing.depth < SHALLOW
         near = self.index.near(standing.anchors) if is_shallow or self._is_cut(node) else []
         same, starts = self.index.same(own), tuple[float, ...]()
         found = ([other for other in same if other in near] or same)[:_ANCHORS]
@@ -268,7 +268,7 @@ class Walk:
     ) -> tuple[fx.Node, Tensor] | None:
         near, same = self.index.near(standing.anchors), self.index.same(own, standing.tolerance)
         others = [other for other in same if other in near]
-        if standing.starts and standing.tolerance == self._loose and standing.steps <= _SHALLOW:
+        if standing.starts and standing.tolerance == self._loose and standing.steps <= SHALLOW:
             others += [other for other in near if self.target.shapes[other].numel() > value.numel()][
                 :_NEAREST
             ]

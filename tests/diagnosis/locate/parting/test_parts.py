@@ -20,6 +20,25 @@ def test_a_padded_sequence_is_matched_without_its_padding(before, dtype):
     assert places(found) == [("0.act", "wrong_activation", True), ("2.up", "wrong_weight", True)]
 
 
+def test_a_batch_that_is_filled_up_is_matched():
+    def padded(model):
+        model[2].act = nn.Tanh()
+        return lambda x: model(torch.cat([x, x.new_ones(1, 5, 8)]))[:2]
+
+    assert places(diagnosed(padded)) == [("2.act", "wrong_activation", True)]
+
+
+def test_many_layers_with_no_match_confirm_nothing():
+    def change(model):
+        for weight in model.parameters():
+            weight.data += 0.1
+
+    def target():
+        return nn.Sequential(*(nn.Linear(8, 8) for _ in range(5))), (torch.randn(4, 8),)
+
+    assert places(diagnosed(change, target=target)) == [("0", "first_divergence", False)]
+
+
 class Scan(nn.Module):
     def __init__(self):
         super().__init__()
