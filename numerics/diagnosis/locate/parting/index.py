@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -103,12 +104,11 @@ class ValueIndex:
         ):
             return []
         probes, scale = some[np.linspace(0, some.size - 1, _PROBES).astype(int)], float(np.abs(some).mean())
+        bounds = probes + np.outer([-1, 1], EXACT * (np.abs(probes) + scale))
         parts, covered = [], np.zeros(flat.size, bool)
-        for node in among:
-            if self._is_reshaped(node):
-                continue
-            hits = found_in(ordered := self._ordered(node), probes, scale)[0]
-            if not (hits.all() or (hits.any() and ordered.size < flat.size)):
+        for node in itertools.filterfalse(self._is_reshaped, among):
+            below, above = (ordered := self._ordered(node)).searchsorted(bounds)
+            if np.count_nonzero(above - below) < (1 if ordered.size < flat.size else _PROBES):
                 continue
             if (found := found_in(ordered, flat, scale)[0]).all():
                 return [node]
