@@ -185,9 +185,11 @@ def score(cases: Iterator[Case]) -> None:
             counts[dtype, f"{kind} right"] += ours == case.module
             blamed = {pattern(one.module) for one in found.culprits} - {pattern(case.module or "")}
             counts[dtype, "with a sound module blamed too"] += bool(blamed)
-            peer = _of_the_peer(model, candidate, args) if importlib.util.find_spec("pytest_torch") else ""
-            is_inside = peer and case.module and f"{peer}.".startswith(f"{case.module}.")
-            counts[dtype, f"{kind} right, pytest-torch"] += bool(peer == case.module or is_inside)
+            peer: str | None = "not installed"
+            if importlib.util.find_spec("pytest_torch"):
+                peer = _of_the_peer(model, candidate, args)
+                is_inside = peer and case.module and f"{peer}.".startswith(f"{case.module}.")
+                counts[dtype, f"{kind} right, pytest-torch"] += bool(peer == case.module or is_inside)
             said = (
                 f"{found.culprits[0].cause}, confirmed {found.culprits[0].confirmed}"
                 if found.culprits
