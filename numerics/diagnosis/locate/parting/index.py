@@ -2,13 +2,14 @@
 
 import functools
 import heapq
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from numerics.diagnosis.locate.parting.layouts import EXACT, alike, figures, found_in, plain
+from numerics.diagnosis.locate.parting.layouts import EXACT, alike, blocks, figures, found_in, plain
 from numerics.diagnosis.locate.parting.values import Values, is_view
 from numerics.diagnosis.locate.suspects import computes
 from numerics.model.program.nodes import float_dtypes, info
@@ -46,9 +47,9 @@ class ValueIndex:
         is_alike = node in shapes and source in shapes and info(source).dtypes == info(node).dtypes
         return is_alike and is_view(node) and shapes[node].numel() == shapes[source].numel()  # type: ignore[index]
 
-    def same(self, own: np.ndarray, tolerance: float = EXACT) -> list[fx.Node]:
-        """The nodes that have these figures."""
-        return [self._nodes[row] for row in np.flatnonzero(alike(self._table, own, tolerance))]
+    def same(self, own: Sequence[np.ndarray], tolerance: float = EXACT) -> list[fx.Node]:
+        """The nodes that have any of these figures."""
+        return [self._nodes[row] for one in own for row in np.flatnonzero(alike(self._table, one, tolerance))]
 
     def closest(self, own: np.ndarray, count: int) -> list[fx.Node]:
         """Of the nodes with as many elements, those whose figures are nearest."""
@@ -103,12 +104,11 @@ class ValueIndex:
         ):
             return []
         probes, scale = some[np.linspace(0, some.size - 1, _PROBES).astype(int)], float(np.abs(some).mean())
+        bounds = probes + np.outer([-1, 1], EXACT * (np.abs(probes) + scale))
         parts, covered = [], np.zeros(flat.size, bool)
-        for node in among:
-            if self._is_reshaped(node):
-                continue
-            hits = found_in(ordered := self._ordered(node), probes, scale)[0]
-            if not (hits.all() or (hits.any() and ordered.size < flat.size)):
+        for node in itertools.filterfalse(self._is_reshaped, among):
+            below, above = (ordered := self._ordered(node)).searchsorted(bounds)
+            if np.count_nonzero(above - below) < (1 if ordered.size < flat.size else _PROBES):
                 continue
             if (found := found_in(ordered, flat, scale)[0]).all():
                 return [node]
@@ -118,6 +118,10 @@ class ValueIndex:
                     return parts
         return []
 
+    def share(self, tensor: Tensor, node: fx.Node) -> float:
+        """The share of the tensor's elements that the node has."""
+        return float(found_in(self._ordered(node), plain(tensor)[0].numpy().ravel(), 0)[0].mean())
+
     def _ordered(self, node: fx.Node) -> np.ndarray:
         store, key = self.values.store, (node, "sorted")
         if key not in store:
@@ -126,9 +130,10 @@ class ValueIndex:
 
 
 def _line_sums(weight: Tensor) -> list[np.ndarray]:
-    """The lengths of its rows and of its columns."""
-    matrix = plain(weight)[0].flatten(1)
-    return [matrix.norm(dim=dim).numpy() for dim in (1, 0)]
+    """The squared lengths of its rows and of its columns."""
+    squares = (plain(block)[0].flatten(1).square() for block in blocks(weight))
+    rows, columns = zip(*((block.sum(1), block.sum(0)) for block in squares), strict=True)
+    return [torch.cat(rows).numpy(), torch.stack(columns).sum(0).numpy()]
 
 
 def is_real(node: fx.Node) -> bool:

@@ -10,11 +10,13 @@ from torch import Tensor
 
 Layout = Callable[[Tensor], Tensor]
 """Takes elements of one of the target's values, and arranges them as the candidate does."""
+Crop = tuple[slice, ...]
+"""The part of one of the candidate's values that is not padding. It is empty for the whole."""
 EXACT = 1e-10
 """Two float64 computations of one value agree within this."""
 _MASKED = -1e8
 _UNLIKE = 0.25
-_MOST_LAYOUTS = 24
+_MOST_LAYOUTS, _BLOCK = 24, 1 << 20
 
 
 def plain(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -30,10 +32,17 @@ def plain(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def figures(tensor: Tensor) -> np.ndarray:
     """Sums that no reordering of the elements changes."""
-    values, codes = plain(tensor)
-    flat = values.numpy().ravel("K")
-    odd = 0 if codes is None else int(codes.sum())
-    return np.array([flat.size, odd, np.abs(flat).sum(), math.sqrt(flat.dot(flat) * flat.size), flat.sum()])
+    sums = np.zeros(5)
+    for values, codes in map(plain, blocks(tensor)):
+        flat, odd = values.numpy().ravel("K"), 0 if codes is None else int(codes.sum())
+        sums += flat.size, odd, np.abs(flat).sum(), flat.dot(flat), flat.sum()
+    sums[3] = math.sqrt(sums[3] * sums[0])
+    return sums
+
+
+def blocks(tensor: Tensor) -> Sequence[Tensor]:
+    """Its rows, a few at a time, so that a table of embeddings is never in float64 as a whole."""
+    return tensor.chunk(tensor.numel() // _BLOCK + 1) if tensor.numel() > _BLOCK else [tensor]
 
 
 def alike(table: np.ndarray, own: np.ndarray, tolerance: float) -> np.ndarray:
@@ -53,6 +62,15 @@ def distance(own: Tensor, wanted: Tensor) -> float:
         return float(is_odd or bool(gap.any()))
     peak = float(gap.abs().max()) / float(second.abs().max()) / 4
     return max(float(gap.norm()) / size, peak) + _UNLIKE * is_odd
+
+
+def put_in(value: Tensor, true: Tensor, crop: Crop = ()) -> Tensor:
+    """The true values in the dtype, the strides and the padding of the candidate's."""
+    if value[crop].shape != true.shape:
+        return true.to(value.dtype)
+    mended = torch.empty_like(value).copy_(value)
+    mended[crop] = true
+    return mended
 
 
 def found_in(ordered: np.ndarray, values: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
