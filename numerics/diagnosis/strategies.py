@@ -94,7 +94,7 @@ def diagnose_result(failure: Failure) -> Diagnosis:
 
     verify = replace(failure.verify, diagnosed=judged.call.index or 0)
     failure = replace(failure, verify=verify, tell=lambda so_far: tell(located(so_far)))
-    with keeping_wide_weights():
+    with keeping_wide_weights() if failure.limits.memory >= Limits.memory else contextlib.nullcontext():
         found = next(filter(None, (strategy(failure) for strategy in STRATEGIES)))
     if found.fix and 0 in (found.fix.after.details.get(key) for key in ("graphs", "compiled_ops")):
         found = found.noting(

@@ -104,7 +104,8 @@ class _CallTracer(ModuleTracer):
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass turns it into ops on plain tensors, which come back here.
-        if op is torch.ops.aten.lift_fresh.default and self._has_left and args[0].is_floating_point():
+        has_left = self._has_left or running_node()  # No read is seen while a backward runs.
+        if op is torch.ops.aten.lift_fresh.default and has_left and args[0].is_floating_point():
             self._from_outside(args[0], self.place())
             return args[0]
         return super().__torch_dispatch__(op, types, args, kwargs)

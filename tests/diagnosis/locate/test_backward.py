@@ -59,6 +59,25 @@ def test_a_candidate_is_named_at_the_line_whose_backward_is_wrong():
     assert culprit.line == steeper.__code__.co_firstlineno + 2
 
 
+class InNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.from_numpy(gradient.numpy() / 2)
+
+
+def test_a_backward_outside_pytorch_is_named_and_not_the_layer_before():
+    def build(model, args):
+        model[1].forward = InNumpy.apply
+        return model
+
+    (culprit,) = numerics.diagnose(*small(), build=build, gradients=True).culprits
+    assert place(culprit) == ("InNumpyBackward", "1", "wrong_backward", True)
+
+
 def test_underflow_gets_a_loss_scale_that_mends_it():
     model, x = Faint(1e-6), torch.randn(64, 8)
     found = numerics.diagnose(model, x, autocast="float16", gradients=True)
