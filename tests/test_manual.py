@@ -44,7 +44,7 @@ def test_links(page):
 def test_the_manual_runs(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for name in ("model", "ship"):  # Other tests import files of these names.
+    for name in ("model", "models", "ship"):  # Other tests import files of these names.
         monkeypatch.delitem(sys.modules, name, raising=False)
     if page.parent.name == "how-to":
         Path("model.py").write_text(blocks_of(ROOT / "docs" / "tutorial.md")[0][1])

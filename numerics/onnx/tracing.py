@@ -92,9 +92,9 @@ def trace_model(
     program = tidied(Program(tracer.graph, tracer.weights, tuple(outputs), ""))
     used = {name for node in program.ops() if not only_carries(node) for name in float_dtypes(node)}
     edges, theirs = edges_of(program.graph), tuple(names[key] for key in outputs)
-    sizing = (node for node in sizing_decisions(program) if node in walk.decided)
-    decided = {origin_of(node).name: walk.decided[node] for node in sizing}
-    file = Traced(model, edges, theirs, walk.known, bool(walk.drew), seed, decided)
+    file = Traced(model, edges, theirs, walk.known, bool(walk.drew), seed)
+    sizing = (node for node in sizing_decisions(replace(program, file=file)) if node in walk.decided)
+    file = replace(file, decided={origin_of(node).name: walk.decided[node] for node in sizing})
     return replace(program, dtype=narrowest({model.dtype, *used}), file=file, draws=tuple(walk.draws))
 
 

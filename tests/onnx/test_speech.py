@@ -214,3 +214,16 @@ def test_a_flip_is_held_where_the_trace_keeps_the_length(tmp_path):
     found = result(parsed(tmp_path / "tone.onnx", graph), phonemes(), backends="cpu", dtype="float16")
     assert found.verdict == "pass", found.reason
     assert found.details["flips"][0]["index"] == (2,)
+
+
+def test_a_mask_before_the_durations_does_not_take_their_place(tmp_path):
+    graph = VOICE.replace("STRETCH", "1").replace("GAIN", "1").replace("ROUND", "Ceil")
+    masked = """inside = Greater(x, quiet)
+        places = NonZero(inside)
+        chosen = Gather(x, places)
+        row = Squeeze(chosen, first)
+        [stretch] w = Mul(row, stretch)"""
+    path = parsed(tmp_path / "voice.onnx", graph.replace("[stretch] w = Mul(x, stretch)", masked))
+    found = result(path, phonemes(), backends="cpu", dtype="float16")
+    assert found.verdict == "pass", found.reason
+    assert found.details["flips"][0]["index"] == (2,)
