@@ -224,6 +224,7 @@ def test_a_mask_before_the_durations_does_not_take_their_place(tmp_path):
         row = Squeeze(chosen, first)
         [stretch] w = Mul(row, stretch)"""
     path = parsed(tmp_path / "voice.onnx", graph.replace("[stretch] w = Mul(x, stretch)", masked))
-    found = result(path, phonemes(), backends="cpu", dtype="float16")
+    diagnose(path, phonemes(2.5), backend="cpu", dtype="float16", fix=(half := tmp_path / "half.onnx"))
+    found = result(path, phonemes(), candidate=half, backends="cpu")
     assert found.verdict == "pass", found.reason
     assert found.details["flips"][0]["index"] == (2,)
