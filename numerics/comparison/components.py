@@ -7,7 +7,7 @@ from numerics._support.errors import NumericsError, TargetError
 from numerics._support.formats.precision import AS_IS, Precision
 from numerics.comparison.caveats import unused_waivers
 from numerics.comparison.check import blank_result
-from numerics.comparison.decoding.programs import own_decoding
+from numerics.comparison.decoding.programs import for_a_file, own_decoding
 from numerics.comparison.request import Request
 from numerics.model.decoding.prompts import generates
 from numerics.model.runs import Stopped
@@ -106,9 +106,9 @@ def compare_component(
             claims += decoded.unchecked
         return concluded(named(result, component), claims, waivers.get(result.backend, request.waive))
 
-    own = replace(
-        _request_for(component, request), tell=lambda result, ended: request.tell(whole(result), ended)
-    )
+    component, steps = for_a_file(component, request)
+    own = _request_for(component, request, steps)
+    own = replace(own, tell=lambda result, ended: request.tell(whole(result), ended))
     try:
         with request.working():
             target = component.target(own.precision.dtype, own.seed)
@@ -131,8 +131,8 @@ def named(result: Result, component: Component) -> Result:
     return replace(result, module=component.name, details={**result.details, "calls": component.count})
 
 
-def _request_for(component: Component, request: Request) -> Request:
-    paths = [path for path, _ in getattr(component.model, "_orig_mod", component.model).named_modules()]
+def _request_for(component: Component, request: Request, steps: int) -> Request:
+    paths = [path for path, _ in component.uncompiled.named_modules()]
 
     def narrowed(policy: Policy) -> Policy:
         return scoped(policy, component.scope, paths)
@@ -142,7 +142,7 @@ def _request_for(component: Component, request: Request) -> Request:
 
     calls = component.calls
     decodes_inside = not component.transcriber and any(map(generates, component.model.modules()))
-    if request.tokens is not None and hasattr(component.model, "generate"):
+    if request.tokens is not None and hasattr(component.model, "generate") and not steps:
         calls = calls[:1] + [call for call in calls[1:] if call.step <= request.tokens]
     return replace(
         request,
@@ -154,7 +154,7 @@ def _request_for(component: Component, request: Request) -> Request:
         progress=progress,
         samples=[call.sample for call in calls],
         modules=(),
-        tokens=request.tokens if decodes_inside else 0,
+        tokens=request.tokens if decodes_inside else steps,
         waive=(),  # The runners have the waivers. Whether one is unused is told for the whole.
     )
 

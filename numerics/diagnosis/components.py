@@ -134,7 +134,11 @@ def _diagnosed(
         found = found.noting(f"{decoded.reason}.")
     if decoded.blame == RUNTIME:
         found = replace(found, fix=found.fix and replace(found.fix, verified=False)).noting(_OWN_DECODING)
-    return replace(found, verdict=comparison.verdict, results=comparison.results)
+    failed = {row.name for row in comparison.results[0].samples if row.verdict == FAIL}
+    step = next((call.step for call in component.calls if call.sample.name in failed), None)
+    # One that has a call already is of a module that is called several times within a step.
+    culprits = tuple(culprit if culprit.call else replace(culprit, call=step) for culprit in found.culprits)
+    return replace(found, verdict=comparison.verdict, results=comparison.results, culprits=culprits)
 
 
 def _in_scope(diagnosis: Diagnosis, scope: str) -> Diagnosis:

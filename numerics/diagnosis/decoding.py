@@ -90,10 +90,18 @@ def _culprits(checked: CheckedReply) -> tuple[Culprit, ...]:
     if not (entry := checked.entry) or not checked.reply:
         return ()
     name, module = _owner(checked.reply.reference.source.target.model, entry.layer)
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
+    file, line = _definition(inspect.unwrap(type(module).forward))
     evidence = f"{entry}, which is off by {entry.relative_l2:.3g} in relative L2 after the last step"
     return (Culprit("cache", name, file, line, "first_divergence", False, evidence, f"cache[{entry.layer}]"),)
+
+
+def _definition(function: Any) -> tuple[str | None, int | None]:
+    """The file and the line of its `def`, below any decorators."""
+    with contextlib.suppress(OSError, TypeError, StopIteration):
+        lines, first = inspect.getsourcelines(function)
+        numbered = enumerate(map(str.lstrip, lines), first)
+        return inspect.getfile(function), next(number for number, text in numbered if text.startswith("def "))
+    return None, None
 
 
 def _owner(model: Any, layer: int) -> tuple[str, nn.Module]:

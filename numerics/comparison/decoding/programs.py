@@ -30,9 +30,11 @@ _OF_THE_DECODER = re.compile(r"decoder_\w+|cache_position|logits_to_keep|labels"
 
 def own_decoding(component: Component, request: Request) -> Decoded:
     """That of its worst reply, with the unchecked claims of all. It says nothing of a candidate."""
-    own = component.transcriber
-    if not own or request.tokens == 0 or all(runner.candidate_name for runner in request.runners):
+    if request.tokens == 0 or all(runner.candidate_name for runner in request.runners):
         return Decoded()
+    if not (own := component.transcriber):
+        reason = "it is no model that generates, so its cache is taken on trust. Call the model with its head"
+        return undecoded(reason) if component.reads_a_cache else Decoded()
     found = []
     for transcript in own.replies.values():
         try:
@@ -46,9 +48,21 @@ def own_decoding(component: Component, request: Request) -> Decoded:
     return replace(worst, unchecked=tuple(claim for decoded in found for claim in decoded.unchecked))
 
 
+def for_a_file(component: Component, request: Request) -> tuple[Component, int]:
+    """The component as a candidate file can take it, and the steps to decode from its calls.
+
+    A file takes no cache object. So it gets the prompts, and decodes as long a reply as the program did.
+    """
+    own, has_file = component.transcriber, any(runner.candidate for runner in request.runners)
+    if not (own and own.replies and has_file) or component.uncompiled.config.is_encoder_decoder:
+        return component, 0
+    longest = max(len(reply.logits) for reply in own.replies.values())
+    return component.on_its_prompts(), longest if request.tokens is None else request.tokens
+
+
 def _judged(component: Component, transcript: Transcript, request: Request) -> Decoded:
     logits = torch.stack(transcript.logits[: request.tokens and request.tokens + 1], 1)
-    model, count = getattr(component.model, "_orig_mod", component.model), logits.shape[1]
+    model, count = component.uncompiled, logits.shape[1]
     length = transcript.ids.shape[1] - len(transcript.logits) + 1
     tokens = torch.nn.functional.pad(transcript.ids[:, length:], (0, 1))[:, :count]  # The last is never fed.
     target = Target(model, Sample((), transcript.inputs))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from numerics.model.program.sample import Sample
@@ -36,11 +37,31 @@ def generates(model: Any) -> bool:
     return bool(generation and isinstance(model, generation.GenerationMixin) and model.can_generate())
 
 
+def by_name(target: Target) -> dict[str, Any]:
+    """The arguments of its call, with the positional ones named too."""
+    return dict(zip(target.parameter_names(), target.sample.args, strict=False)) | dict(target.sample.kwargs)
+
+
+def forward_call(step: Mapping[str, Any]) -> dict[str, Any]:
+    """The first step of a causal model as a call with no cache, and with any padding on the right."""
+    call = {
+        name: value
+        for name, value in step.items()
+        if value is not None and name not in CACHE_NAMES and not _NOT_OF_A_PROMPT.fullmatch(name)
+    }
+    if (ids := call.get("input_ids")) is not None:
+        mask = call.get("attention_mask")
+        call["attention_mask"] = mask = mask if mask is not None else torch.ones_like(ids)
+        if has_tokens(mask, ids):
+            order = (mask == 0).long().argsort(dim=1, stable=True)
+            call = {name: one.gather(1, order) if has_tokens(one, ids) else one for name, one in call.items()}
+    return call | {"use_cache": False}
+
+
 def prompt_of(target: Target) -> dict[str, Any] | None:
     """The inputs of `generate`. None if the call is itself a step, with its own cache."""
     sample = target.sample
-    given = dict(zip(target.parameter_names(), sample.args, strict=False)) | dict(sample.kwargs)
-    given = dict(sample.prompt) if isinstance(sample, PromptedSample) else given
+    given = dict(sample.prompt) if isinstance(sample, PromptedSample) else by_name(target)
     given = {name: value for name, value in given.items() if value is not None}
     if not given.keys().isdisjoint((*CACHE_NAMES, "encoder_outputs")):
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from numerics._support.torch_internals import (
     is_mutating,
     is_tracing,
     without_dispatch_modes,
+    write_count,
     written_arguments,
 )
 from numerics._support.torch_internals.module_calls import base_of
@@ -111,6 +113,8 @@ class Between(DispatchMode):
         self._halves: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """The tensors that would be float16 if the components were. Where that would spoil one, its birth
         and its values."""
+        self._writes: Counter[int] = Counter()
+        """By the address of the memory."""
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -122,6 +126,11 @@ class Between(DispatchMode):
         births = [birth for birth in self._births if birth.reached or birth.is_alive]
         first = {(birth.file, birth.line, birth.is_simulated): birth for birth in reversed(births)}
         return [birth for birth in births if birth in first.values()]
+
+    def writes_to(self, tensor: Tensor) -> int:
+        """A number that grows with each write. A tensor's own count misses those made through `.data`."""
+        own = 0 if tensor.is_inference() else write_count(tensor)
+        return own + (self._writes[_address(tensor)] if self._writes and tensor.numel() else 0)
 
     def is_spoiled(self, inputs: Sequence[Tensor]) -> bool:
         """Whether they hold NaN, or an inf that came of a component's outputs and so is no mask."""
@@ -155,8 +164,9 @@ class Between(DispatchMode):
         with without_dispatch_modes():
             inherited = self._births_in(operands)
             in_half = None if is_random else self._in_half(op, args, kwargs)
-            written = written_arguments(op, args, kwargs) if computes and kind != "cast" else ()
-            kept = {id(tensor): tensor.clone() for tensor in tensors_in(written)}
+            written = tensors_in(written_arguments(op, args, kwargs))
+            self._writes.update(map(_address, written))
+            kept = {id(tensor): tensor.clone() for tensor in written if computes and kind != "cast"}
         result = op(*args, **kwargs)
         with without_dispatch_modes():
             if any(tensor in self._data for tensor in operands):

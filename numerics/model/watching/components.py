@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import nn
 
@@ -11,10 +12,11 @@ from numerics._support.formats.precision import Precision
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.eager import run_eagerly
 from numerics.model.capture.flat import input_names
+from numerics.model.decoding.prompts import CACHE_NAMES, by_name, forward_call
 from numerics.model.program.sample import Sample
 from numerics.model.target import Target
 from numerics.model.watching.between import Birth
-from numerics.model.watching.transcripts import Transcriber
+from numerics.model.watching.transcripts import Transcriber, is_filled_cache
 from numerics.policy.rules import within
 
 
@@ -29,8 +31,8 @@ class RecordedCall:
     """Calls of one kind differ only in their numbers and sizes."""
     size: int
     """In bytes."""
-    peaks: tuple[float, float]
-    """The largest magnitude among its inputs, and among its outputs. NaN counts as infinite."""
+    peaks: tuple[float, float, float]
+    """The largest magnitude among its inputs, its layers' outputs, and its own. NaN counts as infinite."""
 
 
 @dataclass(eq=False)
@@ -52,6 +54,21 @@ class Component:
     """What the record lacks, as the name of a claim with its reason."""
     transcriber: Transcriber | None = None
     """For a model that generates."""
+    reads_a_cache: bool = False
+    """Whether any other module was given a filled cache of transformers."""
+
+    @property
+    def uncompiled(self) -> Any:
+        return getattr(self.model, "_orig_mod", self.model)
+
+    def on_its_prompts(self) -> "Component":
+        """With only the calls that start from no cache, each as a plain forward pass."""
+        calls = []
+        for call in self.calls:
+            given = by_name(Target(self.uncompiled, call.sample))
+            if not any(is_filled_cache(given.get(name)) for name in CACHE_NAMES):
+                calls.append(replace(call, sample=replace(call.sample, args=(), kwargs=forward_call(given))))
+        return replace(self, calls=calls)
 
     def first_of_each_kind(self) -> list[RecordedCall]:
         firsts = {call.kind: call for call in reversed(self.calls)}
@@ -66,7 +83,7 @@ class Component:
         needed = {
             *self.first_of_each_kind(),
             max(calls, key=lambda call: call.size, default=None),
-            *(max(calls, key=lambda call: call.peaks[side], default=None) for side in (0, 1)),
+            *(max(calls, key=lambda call: call.peaks[side], default=None) for side in range(3)),
         }
         gaps = {
             call: after.step - before.step

@@ -117,6 +117,11 @@ class Transcriber:
         return past.of_rows(rows) if torch.allclose(marks, self._marks[rows], rtol=1e-6, atol=0) else past
 
 
+def is_filled_cache(value: Any) -> bool:
+    """Whether it is a cache of transformers that has taken tokens."""
+    return hasattr(type(value), "get_seq_length") and _length(value, None) != 0
+
+
 def _length(cache: Any, assumed: int | None) -> int | None:
     """How many tokens the cache has taken. A recurrent one does not say."""
     if cache is None:

@@ -17,26 +17,27 @@ from torch import Tensor, fx, nn
 from numerics._support.errors import counted, summarize
 from numerics._support.formats.floats import name_of
 from numerics._support.tensors import named_leaves
-from numerics._support.torch_internals import is_tracing, tree_flatten, without_dispatch_modes, write_count
+from numerics._support.torch_internals import is_tracing, tree_flatten, without_dispatch_modes
 from numerics._support.torch_internals.module_calls import intercepting, is_compiled_function
 from numerics.model.capture.autocast import active_autocast
 from numerics.model.capture.copier import Copier
-from numerics.model.decoding.prompts import CACHE_NAMES, generates
+from numerics.model.decoding.prompts import CACHE_NAMES, by_name, generates
 from numerics.model.program.locations import calling_line
 from numerics.model.program.sample import Sample
+from numerics.model.target import Target
 from numerics.model.watching.between import Between, is_dense, peak
 from numerics.model.watching.components import Component, RecordedCall, WatchedProgram
 from numerics.model.watching.names import Name, name_of_module
-from numerics.model.watching.transcripts import Transcriber
+from numerics.model.watching.transcripts import Transcriber, is_filled_cache
 
 MOST_BYTES = 1 << 30
 """Of all the recorded arguments."""
 _LARGE_MODULE = 1 << 24
 """In parameters."""
-_MOST_CALLS = {(False, False): 50, (False, True): 16, (True, False): 16, (True, True): 6}
+_MOST_CALLS = {(False, False): 50, (False, True): 16, (True, False): 16, (True, True): 7}
 """By whether the module is large, and whether an object holds tensors, so that each call is captured."""
 _MOST_STATES, _MOST_COMPONENTS = 4, 256
-_NOT_THE_PROGRAM = __name__, intercepting.__module__, "runpy"
+_NOT_THE_PROGRAM = __name__, intercepting.__module__, "runpy", "threading"
 _CONSTANTS = bool, int, float, str, type(None)
 
 
@@ -75,20 +76,30 @@ class _Recorder:
     def __init__(self, top: FrameType) -> None:
         self.program, self.between = WatchedProgram(), Between()
         self._top, self._thread, self._lock = top, threading.local(), threading.Lock()
+        self._watcher = threading.get_ident()
         self._seen: dict[object, _Seen] = {}
         self._names: Counter[str] = Counter()
         self._shared: dict[Component, list[tuple[Tensor, int]]] = {}
         """The parameters whose memory a component shares, each with its count of writes."""
 
     def call(self, module: nn.Module, args: Any, kwargs: Any, make: Callable[[], Any]) -> Any:
-        if getattr(self._thread, "is_inside", False) or is_tracing():
+        if is_tracing():
             return make()
-        self._thread.is_inside = True
+        if getattr(self._thread, "is_inside", False):
+            return self._measured(module, make())
+        self._thread.is_inside, self._thread.peak = True, 0.0
         try:
             with without_dispatch_modes():
                 return self._record(module, Sample(args, kwargs), make)
         finally:
             self._thread.is_inside = False
+
+    def _measured(self, layer: nn.Module, result: Any) -> Any:
+        """Note how large a layer's output is. A step that would overflow may show it only there."""
+        if next(layer.children(), None) is None:
+            with contextlib.suppress(RuntimeError):  # As under vmap, where no value can be read.
+                self._thread.peak = max(self._thread.peak, peak(result))
+        return result
 
     def _record(self, module: nn.Module, sample: Sample, make: Callable[[], Any]) -> Any:
         inputs, has_weights = _tensors((sample.args, sample.kwargs)), bool(_weights(module))
@@ -103,23 +114,26 @@ class _Recorder:
             return make()
         step, seen.steps, outputs = seen.steps, seen.steps + 1, []
         if component and component.transcriber:
-            named = {**dict(zip(["input_ids"], copy.args, strict=False)), **copy.kwargs}
-            named |= {name: value for name, value in sample.kwargs.items() if name in CACHE_NAMES}
+            given, named = (by_name(Target(component.uncompiled, one)) for one in (sample, copy))
+            named |= {name: value for name, value in given.items() if name in CACHE_NAMES}
             make = functools.partial(component.transcriber.call, step, named, make)
+        elif component and any(map(is_filled_cache, (*sample.args, *sample.kwargs.values()))):
+            component.reads_a_cache = True
         try:
             outputs = _tensors(result := make())
             return result
         finally:  # The call that raises may be the one that shows the fault.
             with self._lock:
                 self.between.passed_through(f"step {step} of {seen.name}", inputs, outputs)
-                before, seen.state = seen.state, _state(module)
+                before, seen.state = seen.state, _state(module, self.between)
                 seen.has_state |= step > 0 and before != seen.state  # A first call may fill a cache.
                 if component and component.calls and is_spoiled and peak(outputs) == math.inf:
                     reason = f"at step {step} its inputs held NaN or inf already, and no such call was judged"
                     component.gaps.setdefault("spoiled", reason)
                 elif component:
                     size, copy = sum(tensor.nbytes for tensor in inputs), replace(copy, name=f"step {step}")
-                    call = RecordedCall(step, copy, _kind(copy), size, (largest, peak(outputs)))
+                    peaks = largest, self._thread.peak, peak(outputs)
+                    call = RecordedCall(step, copy, _kind(copy), size, peaks)
                     self._keep(component, call, len(inputs) > len(sample.tensors))
 
     def _seen_as(self, module: nn.Module, has_weights: bool) -> _Seen | None:
@@ -130,14 +144,15 @@ class _Recorder:
             reason = f"only the first {_MOST_COMPONENTS} modules that the program called were recorded"
             self.program.gaps["components"] = reason
         elif key not in self._seen:
-            name = name_of_module(module, dict.fromkeys([self._top, *reversed(self._frames())]))
+            # A thread, as for streaming, calls a model that the watching thread's variables name.
+            frames = *self._frames(sys._getframe()), *self._frames(sys._current_frames().get(self._watcher))
+            name = name_of_module(module, dict.fromkeys([self._top, *reversed(frames)]))
             self._seen[key] = _Seen(module, name)
         return self._seen.get(key)
 
-    def _frames(self) -> list[FrameType]:
-        """The program's own, innermost first."""
+    def _frames(self, frame: FrameType | None) -> list[FrameType]:
+        """The program's own, from this one outwards."""
         frames: list[FrameType] = []
-        frame: FrameType | None = sys._getframe()
         while frame and frame is not self._top:
             frames += [] if frame.f_globals.get("__name__") in _NOT_THE_PROGRAM else [frame]
             frame = frame.f_back
@@ -145,7 +160,7 @@ class _Recorder:
 
     def _component(self, seen: _Seen, module: nn.Module) -> Component | None:
         """The one that takes this call. A module that the program has changed since its last is a new one."""
-        state, last = _state(module), seen.components[-1] if seen.components else None
+        state, last = _state(module, self.between), seen.components[-1] if seen.components else None
         has_changed, seen.state = state != seen.state, state
         if last and not has_changed and "states" not in last.gaps:
             return self._counting(last)
@@ -170,17 +185,17 @@ class _Recorder:
         copy = Copier(share=[nn.Parameter], compiled=True, device=None).model(module)
         autocast = name_of(dtype) if (dtype := active_autocast()) else None
         component = Component(name, str(seen.name), copy, autocast, calling_line(), gaps=gaps)
-        if generates(model := getattr(module, "_orig_mod", module)):
+        if generates(model := component.uncompiled):
             component.transcriber = Transcriber("decoder_" * model.config.is_encoder_decoder + "input_ids")
         shared = (weight.detach() for weight in module.parameters() if is_dense(weight))
-        self._shared[component] = [(weight, _writes(weight)) for weight in shared]
+        self._shared[component] = [(weight, self.between.writes_to(weight)) for weight in shared]
         seen.components.append(component)
         self.program.components.append(component)
         return self._counting(component)
 
     def _counting(self, component: Component) -> Component:
         component.count += 1
-        if any(map(is_compiled_function, self._frames())):
+        if any(map(is_compiled_function, self._frames(sys._getframe()))):
             component.gaps["compile"] = (
                 "it is called from a function that the program compiles, and was judged without that. "
                 "To judge the compile, give that function as the model"
@@ -188,7 +203,7 @@ class _Recorder:
         return component
 
     def _was_overwritten(self, component: Component) -> bool:
-        return any(_writes(weight) != count for weight, count in self._shared[component])
+        return any(self.between.writes_to(weight) != count for weight, count in self._shared[component])
 
     def _keep(self, component: Component, call: RecordedCall, has_objects: bool) -> None:
         """Add the call, and thin out the record until it is within its bounds."""
@@ -248,16 +263,12 @@ def _weights(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _writes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else write_count(tensor)
-
-
-def _state(module: nn.Module) -> object:
+def _state(module: nn.Module, between: Between) -> object:
     """All that a call depends on besides its arguments, as far as it can be told without reading values."""
 
     def mark(value: Any) -> object:
         if is_dense(value):
-            return value.data_ptr(), value.dtype, value.shape, _writes(value)
+            return value.data_ptr(), value.dtype, value.shape, between.writes_to(value)
         return (
             repr(value)
             if isinstance(value, _CONSTANTS)

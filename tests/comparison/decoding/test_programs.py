@@ -57,3 +57,17 @@ def test_beam_search_is_followed(model):
 def test_a_cache_from_elsewhere_is_unchecked():
     (result,) = compare(looped(carry=copy.deepcopy)).results
     assert (result.verdict, [claim.item for claim in result.unchecked]) == ("inconclusive", ["decoding"])
+
+
+def test_a_cache_that_is_passed_by_position_is_followed():
+    model = gpt2()
+    with watch() as calls, torch.no_grad():
+        model(IDS[:1, :1], model(IDS[:1]).past_key_values, position_ids=torch.tensor([[5]]))
+    assert decoded(calls).first_failure == 1
+
+
+def test_the_cache_of_a_model_with_no_head_is_unchecked():
+    body = gpt2().transformer
+    with watch() as calls, torch.no_grad():
+        body(IDS[:1, :1], cache=body(IDS[:1]).past_key_values)
+    assert [(claim.item, claim.waived) for claim in decoded(calls).unchecked] == [("decoding", False)]

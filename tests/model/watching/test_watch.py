@@ -181,3 +181,30 @@ def test_bad_requests_say_what_to_do():
     ]:
         with pytest.raises(NumericsError, match=message):
             compare(target, **options)
+
+
+def test_a_write_through_data_is_seen():
+    model = linear()
+    with watch() as calls:
+        model(torch.ones(2, 4))
+        model.weight.data *= 0.5
+    assert list(calls.components[0].gaps) == ["weights"]
+
+
+def test_the_call_with_the_largest_values_inside_is_kept():
+    model = nn.Sequential(nn.Linear(2, 1, bias=False), nn.Hardtanh()).eval()
+    model[0].weight.data = torch.tensor([[6e4, 1.0]])
+    with watch() as calls:
+        for step in range(200):
+            model(torch.tensor([[2.0 if step == 137 else 0.1, 3.0]]))
+    assert 137 in steps_of(calls)
+    assert 136 not in steps_of(calls)
+
+
+def test_a_model_that_a_thread_calls_is_named_for_its_variable():
+    model = linear()
+    with watch() as calls:
+        thread = threading.Thread(target=lambda given: given(torch.ones(2, 4)), args=(model,))
+        thread.start()
+        thread.join()
+    assert [(one.name, one.scope) for one in calls.components] == [("model", "")]
