@@ -127,8 +127,9 @@ def compare_component(
 
 
 def named(result: Result, component: Component) -> Result:
-    """The result as the component's, with how many calls the program made."""
-    return replace(result, module=component.name, details={**result.details, "calls": component.count})
+    """The result as the component's, with how many calls the program made, and what a policy calls it."""
+    details = {**result.details, "calls": component.count, "scope": component.scope}
+    return replace(result, module=component.name, details=details)
 
 
 def _request_for(component: Component, request: Request, steps: int) -> Request:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from numerics.model.program.sample import Sample
@@ -50,11 +49,8 @@ def forward_call(step: Mapping[str, Any]) -> dict[str, Any]:
         if value is not None and name not in CACHE_NAMES and not _NOT_OF_A_PROMPT.fullmatch(name)
     }
     if (ids := call.get("input_ids")) is not None:
-        mask = call.get("attention_mask")
-        call["attention_mask"] = mask = mask if mask is not None else torch.ones_like(ids)
-        if has_tokens(mask, ids):
-            order = (mask == 0).long().argsort(dim=1, stable=True)
-            call = {name: one.gather(1, order) if has_tokens(one, ids) else one for name, one in call.items()}
+        order = (call["attention_mask"] == 0).long().argsort(dim=1, stable=True)
+        call = {name: one.gather(1, order) if has_tokens(one, ids) else one for name, one in call.items()}
     return call | {"use_cache": False}
 
 

@@ -63,10 +63,13 @@ class Component:
 
     def on_its_prompts(self) -> "Component":
         """With only the calls that start from no cache, each as a plain forward pass."""
+        assert self.transcriber
         calls = []
         for call in self.calls:
             given = by_name(Target(self.uncompiled, call.sample))
             if not any(is_filled_cache(given.get(name)) for name in CACHE_NAMES):
+                if (ids := given.get("input_ids")) is not None:
+                    given["attention_mask"] = self.transcriber.mask(given, ids, 0).to(ids.device)
                 calls.append(replace(call, sample=replace(call.sample, args=(), kwargs=forward_call(given))))
         return replace(self, calls=calls)
 

@@ -63,7 +63,7 @@ class Transcriber:
         cache, ids, past = cache_in(inputs), inputs.get(self.ids_name), self._latest
         length = _length(cache, past.ids.shape[1] if past and cache is self._cache else None)
         if isinstance(ids, Tensor) and ids.ndim == 2:
-            device, ids, mask = ids.device.type, ids.cpu(), self._mask(inputs, ids, length or 0)
+            device, ids, mask = ids.device.type, ids.cpu(), self.mask(inputs, ids, length or 0)
             if length == 0:
                 rest = {name: value for name, value in inputs.items() if name not in CACHE_NAMES}
                 return Transcript(step, rest, ids, mask, (), device)
@@ -96,7 +96,7 @@ class Transcriber:
             between = list(self.replies.values())[1:-1]
             del self.replies[min(between, key=lambda reply: len(reply.logits)).start]
 
-    def _mask(self, inputs: Mapping[str, Any], ids: Tensor, length: int) -> Tensor:
+    def mask(self, inputs: Mapping[str, Any], ids: Tensor, length: int) -> Tensor:
         """Of the new tokens. Beside a cache of fixed length, only the positions show a prompt's padding."""
         mask, positions, count = inputs.get("attention_mask"), inputs.get("position_ids"), ids.shape[1]
         if self.ids_name == "input_ids" and isinstance(mask, Tensor) and mask.ndim == 2:

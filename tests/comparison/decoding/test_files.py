@@ -60,10 +60,10 @@ def test_a_file_that_is_wrong_only_with_a_past_blames_the_export(tmp_path):
     assert (found.verdict, found.blame) == ("fail", "export")
 
 
-@pytest.mark.parametrize(("forgets", "verdicts"), [(False, ["pass"] * 2), (True, ["pass", "fail"])])
-def test_a_decoder_file_decodes_from_a_programs_prompt(tmp_path, forgets, verdicts):
+@pytest.mark.parametrize(("forgets", "cache", "verdict"), [(False, "static", "pass"), (True, None, "fail")])
+def test_a_decoder_file_decodes_from_a_programs_prompt(tmp_path, forgets, cache, verdict):
     model, ids = gpt2(), torch.tensor([[5, 9, 3, 7], [0, 0, 4, 6]])
     with watch() as calls:
-        model.generate(ids, attention_mask=ids.sign(), max_new_tokens=2, pad_token_id=0)
+        model.generate(ids, attention_mask=ids.sign(), max_new_tokens=2, cache_implementation=cache)
     (found,) = compare(calls, candidate=exported(tmp_path / "decoder.onnx", forgets)).results
-    assert (found.verdict, [step.verdict for step in found.decoding]) == (verdicts[-1], verdicts)
+    assert (found.verdict, [step.verdict for step in found.decoding]) == (verdict, ["pass", verdict])

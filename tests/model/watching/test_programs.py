@@ -46,6 +46,7 @@ def test_a_script_is_diagnosed_at_its_step_and_its_fix_holds(cli, script, tmp_pa
     assert result["reason"].startswith("on step 1, ")
     assert run.json["culprits"][0]["op"].startswith("aten.pow")
     assert run.json["culprits"][0]["call"] == 1
+    assert (result["details"]["calls"], result["details"]["scope"]) == (3, "")
     assert "torch.Size" not in run.out
     assert (os.getcwd(), torch.is_grad_enabled(), sys.argv, sys.modules["__main__"]) == (
         str(tmp_path),
