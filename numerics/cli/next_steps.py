@@ -87,7 +87,7 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
         return []
     if not diagnosis.written:
         return _next("to write the fix, run", _command("diagnose", options, fix=_unused("fix.toml")))
-    is_pipeline = result.module and str(options["target"]).startswith("hf:")
+    is_pipeline = result.module and result.details.get("scope") == result.module.partition("#")[0]
     words = [
         "pipeline" if is_pipeline else "model",
         *["args"] * (fix.deployed_by == "apply_policy"),
