@@ -74,7 +74,7 @@ def _table(results: Sequence[Result]) -> list[Text]:
     if not results[0].module:
         return table(header, map(_row, results))
     rows = ([result.module, *_row(result), *step_cells(result)] for result in results)
-    scope = "Arithmetic between the components is looked at only for NaN and overflow."
+    scope = "Between the components, no more than NaN and overflow is looked for."
     return [*table(("component", *header, "calls judged", "worst"), rows), Text(scope, "dim")]
 
 

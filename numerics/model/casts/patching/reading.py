@@ -6,6 +6,7 @@ import functools
 import inspect
 import textwrap
 import types
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -171,4 +172,5 @@ def _value(node: ast.expr, names: dict[str, Any]) -> Any:
     if isinstance(getattr(type(owner), node.attr, None), property | functools.cached_property):
         return _UNKNOWN
     is_safe = isinstance(owner, nn.Module | types.ModuleType | Tensor | type) or owner is torch.ops
-    return getattr(owner, node.attr, _UNKNOWN) if is_safe else _UNKNOWN
+    with warnings.catch_warnings(action="ignore"):  # A deprecated name may be on a path that is never taken.
+        return getattr(owner, node.attr, _UNKNOWN) if is_safe else _UNKNOWN
