@@ -1,26 +1,25 @@
-"""`sim:tensorrt` against public reports of what real engines did. docs/benchmarks.md has the score.
+"""`sim:tensorrt` against public reports of what real engines did. docs/gpu.md has the score.
 
 A model that was reported right must pass. One that was reported wrong must fail, with the cause that
-its cure points to. The graphs are our own, written from the reports' descriptions.
+its cure points to. The graphs are our own, written from the reports' descriptions. Bugs of some releases
+are left out, such as two CumSum nodes that give one result from 10.8 on.
 
 Run: python benchmarks/tensorrt_evidence.py [NAME ...]
 """
 
 import math
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import onnx
 import torch
 from torch import Tensor, nn
 
 import numerics
-from numerics.comparison.targets import load_target, read_onnx
+from numerics.comparison.targets import load_target
 
 ISSUE = "github.com/NVIDIA/TensorRT/issues/"
 MANIFESTS = "github.com/NVIDIA/TensorRT-Model-Connect, tests/e2e/models"
@@ -123,21 +122,12 @@ def rotary() -> tuple[Any, tuple]:
     return rotate, (torch.randn(4156, 16),)
 
 
-def two_cumsums() -> Tensor:
-    x = torch.tensor([[1.0, 2], [3, 4]])
-    return x.cumsum(0) - x.cumsum(1)
-
-
 def log_sum_exp() -> tuple[Any, tuple]:
     return lambda x: x.logsumexp(-1), (torch.tensor([[250.0, 248, 255, 251]]),)
 
 
 def resized() -> Tensor:
-    graph = """<ir_version: 10, opset_import: ["": 19]> graph (float[2] x) => (float[4] y)
-        <int64[1] sizes = {4}> { y = Resize<mode = "linear">(x, , , sizes) }"""
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(graph), path := f"{folder}/resize.onnx")
-        return read_onnx(path)(torch.tensor([math.inf, 1.0]))["y"]
+    return nn.functional.interpolate(torch.tensor([[[math.inf, 1.0]]]), 4, mode="linear")
 
 
 NAN, INF = torch.tensor([math.nan]), torch.tensor([math.inf])
@@ -158,7 +148,6 @@ ROWS = [
     Row("resize", "onnxruntime issue 32258", lambda: gives(resized, [math.nan] * 3 + [1])),
     Row("min-of-nan", ISSUE + "4758", lambda: gives(lambda: NAN.minimum(torch.ones(1)), [1])),
     Row("clip-of-nan", ISSUE + "4773", lambda: gives(lambda: NAN.clamp(-1, 1), [-1])),
-    Row("two-cumsums", ISSUE + "4513", lambda: gives(two_cumsums, [0] * 4)),
     Row("distilgpt2", MANIFESTS, partial(whole, "distilbert/distilgpt2")),
     Row("bert-logits", ISSUE + "3486", partial(whole, "google-bert/bert-base-uncased")),
     Row("minilm", MANIFESTS, partial(encoder, _MINILM.format("all-MiniLM-L6-v2"))),

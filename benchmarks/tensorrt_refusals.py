@@ -1,4 +1,4 @@
-"""What `sim:tensorrt` refuses, against the parser and the builder of TensorRT for RTX. It needs no GPU.
+"""What `sim:tensorrt` refuses, against torch's exporter and TensorRT for RTX's parser and builder.
 
     python benchmarks/tensorrt_refusals.py nodes|suites|opinfo ANSWERS.jsonl [--dtype D] [--every N]
         [--match PATTERN] [--layers]
@@ -28,16 +28,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from numerics._support.formats.precision import Precision
 from numerics.model.capture.capture import capture
-from numerics.model.program.nodes import op_of
+from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.sample import Sample
 from numerics.model.target import Target
 from numerics.onnx.model import OnnxModel
 from numerics.onnx.tracing import Input, trace_model
-from numerics.policy.ops import family
 from numerics.runners.backends.base import BackendError, Job
 from numerics.runners.backends.registry import find_backend
 from numerics.runners.backends.tensorrt import TensorRTRtx, builder
-from numerics.runners.simulation.onnx_path.gaps import BY_SIZE, lacked_ops
 from suites.catalog import all_cases
 from tests.onnx.ops.node_cases import as_tensor, numeric_cases
 
@@ -122,22 +120,20 @@ def ask(backend, job):
 
 
 def simulated(job):
-    """What the simulation refuses. It is run only where a limit on sizes may apply."""
-    if lacked := list(lacked_ops(job.program)):
-        return lacked
-    if any(family(op_of(node)) in BY_SIZE for node in job.program.ops()):
-        try:
-            with torch.no_grad():
-                find_backend("sim:tensorrt+").compile(job).run(*job.example.tensors)
-        except BackendError as error:
-            return [str(error)]
-    return []
+    """What the simulation refuses, or has no rule for. Either makes it inconclusive."""
+    try:
+        with torch.no_grad():
+            compiled = find_backend("sim:tensorrt+").compile(job)
+            compiled.run(*job.example.tensors)
+    except BackendError as error:
+        return [str(error)]
+    return list(compiled.unmodelled())
 
 
 def outcome(real, lacked):
     if real["answer"] == "built":
         return "WRONGLY REFUSED" if lacked else "both build"
-    if real["answer"] != "refused":
+    if real["answer"] == "crashed":
         return real["answer"]
     if lacked:
         return "both refuse"
@@ -169,6 +165,7 @@ def main():
                 continue
             try:
                 job = make()
+                Interpreter().run(job.program, job.example.tensors)
             except Exception:
                 tally["no truth, so never a pass"] += 1
                 continue

@@ -113,7 +113,7 @@ def _ranked(
         if step.refusal:
             refused.setdefault(step.op, []).append(step)
     now = count_segments(steps)
-    removed = {op: now - count_segments(steps, {op}) for op in refused}
+    removed = {op: max(now - count_segments(steps, {op}), 0) for op in refused}
     order = sorted(refused, key=lambda op: (-removed[op], -len(refused[op]), op))
     gaps = []
     for rank, op in enumerate(order, 1):

@@ -13,6 +13,7 @@ from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import float_dtypes, info, site_of
 from numerics.model.program.program import Program
 from numerics.policy.catalog.backends import PREFIXED
+from numerics.policy.ops import family
 from numerics.runners.backends import cpu
 from numerics.runners.backends.base import Backend, Compiled, Job
 from numerics.runners.backends.options import RuntimeFlags
@@ -23,6 +24,7 @@ from numerics.runners.simulation.interception import Use
 from numerics.runners.simulation.onnx_path import stages_of
 from numerics.runners.simulation.onnx_path.folding import foldable, folded
 from numerics.runners.simulation.onnx_path.gaps import is_folded, refuse_lacked_call, refuse_lacked_ops
+from numerics.runners.simulation.onnx_path.parser import resized
 from numerics.runners.simulation.onnx_path.stage import Respelling
 from numerics.runners.simulation.simulate import Simulated
 
@@ -76,8 +78,10 @@ class ExportingInterpreter(SimulatedInterpreter):
             refuse_lacked_call(node, op, args, kwargs)
         if node in self._taken_in:
             return (args[0], None, None) if info(node).several else args[0]
-        if info(node).onnx is not None:
-            return self._parser.run(op, args, kwargs)
+        if at := info(node).onnx:
+            result = self._parser.run(op, args, kwargs)
+            blends = at.op_type in ("Resize", "Upsample") and family(str(op)) == "sum"
+            return resized(result) if blends else result
         if node in self._folds and (changed := folded(*self._folds[node], op, args, kwargs)):
             args, kwargs = changed
             self._taken_in.add(self._folds[node][1])

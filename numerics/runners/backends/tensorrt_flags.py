@@ -2,11 +2,12 @@
 
 from numerics.model.program.nodes import op_of, site_of
 from numerics.model.program.program import Program
-from numerics.policy.ops import op_class
+from numerics.policy.ops import families, family, op_class
 from numerics.runners.backends.base import Job
 from numerics.runners.backends.options import RuntimeFlags
 
 PRODUCTS = ("matmul", "convolution", "attention")
+_MADE_OF_MATMULS = families("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 
 
 def build_flags(options: RuntimeFlags) -> dict[str, bool]:
@@ -26,4 +27,5 @@ def departures(job: Job) -> list[str]:
 
 def computes(program: Program, classes: tuple[str, ...], dtype: str) -> bool:
     """Whether the program has an op of one of these classes in this dtype."""
-    return any(op_class(op_of(node)) in classes and site_of(node).dtype == dtype for node in program.ops())
+    ops = {op_of(node) for node in program.ops() if site_of(node).dtype == dtype}
+    return any(("matmul" if family(op) in _MADE_OF_MATMULS else op_class(op)) in classes for op in ops)

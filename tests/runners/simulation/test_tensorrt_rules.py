@@ -65,6 +65,10 @@ EFFECTS = {
     "cumulative": (lambda: half(4096).cumsum(0)[-1], 4096),
     "scatter": (scattered, 2048),
     "resize-and-fill": (lambda: torch.arange(0, 4096, dtype=torch.float16)[3000], 3000),
+    "lstm": (lambda: LSTM(torch.zeros(1, 1))[0], 0),
+    "stft": (lambda: torch.view_as_real(torch.ones(4).stft(4, **ONE_FRAME))[0, 0, 0], 4),
+    "made-of-ops": (lambda: F.bilinear(half(1, 2), half(1, 3), half(1, 2, 3)), 6),
+    "fused-formulas": (lambda: F.glu(torch.tensor([6.0, 0]).half()), 3),
     "pointwise": (lambda: torch.tensor([5.0]) / 3, float(torch.tensor(5.0) * torch.tensor(1 / 3))),
     "scalar-operand": (lambda: half(1, value=60000) * 1e-8, 0),
     "functions": (lambda: 0 < (POINTS.exp().view(torch.int32) - ON_THE_CPU).abs().max() <= 3, True),
@@ -78,6 +82,8 @@ EFFECTS = {
     "float16-normalization": (outlier, 0),
     "float16-cumulative": (lambda: half(4096).cumsum(0)[-1], 2048),
 }
+LSTM = torch.nn.LSTM(1, 1, bias=False).eval()
+ONE_FRAME = {"window": torch.ones(4), "center": False, "return_complex": True}
 POINTS = torch.linspace(1, 2, 64)
 ON_THE_CPU = POINTS.exp().view(torch.int32)
 FIRST_OF_EQUALS = torch.zeros(8).topk(1).indices

@@ -87,12 +87,18 @@ def _logaddexp2(call: NamedCall) -> Tensor:
     return total.log() / _constant(math.log(2), total)
 
 
+def _mean_square(call: NamedCall) -> Tensor:
+    gap = call.first - call.given["target"]
+    return (lambda squares: squares, torch.mean, torch.sum)[call.given["reduction"]](gap * gap)
+
+
 _SPELLINGS: dict[str, Spelling] = {
     **dict.fromkeys(WIDENED, _widened),
     **dict.fromkeys(("softmax", "log_softmax"), _cast_afterwards),
     "div": _divided,
     "scaled_dot_product_attention": _attention,
     "linspace": _linspace,
+    "mse_loss": _mean_square,
     "logcumsumexp": _running_logsumexp,
     "log_sigmoid": lambda call: call.first.sigmoid().log(),
     "logaddexp": lambda call: (call.first.exp() + call.given["other"].exp()).log(),

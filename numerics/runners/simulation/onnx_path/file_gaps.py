@@ -24,6 +24,9 @@ def lacked_in_file(program: Program, shapes: Mapping[str, Sequence[int]]) -> Ite
     is_whole = edges_of(program.graph) == file.edges
     own, graph = {origin_of(node).outer for node in program.nodes[:-1]}, file.model.ir.graph
     fed = {value: {value} for value in file.model.inputs.values()}
+    for value in fed if is_whole else ():
+        if (dtype := _dtype(value)) and dtype not in ops.DTYPES and not value.uses():
+            yield dtype.lower(), f"input {value.name}"
     for node in graph:
         if node.op_type not in ("Shape", "Size"):
             sources = set[ir.Value]().union(*(fed.get(value, ()) for value in node.inputs))
@@ -31,7 +34,7 @@ def lacked_in_file(program: Program, shapes: Mapping[str, Sequence[int]]) -> Ite
         if is_whole or node.name in own:
             for inner in _with_bodies(node):
                 if lacked := _Node(inner, file, fed, shapes).lacked():
-                    yield lacked, str(inner.name)
+                    yield lacked, f"node {inner.name}"
 
 
 def _with_bodies(node: ir.Node) -> Iterator[ir.Node]:
@@ -86,6 +89,14 @@ class _Node:
             return list(constant.numpy().astype(float).flat)
         known = self._file.known.get(str(value.name))
         return [] if known is None else known.double().flatten().tolist()
+
+    def carried(self) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
+        """The shapes of each state of a Loop or a Scan, before and after it."""
+        inputs, scanned = list(self._node.inputs), self.attribute("num_scan_inputs")
+        for pair in zip(inputs[:-scanned] if scanned else inputs[2:], self._node.outputs, strict=False):
+            before, after = map(self._shape, pair)
+            if before is not None and after is not None:
+                yield before, after
 
     def sources(self, place: int) -> set[ir.Value]:
         """The graph's inputs on whose values this input depends."""
@@ -160,6 +171,17 @@ def _counts_from_floats(node: _Node) -> bool:
     return any(_dtype(value) in ops.FLOATS for value in node.sources(0))
 
 
+def _reshapes_its_state(node: _Node) -> bool:
+    return any(len(before) != len(after) or _sizes_differ(before, after) for before, after in node.carried())
+
+
+def _branches_in_rank(node: _Node) -> bool:
+    """The builder keeps only one branch where it can work out the condition."""
+    pairs = zip(node.attribute("then_branch").outputs, node.attribute("else_branch").outputs, strict=True)
+    shapes = [(a.shape, b.shape) for a, b in pairs if a.shape is not None and b.shape is not None]
+    return bool(node.sources(0)) and any(len(first) != len(second) for first, second in shapes)
+
+
 def _has_large_window(node: _Node) -> bool:
     window = node.attribute("kernel_shape") or node.sizes(1)[2:]
     return len(window) < 3 and math.prod(window) > ops.LARGEST_WINDOW
@@ -204,10 +226,12 @@ _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
     (("GRU", "LSTM", "RNN"), "other activations in reverse", _differs_by_direction),
     (("Gemm",), "an input that is no matrix", lambda node: node.rank(0) not in (None, 2)),
     (("Hardmax",), "one dimension", lambda node: node.rank(0) == 1),
+    (("If",), "branches whose results differ in rank", _branches_in_rank),
     (("LRN",), "this size, beta, bias or rank", _is_unusual_lrn),
     (("LSTM",), "input_forget", lambda node: node.attribute("input_forget")),
     (("LayerNormalization",), "its statistics as outputs", lambda node: node.outputs > 1),
     (("Loop",), "a count that depends on a float input", _counts_from_floats),
+    (("Loop", "Scan"), "a state that changes its shape", _reshapes_its_state),
     (("LpPool",), "p above 2", lambda node: node.attribute("p", 2) > 2),
     (("MatMul",), "a vector before a batch", lambda node: node.rank(0) == 1 and (node.rank(1) or 0) > 2),
     (("MaxPool",), "indices", lambda node: node.outputs > 1),
@@ -256,5 +280,8 @@ _LIMITS: list[tuple[tuple[str, ...], str, Callable[[_Node], Any]]] = [
 
 def _differ(first: ir.Value | None, second: ir.Value | None) -> bool:
     """Whether the two have sizes that are known to differ."""
-    shapes = [list(value.shape or ()) if value else [] for value in (first, second)]
+    return _sizes_differ(*(list(value.shape or ()) if value else [] for value in (first, second)))
+
+
+def _sizes_differ(*shapes: Sequence[Any]) -> bool:
     return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(*shapes, strict=False))

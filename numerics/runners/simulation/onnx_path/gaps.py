@@ -1,6 +1,7 @@
 """The ops of a program that TensorRT refuses, by the ONNX that they are exported as."""
 
 import math
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from numerics._support.tensors import tensors_in
 from numerics._support.torch_internals import Args, Kwargs, OpOverload, named_arguments
 from numerics.model.program.nodes import info, op_of, parts_of
 from numerics.model.program.program import Program
-from numerics.policy.ops import family, op_class
+from numerics.policy.ops import families, family, op_class
 from numerics.runners.backends.base import BackendError
 from numerics.runners.simulation.onnx_path.operators import LARGEST_K, LARGEST_RANK, LARGEST_WINDOW
 
@@ -36,6 +37,15 @@ _ALWAYS = {
     }.items()
     for name in names.split()
 }
+NOT_EXPORTED = families("""
+    as_strided_scatter combinations copysign cummax cummin cumprod digamma empty_permuted erfinv fmax fmin
+    fractional_max_pool2d fractional_max_pool3d frexp hypot i0 igamma igammac kthvalue lgamma linalg_vander
+    masked_select median mode mvlgamma nanmedian nextafter nonzero_static polygamma searchsorted
+""")
+"""What torch 2.13 and onnxscript 0.7 cannot translate, of the ops that the simulation would compute."""
+_NOT_EXPORTED_SPECIAL = re.compile(
+    r"special_(airy_ai|.*bessel_..|.*_polynomial_\w+|i0e?|i1e?|ndtri|zeta|erfinv|psi|\w*gamma\w*)"
+)
 _ON_INTEGERS = {
     **{
         name: f"Bitwise{op.title()}" for op in ("and", "or", "xor") for name in (f"bitwise_{op}", f"__{op}__")
@@ -53,6 +63,8 @@ Shapes = frozenset[tuple[str, tuple[int, ...]]]
 
 
 def refuse_lacked_ops(program: Program, shapes: Shapes = frozenset()) -> None:
+    if node := program.derived(_not_exported):
+        raise _export_refusal(node)
     if lacked := program.derived(lacked_ops, shapes):
         raise _refusal(lacked)
 
@@ -64,10 +76,37 @@ def refuse_lacked_call(node: fx.Node, op: OpOverload, args: Args, kwargs: Kwargs
         raise _refusal({f"tensors of more than {LARGEST_RANK} dimensions": _user(node)})
     if at is None and _reads_int8_weights(node):
         raise _refusal({"int8 constants that are not dequantised": _user(node)})
+    if at is None and _pools_unevenly(family(str(op)), args):
+        raise _export_refusal(node, " at these sizes")
     if is_own and (limit := BY_SIZE.get(family(str(op)))):
         lacked, applies = limit
         if applies(named_arguments(op, args, kwargs)):
             raise _refusal({lacked: _user(node)})
+
+
+def _not_exported(program: Program) -> fx.Node | None:
+    """The exporter translates an op before it folds one, so a constant is no exception."""
+    for node in () if program.file else program.ops():
+        if (name := family(op_of(node))) in NOT_EXPORTED or _NOT_EXPORTED_SPECIAL.fullmatch(name):
+            return node
+    bodies = (body for body in program.weights.values() if isinstance(body, Program))
+    return next(filter(None, map(_not_exported, bodies)), None)
+
+
+def _pools_unevenly(name: str, args: Args) -> bool:
+    """An adaptive pool that becomes neither a plain pool nor a mean."""
+    if name == "adaptive_avg_pool3d":
+        return max(args[1]) > 1
+    if not re.fullmatch(r"adaptive_max_pool\dd", name):
+        return False
+    return any(size % left for size, left in zip(args[0].shape[::-1], args[1][::-1], strict=False) if left)
+
+
+def _export_refusal(node: fx.Node, when: str = "") -> BackendError:
+    return BackendError(
+        f"torch's ONNX exporter cannot translate {_user(node)}{when}. Rewrite that part, or keep it out of "
+        "the engine. If you export it in another way, give that file as the target"
+    )
 
 
 def _reads_int8_weights(node: fx.Node) -> bool:
@@ -98,8 +137,8 @@ def lacked_ops(program: Program, shapes: Shapes = frozenset()) -> dict[str, str]
     if program.file:
         from numerics.runners.simulation.onnx_path.file_gaps import lacked_in_file
 
-        for lacked, name in lacked_in_file(program, dict(shapes)):
-            found.setdefault(lacked, f"node {name}")
+        for lacked, user in lacked_in_file(program, dict(shapes)):
+            found.setdefault(lacked, user)
         return found
     for node in _left_after_folding(program):
         if isinstance(node.target, OpOverload) and (own := _lacked(node, node.target) or _lacked_dtype(node)):
@@ -197,7 +236,7 @@ def _listed(sizes: int | list[int] | None) -> list[int]:
 
 
 def _is_long(given: Mapping[str, Any]) -> bool:
-    return given["self"].ndim > 0 and given["self"].shape[given["dim"]] > LARGEST_K
+    return given["self"].ndim > 0 and given["self"].shape[given.get("dim", 0)] > LARGEST_K
 
 
 def _outgrows(given: Mapping[str, Any]) -> bool:
@@ -244,7 +283,7 @@ BY_SIZE: dict[str, tuple[str, Callable[[Mapping[str, Any]], bool]]] = {
     },
     "convolution": (_LARGE_WINDOW, _has_large_filter),
     **dict.fromkeys(("mean", "max", "min", "prod"), ("reductions of a scalar", _reduces_a_scalar)),
-    **dict.fromkeys(("sort", "argsort"), (_LONG_TOPK, _is_long)),
+    **dict.fromkeys(("sort", "argsort", "msort"), (_LONG_TOPK, _is_long)),
     "topk": (_LONG_TOPK, lambda given: given["k"] > LARGEST_K),
     **dict.fromkeys(
         ("scatter", "scatter_reduce"), ("ScatterElements with more updates than data", _outgrows)

@@ -1,4 +1,4 @@
-"""The ops that TensorRT's parser builds from several layers in their own dtype, and those that lose a NaN."""
+"""The ops that TensorRT's parser builds from several layers in their dtype, or that lose or make a NaN."""
 
 import math
 
@@ -44,18 +44,28 @@ def _clamp(call: NamedCall) -> Tensor | None:
     return call.op(values.masked_fill(values.isnan(), lowest), *call.args[1:], **call.kwargs)
 
 
+def resized(result: Tensor) -> Tensor:
+    """A linear resize is a + t(b - a), which makes a NaN of an infinity."""
+    return result.masked_fill(result.isinf(), math.nan)
+
+
+def _resize(call: NamedCall) -> Tensor | None:
+    return resized(call.op(*call.args, **call.kwargs)) if call.first.isinf().any() else None
+
+
 _SPELLINGS: dict[str, Spelling] = {
     "logsumexp": lambda call: _summed(call, call.first.exp()).log(),
     "log_softmax": lambda call: _values(call).softmax(call.given["dim"]).log(),
     **dict.fromkeys(("linalg_vector_norm", "norm"), _vector_norm),
     **dict.fromkeys(("minimum", "min"), _minimum),
     **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"), _clamp),
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _resize),
 }
 
 
 def parser() -> Respelling:
     source = (
         "onnx-tensorrt, onnxOpImporters.cpp. The builder may fuse the layers again. "
-        "What Min and Clip make of a NaN is from one report each, on TensorRT 10.16"
+        "What Min and Clip make of a NaN, and Resize of an infinity, is from one report each"
     )
     return Respelling("TensorRT's ONNX parser", _SPELLINGS, "source", source)

@@ -98,6 +98,7 @@ FILES = {
         "g (float[n] x) => (float[m] y) { s = Shape(x) t = BitwiseOr(s, s) y = Reshape(x, t) }",
         {"BitwiseOr": 1},
     ),
+    "the only node": ("g (float[2,2] x) => (float y) { y = Det(x) }", {"Det": 1}),
     "a plugin's op": ("g (float[n] x) => (float[n] y) { e = Exp(x) y = mine.Special(e) }", {"Special": 1}),
 }
 
@@ -106,6 +107,7 @@ FILES = {
 def test_coverage_of_a_file(cli, file, text, unsupported):
     run = cli("coverage", file(text), "-b", "tensorrt-rtx")
     assert (run.status, run.json["basis"], run.json["unsupported"]) == (0, "measured", unsupported), run.out
+    assert all(gap["segments_removed"] >= 0 for gap in run.json["ranking"])
     simulated = compare(file(text), backends="sim:tensorrt+").verdict
     assert simulated == ("inconclusive" if unsupported else "pass")
 

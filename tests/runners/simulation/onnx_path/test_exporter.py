@@ -63,6 +63,7 @@ SOUND = {
     "prod": lambda x: (
         torch.cat([x[:, :1] * 0 + each for each in (1e3, 1e-3, 1e3, 1e-3)], -1).prod(-1) + x[0, 0]
     ),
+    "mse_loss": lambda x: F.mse_loss(x, x.flip(0)),
     "rms_norm": lambda x: F.rms_norm(x * 1000, [16]),
 }
 
@@ -181,6 +182,29 @@ def test_an_op_is_called_lacking_just_where_the_export_holds_it(functions, names
     job = job_of(lambda x, i: [each(x, i) for each in functions], *ARGS)
     assert set(lacked_ops(job.program)) == names
     assert set(lacked_in(exported(job, tmp_path).graph)) & set(LACKED) == names
+
+
+UNTRANSLATED = {
+    "cummax": lambda x: x.cummax(-1).values,
+    "median": lambda x: x + torch.arange(4.0).median(),
+    "special_i1": torch.special.i1,
+    "adaptive_max_pool2d": lambda x: F.adaptive_max_pool2d(x[None], 3),
+    "adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x[None, None], (1, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", UNTRANSLATED)
+def test_an_op_that_cannot_be_exported_is_no_pass(name, tmp_path):
+    (result,) = compare(UNTRANSLATED[name], ARGS[0], backends="sim:tensorrt").results
+    assert result.verdict == "inconclusive"
+    assert f"exporter cannot translate aten.{name}" in result.reason
+    with pytest.raises(torch.onnx.OnnxExporterError):
+        exported(job_of(UNTRANSLATED[name], ARGS[0]), tmp_path)
+
+
+def test_the_squares_of_a_loss_are_stored_as_the_export_stores_them():
+    x = torch.zeros(64).index_fill(0, torch.tensor(3), 300)
+    assert compare(F.mse_loss, (x, -x / 9), backends="sim:tensorrt+", dtype="float16").verdict == "fail"
 
 
 def test_simulate_puts_the_exporter_before_any_code():

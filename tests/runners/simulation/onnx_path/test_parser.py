@@ -78,8 +78,10 @@ def test_the_nodes_of_an_onnx_file_meet_the_parser_and_not_the_exporter():
 BYTES, WIDE = torch.tensor([[1, 200]], dtype=torch.uint8), torch.rand(1, 5000)
 PAIR, MANY = torch.rand(2), torch.rand(9000)
 SMALL, LARGE = (PAIR * 99).to(torch.int8), (MANY * 99).to(torch.int8)
+GRID = torch.rand(1, 2, 2, 2)
 CALLS = {
     "a long sort": (lambda x: x.sort().values, WIDE, "TopK with K above 3840"),
+    "a long sort of rows": (lambda x: x.t().msort(), WIDE, "TopK with K above 3840"),
     "a short one of as many values": (lambda x: x.view(10, 500).sort().values, WIDE, None),
     "a uint8 sum": (lambda x: x + x, BYTES, "uint8 inside a network"),
     "uint8 that is moved": (lambda x: x.t().float(), BYTES, "uint8 inside a network"),
@@ -101,6 +103,12 @@ CALLS = {
     "a few int8 weights": (lambda x: x[:, :2] * SMALL.type_as(x), WIDE, None),
     "many int8 weights": (lambda x: x[:, :1] * LARGE.t().float(), WIDE, "int8 constants"),
     "an int8 table": (lambda x: SMALL[x % 2].float(), BYTES.long(), "int8 constants"),
+    "a gated unit": (lambda x: F.glu(x), WIDE, None),
+    "a sampling grid": (lambda x: F.grid_sample(x.view(1, 1, 50, -1), GRID, align_corners=True), WIDE, None),
+    "an affine grid": (lambda x: F.affine_grid(x[:, :6].view(1, 2, 3), [1, 1, 2, 2], True), WIDE, None),
+    "a cross product": (lambda x: torch.linalg.cross(x[:, :3], x[:, 3:6]), WIDE, None),
+    "an LSTM": (nn.LSTM(2, 2).eval(), WIDE[:, :2], None),
+    "a weight norm": (nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)).eval(), PAIR, None),
     "argmax of rows": (lambda x: x.argmax(1), WIDE, None),
 }
 
@@ -112,6 +120,10 @@ def test_it_refuses_dtypes_and_sizes_that_the_builder_does(function, x, lacked):
     assert not lacked or f"lacks {lacked}" in result.reason
 
 
+LOOP = """n = Cast<to=7>(one) go = Cast<to=9>(one) y = Loop(n, go, x)
+    <body = b (int64 i, bool c, float[2,k] v) => (bool d, float[2,m] w) {{ d = Identity(c) w = {} }}>"""
+BRANCH = """s = {} c = Less(s, one) r = If(c) <then_branch = t () => (float[2,2] a) {{ a = Neg(x) }},
+    else_branch = e () => (float b) {{ b = Neg(one) }}> y = Mul(x, r)"""
 NODES = {
     "y = com.microsoft.FusedMatMul(x, x)": "com.microsoft::FusedMatMul",
     "y = com.microsoft.Gelu(x)": None,
@@ -128,6 +140,10 @@ NODES = {
     "u = Reshape(x, four) n = LRN<size=2>(u) y = Flatten(n)": "LRN with",
     'u = Reshape(x, four) r = Resize<mode="linear">(u, , , twos) y = Flatten(r)': None,
     'u = Reshape(x, four) t = Transpose(u) r = Resize<mode="linear">(t, , , twos) y = Flatten(r)': "outer",
+    LOOP.format("Concat<axis=1>(v, v)"): "Loop with a state that changes its shape",
+    LOOP.format("Add(v, v)"): None,
+    BRANCH.format("ReduceSum<keepdims=0>(x)"): "If with branches whose results differ in rank",
+    BRANCH.format("Identity(one)"): None,
     "n = NonZero(x) y = Cast<to=1>(n)": None,  # TensorRT's table lists it, and TensorRT for RTX lacks it.
 }
 
@@ -178,6 +194,33 @@ def test_a_minimum_and_a_clamp_lose_a_nan():
         *lost, kept = Sim("sim", Device(load_policy("tensorrt"))).compile(job).run(x)
     assert [each.tolist() for each in lost] == [[1, 1], [2, 3], [2, 9]]
     assert kept[0].isnan()
+
+
+@pytest.mark.parametrize("shape", ["1,1,2", "2"])
+def test_a_linear_resize_makes_a_nan_of_an_infinity(shape, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = f"""<ir_version: 10, opset_import: ["": 20]> g (float[{shape}] x) => (y)
+        <int64[1] four = {{4}}> {{ y = Resize<mode="linear", axes=[-1]>(x, , , four) }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    x = torch.tensor([-torch.inf, 1]).reshape([int(size) for size in shape.split(",")])
+    results = compare(tmp_path / "m.onnx", samples=[(x,)], backends=["cpu", "sim:tensorrt"]).results
+    assert [each.verdict for each in results] == ["pass", "fail"]
+
+
+def test_an_input_that_nothing_reads_still_needs_a_dtype_of_tensorrt(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = (
+        '<ir_version: 10, opset_import: ["": 20]> g (float[2] x, int16[2] u) => (float[2] y) { y = Neg(x) }'
+    )
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    assert (
+        "lacks int16, for input u" in compare(tmp_path / "m.onnx", backends="sim:tensorrt").results[0].reason
+    )
+
+
+def test_a_pass_of_a_recurrent_layer_holds_only_without_tf32():
+    (result,) = compare(nn.GRU(2, 2).eval(), PAIR[None], backends="sim:tensorrt").results
+    assert result.details["build_with"] == ["BuilderFlag.TF32 cleared (trtexec --noTF32)"]
 
 
 def test_a_norm_sums_in_float16_only_when_that_choice_is_named():
