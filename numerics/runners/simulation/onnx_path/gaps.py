@@ -32,6 +32,7 @@ _ALWAYS = {
         "BitShift": "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__",
         "Resize with antialias": "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
         "Unique": "_unique _unique2 unique_dim",
+        "Compress": "unique_consecutive",
         "Det": "det linalg_det _linalg_det logdet",
         "Multinomial": "multinomial",
     }.items()

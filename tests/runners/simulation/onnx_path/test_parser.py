@@ -103,6 +103,7 @@ CALLS = {
     "a few int8 weights": (lambda x: x[:, :2] * SMALL.type_as(x), WIDE, None),
     "many int8 weights": (lambda x: x[:, :1] * LARGE.t().float(), WIDE, "int8 constants"),
     "an int8 table": (lambda x: SMALL[x % 2].float(), BYTES.long(), "int8 constants"),
+    "runs of equal values": (lambda x: x[0].unique_consecutive(), BYTES.long(), "Compress"),
     "a gated unit": (lambda x: F.glu(x), WIDE, None),
     "a sampling grid": (lambda x: F.grid_sample(x.view(1, 1, 50, -1), GRID, align_corners=True), WIDE, None),
     "an affine grid": (lambda x: F.affine_grid(x[:, :6].view(1, 2, 3), [1, 1, 2, 2], True), WIDE, None),
