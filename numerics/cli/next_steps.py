@@ -108,7 +108,9 @@ def _after_inconclusive(result: Result, name: str, options: Options) -> list[Tex
     if result.ran_dtype not in (None, result.dtype) and result.label == result.backend != result.candidate:
         why = f"{result.backend} ran in {result.ran_dtype}. To see what {result.dtype} does, run"
         return _next(why, _command(name, options, backend="cpu"))
-    if result.stage in ("compile", "run") and not options["verbose"]:
+    if "--backend sim:tensorrt" in (result.reason or "") and result.label == result.backend:
+        return _next("to simulate it, run", _command(name, options, backend="sim:tensorrt"))
+    if result.basis != "simulated" and result.stage in ("compile", "run") and not options["verbose"]:
         return _next("to see its log, run", _command(name, options, verbose=True))
     return []
 

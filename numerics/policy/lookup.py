@@ -120,7 +120,7 @@ class Policy:
         origin = next((decision.origin for key, decision in decided.items() if key in limits), None)
         tf32 = bool(decided.get("tf32", _UNSET).value) and site.dtype == "float32"
         settings = {key: decided[key].value for key in limits}
-        if "block" in decided and kind in PRODUCTS and accumulate.value in HALVES:
+        if "block" in decided and kind in (*PRODUCTS, "composite") and accumulate.value in HALVES:
             settings["block"] = decided["block"].value
         return Tolerance("derived", kind, accumulate, origin, tf32, **settings)
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from numerics._support.errors import call_op
 from numerics._support.products import blocked_matmul, convolve
-from numerics._support.tensors import is_inexact, tensors_in
+from numerics._support.tensors import is_inexact, map_tensors, tensors_in
 from numerics._support.torch_internals import Args, DispatchMode, Kwargs, decomposed, named_arguments
 from numerics.model.program.nodes import info, site_of
 from numerics.model.program.program import Program
@@ -35,14 +35,14 @@ class BlockedBaseline(Baseline):
     def result(self, exact_op: ExactOp) -> Any:
         tolerance, node = exact_op.tolerance, exact_op.node
         dtypes = {tensor.dtype for tensor in tensors_in(exact_op.args) if is_inexact(tensor)}
-        if tolerance.block == 1 or info(node).several:
+        if tolerance.block == 1 or (info(node).several and tolerance.op_class != "composite"):
             return exact_op.value
         if dtypes != {accumulator := getattr(torch, str(tolerance.accumulate.value))}:
             return exact_op.value
         with sdpa_kernel(SDPBackend.MATH), _BlockedSums(accumulator, tolerance.block):
             value = call_op(node.target, exact_op.args, exact_op.kwargs)  # type: ignore[arg-type]
-        finite = value.isfinite()
-        return value if bool(finite.all()) else torch.where(finite, value, exact_op.value)
+        exact = iter(tensors_in(exact_op.value))
+        return map_tensors(lambda own: torch.where(own.isfinite(), own, next(exact)), value)
 
 
 class _BlockedSums(DispatchMode):

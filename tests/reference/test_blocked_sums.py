@@ -128,6 +128,16 @@ def test_a_simulation_passes_by_default_and_fails_strictly(function, shapes):
     assert default.relative_l2 > 1.5 * default.outputs[0].baseline_relative_l2
 
 
+def test_the_products_of_a_recurrent_layer_get_them_too():
+    torch.manual_seed(0)
+    model, x = nn.GRU(4096, 32).eval(), torch.randn(2, 8, 4096) / 8
+    default, strict = (
+        numerics.compare(model, x, backends="sim:tensorrt", dtype="float16", policy=policy).results[0]
+        for policy in ("default", "strict")
+    )
+    assert (default.verdict, says_so(default), strict.verdict) == ("pass", True, "fail")
+
+
 def test_the_room_for_products_hides_no_other_narrow_sum():
     def model(x, weight, steps):
         return F.linear(x, weight) + F.avg_pool1d(steps, 256)

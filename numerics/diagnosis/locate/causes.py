@@ -54,7 +54,7 @@ def explain(seen: Observation, actual: Tensor, exact: Tensor, found: Excess | st
         return Suspect(seen.node, "wrong_kernel", found, math.inf, wrong=True)
     error = measure(actual, exact).relative_l2
     by_pattern = _dropped, _truncated, _masked_row, _nan_handling, _integer_narrowing
-    tests = *by_pattern, _overflow_inside, _expanded, _accumulation, _cancellation, _unstable
+    tests = *by_pattern, _large_scalar, _overflow_inside, _expanded, _accumulation, _cancellation, _unstable
     cause, why = next(filter(None, (test(seen, actual, exact) for test in tests)), ("wrong_kernel", ""))
     numbers = f"{found.over:,} of {found.elements:,} results are wrong, such as {found.worst}"
     return Suspect(seen.node, cause, f"{why}; {numbers}" if why else numbers, error, wrong=True)
@@ -139,6 +139,16 @@ def _leaves_trace(actual: Tensor, simulated: Tensor, exact: Tensor) -> bool:
         torch.equal(actual.to(dtype).to(actual.dtype), actual) for dtype in (torch.half, torch.bfloat16)
     )
     return few_digits or measure(actual - exact, simulated - exact).cosine > 0.6
+
+
+def _large_scalar(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:
+    """A runtime may store a Python number in the tensor's dtype, where PyTorch keeps it wider."""
+    if op_class(op_of(seen.node)) != "pointwise" or (form := format_of(actual.dtype)) is None:
+        return None
+    for value in seen.args:
+        if isinstance(value, int | float) and form.max < abs(value) < math.inf:
+            return "overflow", f"its constant {value:g} passes {form.name}'s {form.max:.6g}"
+    return None
 
 
 def _overflow_inside(seen: Observation, actual: Tensor, exact: Tensor) -> Explanation:

@@ -49,6 +49,16 @@ def test_an_expansion_is_diagnosed_and_mended(name, op, cause):
     assert found.fix.verified
 
 
+def test_a_mask_that_float16_cannot_hold_is_an_overflow():
+    def attend(scores, mask):
+        return (scores + (1 - mask) * -1e12).softmax(-1)
+
+    args = torch.randn(4, 8), (torch.arange(8) < 5).float()
+    found = diagnose(attend, args, backend="sim:tensorrt", dtype="float16")
+    assert [(each.op, each.cause) for each in found.culprits] == [("aten.mul.Tensor", "overflow")]
+    assert found.fix.verified
+
+
 def test_a_lacking_op_is_inconclusive_by_name_until_it_is_left_to_pytorch(policy_file):
     def model(x, i):
         return x.index_add(0, i, x[:2]).exp()
