@@ -2,6 +2,7 @@
 
 import math
 import os
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +15,16 @@ _WORKFLOW_COMMAND = re.compile(r"(?m)(^\s*:(?=:)|#(?=#\[))(.)")
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 
 
+class _Console(Console):
+    """Goes on when its reader leaves, as `head` does, so that files are written and the status is true."""
+
+    def on_broken_pipe(self) -> None:
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def safe(text: object, style: str = "") -> Text:

@@ -1,6 +1,9 @@
 """An output replaces only an earlier one of its kind, and never an input."""
 
+import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -167,3 +170,11 @@ def test_pytest_keeps_a_test_file_and_names_its_report(pytester, kind):
         run = pytester.runpytest(f"--numerics-{kind}=report")
         assert run.ret == pytest.ExitCode.OK
         run.stdout.fnmatch_lines(["wrote *report"])
+
+
+def test_a_reader_that_leaves_costs_neither_the_report_nor_the_status(tmp_path):
+    command = [sys.executable, "-m", "numerics", "policy", "show", "default", "--json", tmp_path / "p.json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert json.loads((tmp_path / "p.json").read_text())["rules"]
