@@ -17,7 +17,7 @@ from numerics._support.torch_internals import Args, Kwargs, without_dispatch_mod
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.trace import READ, ReadWatcher, Tracer, tidied
 from numerics.model.casts.kept_ops import only_carries
-from numerics.model.program.half_convolutions import through_float32
+from numerics.model.program.half_products import through_float32
 from numerics.model.program.nodes import INFO, OnnxOrigin, float_dtypes, info, origin_of
 from numerics.model.program.program import Program
 from numerics.model.program.state import default_dtype, seeded

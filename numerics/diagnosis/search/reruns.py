@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from numerics._support.errors import OpError, call_op
-from numerics.model.program.half_convolutions import through_float32
+from numerics.model.program.half_products import through_float32
 from numerics.model.program.interpreter import Interpreter
 from numerics.model.program.nodes import op_of
 from numerics.model.program.program import Program
