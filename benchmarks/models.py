@@ -1,9 +1,9 @@
 """Pretrained models through `compare`, and through `diagnose` where they fail. Prints a Markdown table.
 
-python benchmarks/models.py [NAME ...]
+Run: python -m benchmarks.models [NAME ...] [--backend B] [--explore N]
 """
 
-import sys
+import argparse
 import time
 
 from numerics import compare, diagnose
@@ -40,20 +40,36 @@ def explanation(call, result) -> str:
     return "<br>".join([*parts, *found.notes])
 
 
-def main(names: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("--backend", action="append", help="only these")
+    parser.add_argument("--explore", type=int, default=0)
+    given = parser.parse_args()
     print("| Model | Dtype | Backend | Verdict | Relative L2 | Tolerance used | CPU seconds | Explanation |")
     print("|---" * 8 + "|")
-    for name in names or MODELS:
+    for name in given.names or MODELS:
         call = load_target(f"hf:{MODELS[name]}")
         for dtype, backends in BACKENDS.items():
+            if not (backends := [name for name in backends if name in (given.backend or backends)]):
+                continue
             start = time.process_time()
             results = compare(
-                call.model, call.sample.args, call.sample.kwargs, backends=backends, dtype=dtype
+                call.model,
+                call.sample.args,
+                call.sample.kwargs,
+                backends=backends,
+                dtype=dtype,
+                explore=given.explore,
             ).results
             shared = (time.process_time() - start) / len(results)
             for result in results:
                 start = time.process_time()
-                why = explanation(call, result) if result.verdict == "fail" else result.reason or ""
+                why = (
+                    explanation(call, result)
+                    if result.verdict == "fail" and not result.found
+                    else result.reason or ""
+                )
                 seconds = shared + time.process_time() - start
                 figures = f"{result.relative_l2:.2g} | {result.tolerance_used:.0%} | {seconds:.0f}"
                 print(
@@ -63,4 +79,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
