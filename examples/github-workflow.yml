@@ -15,7 +15,9 @@ env:
   MODEL: model.py:make
   SAMPLES: model.py:samples
   DTYPE: float16
-  BACKEND: inductor
+  # cpu is eager PyTorch. A backend that runs float16 wider, as inductor does, is inconclusive where
+  # float16 would overflow: the job fails, with no culprit.
+  BACKEND: cpu
 
 jobs:
   precision:

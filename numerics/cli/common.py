@@ -185,12 +185,13 @@ def importing() -> Iterator[None]:
 
 
 def report(
-    kind: str, content: Any, json: Path | None, markdown: Path | None, origin: Place | None = None
+    kind: str, content: Any, json: Path | None, markdown: Path | None, origin: Place | None, steps: list[Text]
 ) -> None:
     """Write the files of a comparison or a diagnosis. `origin` is where its model is made."""
     write_document(json, kind, content)
     if markdown or is_on_github() or "GITHUB_STEP_SUMMARY" in os.environ:
-        publish(report_markdown(whole := document(kind, content)), markdown)
+        whole = document(kind, content)
+        publish(report_markdown(whole, [line.plain for line in steps if line]), markdown)
         for line in result_annotations(whole, origin) if is_on_github() else ():
             print(line)
 

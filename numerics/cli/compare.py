@@ -69,6 +69,6 @@ def compare(
         if folder and folder.runs:
             draws.save(folder.save)
     common.show([*comparison_lines(comparison), *([safe(""), safe(folder.summary())] if folder else [])])
-    common.show(after_compare(comparison, context.params))
-    common.report("compare", comparison, json, markdown, getattr(call, "origin", None))
+    common.show(steps := after_compare(comparison, context.params))
+    common.report("compare", comparison, json, markdown, getattr(call, "origin", None), steps)
     raise typer.Exit(common.INTERRUPTED if comparison.interrupted else common.EXIT_STATUS[comparison.verdict])

@@ -110,10 +110,11 @@ def diagnose(
         from numerics.reporting.page import diagnosis_page
 
         write_output(html, PAGE, diagnosis_page(titled))
-    common.report("diagnose", diagnosis, json, markdown, getattr(call, "origin", None))
+    steps = after_diagnose(titled, context.params)
+    common.report("diagnose", diagnosis, json, markdown, getattr(call, "origin", None), steps)
     if titled.results[0].module:
         common.show(component_lines(diagnosis.results))
     elif not report.latest:
         common.show(verdict_lines(diagnosis))
-    common.show([*finding_lines(titled, take_written()), *after_diagnose(titled, context.params)])
+    common.show([*finding_lines(titled, take_written()), *steps])
     raise typer.Exit(common.INTERRUPTED if diagnosis.interrupted else common.EXIT_STATUS[diagnosis.verdict])

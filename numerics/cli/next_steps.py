@@ -35,6 +35,7 @@ _CARRIED = (
     "seed",
     "timeout",
 )
+_LIMITS = "memory_budget", "trials"
 _REPEATED = "metrics", "ranges", "modules"
 
 
@@ -60,6 +61,9 @@ def after_diagnose(diagnosis: Diagnosis, options: Options) -> list[Text]:
     if diagnosis.interrupted or diagnosis.loss_scale:
         return []
     if not (fix and fix.verified) or any(op.action == "eager" for op in fix.ops):
+        if any(note.startswith("the search time of ") for note in diagnosis.notes):
+            files = {name: options[name] for name in ("fix", "repro")}
+            return _next("to search with no limit on the time, run", _command("diagnose", options, **files))
         lines = []
         if diagnosis.avoided_by:
             command = _command("compare", options, backend=diagnosis.avoided_by)
@@ -140,7 +144,8 @@ def _unused(name: str) -> str:
 
 def _command(name: str, options: Options, **changes: Any) -> str:
     words = ["numerics", name, options["target"]]
-    for key, value in ({key: options.get(key) for key in _CARRIED} | changes).items():
+    carried = (*_CARRIED, *(_LIMITS if name == "diagnose" else ()))
+    for key, value in ({key: options.get(key) for key in carried} | changes).items():
         for item in value if isinstance(value, list | tuple) else [value]:
             flag = f"--{key.replace('_', '-')}".removesuffix("s" if key in _REPEATED else "")
             words += [] if item is None or item is False else [flag] if item is True else [flag, str(item)]

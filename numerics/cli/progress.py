@@ -131,6 +131,9 @@ def working(first: str = "starting") -> Iterator[StepLines]:
         try:
             with _Bar(terminal, first) if terminal.isatty() else _Heartbeat(terminal, first) as progress:
                 yield progress
+        except KeyboardInterrupt:
+            print("numerics: stopped before there was a result, so no report was written.", file=terminal)
+            raise
         finally:
             sys.stderr.flush()
             os.dup2(terminal.fileno(), 2)

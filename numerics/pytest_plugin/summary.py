@@ -15,6 +15,7 @@ from numerics.reporting.publishing import is_on_github, publish
 
 Row = dict[str, Any]
 _DIED = "the pytest worker died"
+_STOPPED = pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR
 
 
 class Summary:
@@ -29,6 +30,7 @@ class Summary:
         """The file and the line of each result's test, by the row's id."""
         self._problems: list[str] = []
         self._written: list[str] = []
+        self._ending: Row = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for kind, row in transport.rows_of(report):
@@ -77,6 +79,8 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == pytest.ExitCode.OK and any(file["unmatched"] for file in self.files()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        is_stopped = session.exitstatus in _STOPPED or bool(session.shouldfail or session.shouldstop)
+        self._ending = {"exit_status": int(session.exitstatus), "interrupted": is_stopped}
         for name in options.REPORTS:
             path = options.output_path(self._config, f"numerics_{name}")
             try:
@@ -109,7 +113,7 @@ class Summary:
         content = {"policy": chosen.policy, "results": self.results(), "known_failure_files": self.files()}
         if self.tests() or options.questions(self._config):
             content["tests"] = self.tests()
-        return document("pytest", content, chosen.seed)
+        return document("pytest", content | self._ending, chosen.seed)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for problem in self._problems:

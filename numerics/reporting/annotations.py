@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from numerics.linting.records import LintReport
-from numerics.reporting.changes import Difference, Row
+from numerics.reporting.changes import Difference, Row, is_against
 from numerics.reporting.locations import full_message, place_of, project_path, project_root, target_file
-from numerics.reporting.markdown import culprit_words, is_against, title_of
+from numerics.reporting.markdown import culprit_words, title_of
 from numerics.reporting.text import safe
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from numerics.reference.judge.claims import FINISH_CLAIM
 from numerics.reference.judge.records import FAIL, INCONCLUSIVE, Result
 from numerics.reporting.text import field, left_out
 
@@ -36,4 +37,5 @@ def claim_lines(result: Result) -> list[Text]:
         for claim in claims[:_SHOWN]
     ]
     lines += left_out(len(claims) - _SHOWN, "claims")
-    return [*lines, field("to accept", waive_flags(items))] if (items := open_items(result)) else lines
+    items = open_items(result)
+    return [*lines, field("to accept", waive_flags(items))] if items and FINISH_CLAIM not in items else lines

@@ -180,7 +180,7 @@ def _fix_lines(fix: Fix) -> list[Text]:
     if fix.verified and fix.skip:
         lines.append(field("skip", ", ".join(fix.skip)))
     lines += [field(*fact) for fact in fix_facts(fix)]
-    lines += _labelled("or edit", _edited(fix.source_change)) if fix.source_change else []
+    lines += _labelled("or edit", edited_lines(fix.source_change)) if fix.source_change else []
     if fix.verified and fix.nodes_to_exclude:
         words = shlex.join(fix.nodes_to_exclude)
         many = f"with the {len(fix.nodes_to_exclude):,} patterns that --json has as fix.nodes_to_exclude"
@@ -193,7 +193,7 @@ def _op_names(ops: Sequence[FixedOp]) -> str:
     return ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
 
 
-def _edited(diff: str) -> list[str]:
+def edited_lines(diff: str) -> list[str]:
     """Each new line of a diff under its place, with no indent."""
     texts, file, at = [], "", 0
     for line in diff.splitlines():

@@ -1,5 +1,6 @@
 """Records as JSON."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -30,6 +31,8 @@ SCHEMAS = {
     "shapes": 1,
 }
 """The version of each kind of document. Adding a key does not change it."""
+_LIBRARIES = "torch", "numpy", "transformers", "diffusers", "timm", "torchvision", "torchao", "triton"
+"""Those whose upgrade can change a model's numbers on any backend. A result names its backend's own."""
 
 
 def plain(value: Any) -> Any:
@@ -47,7 +50,9 @@ def plain(value: Any) -> Any:
 
 def document(kind: str, content: Any, seed: int | None = None) -> dict[str, Any]:
     versions = {"numerics": __version__, "python": platform.python_version()}
-    versions |= {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     body = plain(content)
     for result in body.get("results", ()):
         versions |= result.get("versions", {})

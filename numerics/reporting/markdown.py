@@ -7,54 +7,80 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from numerics._support.errors import counted
 from numerics._support.output_kinds import MARKDOWN_MARK
-from numerics.reporting.changes import Difference, Row, label_of, summary_of, version_texts
+from numerics.diagnosis.names import abridged
+from numerics.reporting.changes import Difference, Row, is_against, label_of, summary_of, version_texts
+from numerics.reporting.diagnosis import edited_lines
 from numerics.reporting.text import number, safe, source
 
 _IN_FULL, _ROWS, _CULPRITS, _LONGEST = 10, 200, 3, 600
+_NOTHING = "nothing was checked"
 _FLAGS = {"non-portable", "order-sensitive", "insensitive"}
 _MARKUP = re.compile(
     r"[&<>\\`*\[\]|~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=[/\w+-]+:|//)|(?<=www)\.", re.IGNORECASE
 )
 
 
-def report_markdown(report: Row) -> str:
-    """Of the JSON of `compare`, `diagnose` or pytest."""
-    rows = report["results"]
+def report_markdown(report: Row, steps: Sequence[str] = ()) -> str:
+    """Of the JSON of `compare`, `diagnose` or pytest. `steps` are the lines that say what to do next."""
+    rows, tests = report["results"], report.get("tests", ())
     open_rows = sorted(filter(is_against, rows), key=lambda row: row["verdict"] != "fail")
-    flagged = [test for test in report.get("tests", ()) if is_flagged(test)]
+    flagged = [test for test in tests if is_flagged(test)]
     counts = Counter(
         row["verdict"] if is_against(row) or row["verdict"] == "pass" else "known" for row in rows
     )
     tally = ", ".join(
         f"{counts[word]:,} {word}" for word in ("fail", "inconclusive", "known", "pass") if counts[word]
     )
-    word = report.get("verdict") or next(
-        (row["verdict"] for row in open_rows), "pass" if rows else "nothing was checked"
-    )
+    word, doubt = _standing(report, open_rows)
+    if tests and not rows:
+        words = Counter(test[key] for test in tests for key in ("portability", "sensitivity") if key in test)
+        tally = ", ".join(f"{count:,} {name}" for name, count in sorted(words.items()))
+    if flagged and word in ("pass", _NOTHING):
+        word = f"{counted(len(flagged), 'test')} flagged"
+    elif tests and word == _NOTHING:
+        word = "no test flagged"
     lines = [f"## Numerics: {word}", f"{tally or 'No results'}, under the policy {_text(report['policy'])}."]
-    lines += ["The run was stopped, and this is what it had finished."] if report.get("interrupted") else []
+    lines += doubt
     for row in open_rows[:_IN_FULL]:
         # A diagnosis is that of its first result that did not pass.
         facts = _facts(row, row if "culprits" in row else report if row is open_rows[0] else {})
         lines += [f"### {row['verdict']}: {_text(title_of(row))}", "\n".join(f"- {fact}" for fact in facts)]
+    lines += [f"Note: {_text(note)}" for note in report.get("notes", ())]
+    lines += [f"{_text(why)} {_text(what)}" for why, what in zip(steps[::2], steps[1::2], strict=True)]
     if len(open_rows) > _IN_FULL:
         lines += _folded(
             f"{len(open_rows) - _IN_FULL:,} more that did not pass", _results(open_rows[_IN_FULL:])
         )
     if rest := [row for row in rows if not is_against(row)]:
-        lines += _folded(f"{counted(len(rest), 'result')} with nothing against them", _results(rest))
+        lines += _folded(f"{len(rest):,} passed, or known not to", _results(rest))
     if flagged:
-        cells = ((test["id"], test.get("reason")) for test in flagged)
-        lines += _folded(f"{counted(len(flagged), 'test')} flagged", _table(("Test", "Why"), cells))
+        table = _table(("Flagged test", "Why"), ((test["id"], _why_flagged(test)) for test in flagged))
+        lines += _folded(f"{counted(len(flagged), 'test')} flagged", table) if rows else [table]
     if warnings := report.get("warnings"):
         lines += _folded(counted(len(warnings), "warning"), "\n".join(f"- {_text(one)}" for one in warnings))
     return _joined([*lines, *_folded("Versions", _table(("Package", "Version"), report["versions"].items()))])
 
 
+def _standing(report: Row, open_rows: Sequence[Row]) -> tuple[str, list[str]]:
+    """The word for the whole run, and what its results do not show. A failed run of pytest is no pass."""
+    word = "pass" if report["results"] else _NOTHING
+    doubt = ["The run was stopped, and this is what it had finished."] if report.get("interrupted") else []
+    if report.get("exit_status") and report["results"] and not (open_rows or doubt):
+        doubt = ["pytest failed, so a test may have ended before its check. See pytest's own output."]
+    word = open_rows[0]["verdict"] if open_rows else "inconclusive" if doubt else word
+    is_unexpected = word == "pass" and bool(open_rows)
+    return report.get("verdict") or ("unexpected pass" if is_unexpected else word), doubt
+
+
+def _why_flagged(test: Row) -> str:
+    reasons = {"portability": test, "sensitivity": test.get("sensitivity_details", {})}
+    return "; ".join(f"{test[key]}: {at['reason']}" for key, at in reasons.items() if test.get(key) in _FLAGS)
+
+
 def difference_markdown(found: Difference) -> str:
     lines = [f"## Numerics diff: {found.verdict}", f"{summary_of(found)}."]
     lines += [
-        f"Versions: {', '.join(map(_text, version_texts(found))) or 'the same'}.",
+        f"Versions: {', '.join(map(_text, version_texts(found))) or 'the same, of those that the reports name'}.",
         *map(_text, found.notes),
     ]
     for fails in (True, False):
@@ -66,12 +92,6 @@ def difference_markdown(found: Difference) -> str:
             [] if not cells else [table] if fails else _folded(f"{len(cells):,} that fail nothing", table)
         )
     return _joined(lines)
-
-
-def is_against(row: Row) -> bool:
-    """Whether a result fails its run. A known or an excused failure does not, and an unexpected pass does."""
-    is_spared = row.get("known_failure") or row.get("excused")
-    return bool(row.get("mismatch")) or not (row["verdict"] == "pass" or is_spared)
 
 
 def is_flagged(test: Row) -> bool:
@@ -111,12 +131,22 @@ def _facts(row: Row, diagnosis: Row) -> Iterator[str]:
     if len(culprits) > _CULPRITS:
         yield f"And {counted(len(culprits) - _CULPRITS, 'more culprit')}"
     if fix := diagnosis.get("fix"):
-        parts = [f"{op['op']} in {op['module'] or '(root)'}: {op['action']}" for op in fix["ops"]]
-        parts = list(dict.fromkeys(parts)) or [f"leave out {name}" for name in fix.get("skip", ())]
-        yield f"**Fix** ({'verified' if fix['verified'] else 'not verified'}): {_text('; '.join(parts))}"
+        yield f"**Fix** ({'verified' if fix['verified'] else 'not verified'}): {_text(_fix_words(fix))}"
+        edits = edited_lines(fix["source_change"] or "")
+        for place, code in zip(edits[::2], edits[1::2], strict=True):
+            yield f"Or edit {_text(place)} to {_text(code)}"
     yield from (f"Written to {_text(path)}" for path in diagnosis.get("written", ()))
     if row["verdict"] == "fail" and not culprits and (command := row.get("diagnose")):
         yield f"For the culprit and a fix, run {_text(command)}"
+
+
+def _fix_words(fix: Row) -> str:
+    modules: dict[tuple[str, str], list[str]] = {}
+    for op in fix["ops"]:
+        modules.setdefault((op["action"], op["op"]), []).append(op["module"])
+    parts = [f"{action} for {op} in {', '.join(abridged(own))}" for (action, op), own in modules.items()]
+    parts += [f"keep {name} uncast" for name in abridged(fix["modules"])]
+    return "; ".join(parts or (f"leave out {name}" for name in fix["skip"]))
 
 
 def _results(rows: Sequence[Row]) -> str:

@@ -1,8 +1,8 @@
 """The pieces that every terminal view is made of. Users' text is never read as markup."""
 
+import contextlib
 import math
 import os
-import contextlib
 import re
 from collections.abc import Iterable, Sequence
 

@@ -46,6 +46,7 @@ def test_an_interrupted_comparison_reports_what_it_finished(
     assert (run.status, run.json["verdict"], run.json["interrupted"]) == (130, "inconclusive", True)
     assert [result["verdict"] for result in run.json["results"]] == verdicts
     assert [len(result["samples"]) for result in run.json["results"]] == counts
+    assert "--waive" not in run.out
     assert run.out.startswith("cpu: pass\n") == (not samples)
 
 

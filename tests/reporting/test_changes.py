@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -47,6 +48,65 @@ def test_an_error_that_still_passes_is_held_to_its_noise(factor, status, reports
     whole["results"][0]["outputs"][0]["measurement"]["relative_l2"] *= factor
     (tmp_path / "new.json").write_text(json.dumps(whole))
     assert cli("diff", reports["sound"], tmp_path / "new.json").status == status
+
+
+def edited(path, folder, name, row=(), **changes):
+    whole = json.loads(path.read_bytes())
+    whole["results"][0].update(row)
+    (folder / name).write_text(json.dumps(whole | changes))
+    return folder / name
+
+
+SAMPLE = {"name": "sample 0", "relative_l2": 0}
+
+
+@pytest.mark.parametrize(
+    ("old", "was", "now", "words"),
+    [
+        ("sound", {"samples": [SAMPLE] * 2}, {"samples": [SAMPLE]}, "samples went from 2 to 1"),
+        ("off", {"samples": [SAMPLE] * 2}, {"samples": [SAMPLE]}, "samples went from 2 to 1"),
+        ("off", {"explored": 9}, {}, "not explored"),
+        ("off", {"metrics": {"top1": 0.5}}, {}, "metrics went from 1 to 0"),
+        ("off", {}, {"outputs": []}, "output was not checked"),
+        ("sound", {}, {"unchecked": [{"item": "input:x", "waived": True}]}, "input:x is now waived"),
+    ],
+)
+def test_a_pass_that_checks_less_fails(old, was, now, words, reports, cli, tmp_path):
+    run = cli("diff", edited(reports[old], tmp_path, "a", was), edited(reports["sound"], tmp_path, "b", now))
+    assert run.status == 1
+    assert words in run.out
+
+
+@pytest.mark.parametrize(
+    ("new", "row", "status"), [("sound", {}, 0), ("off", {}, 1), ("off", {"known_failure": "slow"}, 0)]
+)
+def test_a_new_case_fails_if_it_fails_its_run(new, row, status, reports, cli, tmp_path):
+    (added,) = json.loads(reports[new].read_bytes())["results"]
+    rows = [*json.loads(reports["sound"].read_bytes())["results"], added | row | {"case": "other"}]
+    assert (
+        cli("diff", reports["sound"], edited(reports["sound"], tmp_path, "b", results=rows)).status == status
+    )
+
+
+def test_another_seed_is_noise(reports, cli, tmp_path):
+    assert cli("diff", reports["off"], edited(reports["further"], tmp_path, "b", seed=1)).status == 0
+    (output,) = json.loads(reports["sound"].read_bytes())["results"][0]["outputs"]
+
+    def scalar(error, seed):
+        row = {"outputs": [output | {"measurement": {"elements": 1, "relative_l2": error}}]}
+        return edited(reports["sound"], tmp_path, f"{error}-{seed}", row, seed=seed)
+
+    assert [cli("diff", scalar(1e-5, 0), scalar(9e-3, seed)).status for seed in (0, 1)] == [1, 0]
+
+
+def test_a_stopped_run_is_no_pass(reports, cli, tmp_path):
+    assert (
+        cli("diff", edited(reports["sound"], tmp_path, "a", interrupted=True), reports["sound"]).status == 3
+    )
+
+
+def test_a_report_names_the_libraries_of_models(reports):
+    assert json.loads(reports["sound"].read_bytes())["versions"]["transformers"] == version("transformers")
 
 
 def test_a_vanished_case_fails_and_versions_are_named(reports, cli, tmp_path):
