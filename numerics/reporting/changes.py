@@ -219,18 +219,17 @@ def summary_of(found: Difference) -> str:
     return f"{counted(len(found.changes), 'case')} changed, and {found.unchanged:,} did not"
 
 
-def version_texts(found: Difference) -> list[str]:
-    return [
+def versions_of(found: Difference) -> str:
+    moved = (
         f"{name} {pair['old'] or '(not named)'} to {pair['new'] or '(not named)'}"
         for name, pair in found.versions.items()
-    ]
+    )
+    return ", ".join(moved) or "the same, of those that the reports name"
 
 
 def difference_lines(found: Difference) -> list[Text]:
     lines = [verdict(found.verdict) + safe(f": {summary_of(found)}")]
-    lines += [
-        field("versions", ", ".join(version_texts(found)) or "the same, of those that the reports name")
-    ]
+    lines += [field("versions", versions_of(found))]
     lines += [field("note", note) for note in found.notes]
     for change in found.changes[:_SHOWN]:
         lines += [

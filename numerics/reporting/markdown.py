@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from numerics._support.errors import counted
 from numerics._support.output_kinds import MARKDOWN_MARK
 from numerics.diagnosis.names import abridged
-from numerics.reporting.changes import Difference, Row, is_against, label_of, summary_of, version_texts
+from numerics.reporting.changes import Difference, Row, is_against, label_of, summary_of, versions_of
 from numerics.reporting.diagnosis import edited_lines
 from numerics.reporting.text import number, safe, source
 
@@ -79,10 +79,7 @@ def _why_flagged(test: Row) -> str:
 
 def difference_markdown(found: Difference) -> str:
     lines = [f"## Numerics diff: {found.verdict}", f"{summary_of(found)}."]
-    lines += [
-        f"Versions: {', '.join(map(_text, version_texts(found))) or 'the same, of those that the reports name'}.",
-        *map(_text, found.notes),
-    ]
+    lines += [f"Versions: {_text(versions_of(found))}", *map(_text, found.notes)]
     for fails in (True, False):
         cells = [
             (change.title, change.kind, change.reason) for change in found.changes if change.fails == fails
