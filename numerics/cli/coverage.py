@@ -4,6 +4,7 @@ from typing import Any
 
 import typer
 
+from numerics._support.errors import NumericsError
 from numerics.cli import common
 from numerics.cli.progress import working
 from numerics.cli.scripts import Arguments
@@ -11,7 +12,7 @@ from numerics.reporting.coverage import coverage_lines
 from numerics.reporting.documents import write_document
 
 
-@common.with_options("dtype", "device", "policy", "modules", "seed", "timeout")
+@common.with_options("samples", "dtype", "device", "policy", "modules", "seed", "timeout")
 def coverage(
     target: common.Target,
     arguments: Arguments = None,
@@ -37,6 +38,8 @@ def coverage(
         if isinstance(call, Target):
             refuse_modules(request.modules, target)
             found = run_coverage(call, request, target)
+        elif request.samples is not None:
+            raise NumericsError(f"{target} makes its own calls. Leave out --samples.")
         else:
             found = program_coverage(call, request, target)
     common.show(coverage_lines(found))

@@ -14,11 +14,12 @@ from numerics.comparison.coverage.records import Coverage, Gap, Usage
 from numerics.comparison.coverage.segments import count_segments
 from numerics.comparison.coverage.trials import survey_of
 from numerics.comparison.request import Request
+from numerics.comparison.samples import Samples, given_samples
 from numerics.model.capture.capture import CaptureError
 from numerics.model.capture.flat import input_names
 from numerics.model.program.nodes import NodeInfo, info, op_of, origin_of
 from numerics.model.program.program import Program
-from numerics.model.program.sample import Sample
+from numerics.model.program.sample import Sample, varying_dims
 from numerics.model.saved_graph import SavedGraph
 from numerics.model.source import open_source
 from numerics.model.target import Target
@@ -44,13 +45,41 @@ def run_coverage(target: Target, request: Request, case: str) -> Coverage:
     blank = replace(blank, backend_versions=backend.versions())
     with request.working():
         try:
-            target = target.completed(request.seed)
-            return _assess(blank, runner, *_surveyed(target, request, runner))
+            target, serves, notes = _on_samples(target, request, runner, case)
+            found = _assess(
+                blank, runner, *_surveyed(target.completed(request.seed), request, runner, serves)
+            )
+            return replace(found, notes=(*found.notes, *notes))
         except (CaptureError, NoSurveyError) as error:
             return replace(blank, reason=str(error))
 
 
-def _surveyed(target: Target, request: Request, runner: Runner) -> tuple[Survey, dict[str, fx.Node]]:
+def _on_samples(
+    target: Target, request: Request, runner: Runner, case: str
+) -> tuple[Target, Sequence[Sample], list[str]]:
+    """The target on the largest sample, the samples that span its open sizes, and what is left out."""
+    if request.samples is None:
+        return target, (), []
+    with Samples(given_samples(request.samples, target, case, request.seed)) as samples:
+        serves = samples.spanning(samples.families[0])
+        notes = ["samples that differ from the first in more than their sizes were left out"] * (
+            len(set(samples.families)) > 1
+        )
+    target, varying = replace(target, sample=serves[0]), varying_dims(serves)
+    if not any(varying) or isinstance(target.model, SavedGraph):
+        return target, (), notes
+    if runner.backend.survey or runner.backend.unavailable():
+        return target, (), [*notes, "it was asked about the largest sample, and not about open sizes"]
+    return (
+        replace(target, varying=varying),
+        serves,
+        [*notes, "the sizes in which the samples differ were open"],
+    )
+
+
+def _surveyed(
+    target: Target, request: Request, runner: Runner, serves: Sequence[Sample]
+) -> tuple[Survey, dict[str, fx.Node]]:
     """The backend's answer, and the nodes of the program that it is about."""
     try:
         source = open_source(
@@ -64,7 +93,8 @@ def _surveyed(target: Target, request: Request, runner: Runner) -> tuple[Survey,
         return survey_unrun(runner, model, feeds, str(error)), {}
     program = source.rewritten(request.policy, runner.backend.name).program
     request.progress(f"asking {runner.backend.name}")
-    survey = survey_of(runner, program.with_eager(()), program.feed(source.target.sample))
+    sample, serves = program.feed(source.target.sample), list(map(program.feed, serves))
+    survey = survey_of(runner, program.with_eager(()), sample, serves)
     return survey, {node.name: node for node in program.nodes[:-1]}
 
 

@@ -37,14 +37,17 @@ _MOST_IN_CONTEXT = 4
 """How many ops are searched for that fail only beside others. Each costs several large compiles."""
 
 
-def survey_of(runner: Runner, program: Program, sample: Sample) -> Survey:
-    """Ask the backend about each op: by its own survey or by trials, and by an estimate if it is missing."""
+def survey_of(runner: Runner, program: Program, sample: Sample, serves: Sequence[Sample] = ()) -> Survey:
+    """Ask the backend about each op: by its own survey or by trials, and by an estimate if it is missing.
+
+    Trials build for the range of sizes that `serves` spans.
+    """
     backend, job = runner.backend, Job(program, sample, runner.options(program))
     try:
         if program.file and backend.facts.reads_onnx:
             return try_nodes(runner, program, sample, _Search(program, sample, runner).failure)
         if backend.survey is None:
-            return _try_ops(runner, program, sample)
+            return _try_ops(runner, program, sample, serves)
         if isinstance(found := _answered(runner.ask(backend.survey, job)), Stopped):
             raise NoSurveyError(f"its dry run failed: {found.reason}")
         return found
@@ -61,9 +64,9 @@ def _answered(outcome: T) -> T:
     return outcome
 
 
-def _try_ops(runner: Runner, program: Program, sample: Sample) -> Survey:
+def _try_ops(runner: Runner, program: Program, sample: Sample, serves: Sequence[Sample]) -> Survey:
     """Try the whole graph, and if that fails, search for the ops without which it works."""
-    search = _Search(program, sample, runner)
+    search = _Search(program, sample, runner, serves)
     if reason := search.failure(program, sample):
         search.explain(reason)
     steps = steps_of(program.nodes, search.refusals.get, search.calls.get, lambda node: node.name)
@@ -82,7 +85,8 @@ class _Census:
             for node, values in Interpreter().steps(program, sample.tensors):
                 if node.op != "placeholder" and self.constants.issuperset(node.all_input_nodes):
                     self.constants.add(node)
-                if node.op == "placeholder" or node in also_kept:
+                is_measured = any(op_of(user).startswith("aten.sym_") for user in node.users)
+                if node.op == "placeholder" or node in also_kept or is_measured:
                     self.values[node] = values[node]
                 if is_op(node) and any(info(node).dtypes):
                     self._sort(node, values)
@@ -100,7 +104,10 @@ class _Census:
 
 
 class _Search:
-    def __init__(self, program: Program, sample: Sample, runner: Runner) -> None:
+    def __init__(
+        self, program: Program, sample: Sample, runner: Runner, serves: Sequence[Sample] = ()
+    ) -> None:
+        self._serves = serves
         self._program, self._sample, self._runner, self._tried = program, sample, runner, 0
         self.refusals: dict[fx.Node, str] = {}
         self.calls: dict[fx.Node, BlankCall | None] = {}
@@ -110,10 +117,25 @@ class _Search:
         self._tried += 1
         self._runner.progress(f"{self._runner.backend.name}: trial {self._tried}")
         runner, check = replace(self._runner, progress=quietly), self._runner.backend.check
-        if isinstance(job := runner.job(program, sample), Stopped):
+        serves = [self._inputs_of(program, call) for call in self._serves] if program.has_open_sizes else []
+        if isinstance(job := runner.job(program, sample, serves), Stopped):
             raise NoSurveyError(job.reason)
-        outcome = _answered(runner.ask(check, job) if check else runner.run(program, sample))
-        return outcome.reason if isinstance(outcome, Stopped) else None
+        outcome: Any
+        if check:
+            outcome = runner.ask(check, job)
+        else:
+            with runner.open(program, sample, serves) as session:
+                outcome = session.run(sample)
+        return outcome.reason if isinstance(_answered(outcome), Stopped) else None
+
+    def _inputs_of(self, piece: Program, call: Sample) -> Sample:
+        """What a piece reads during this call of the whole."""
+        if piece is self._program:
+            return call
+        names = [node.name for node in piece.placeholders]
+        steps = Interpreter().steps(self._program, call.tensors)
+        values = {node.name: held[node] for node, held in steps if node.name in names}
+        return Sample(tuple(values[name] for name in names))
 
     def explain(self, reason: str) -> None:
         """Add refusals until the rest of the graph compiles."""

@@ -227,3 +227,16 @@ def test_a_policys_eager_ops_cut_the_graph_where_they_stand(policy_file):
     found = coverage(lambda x: (x.sin(), x.cos(), x.exp()), torch.rand(2), policy=policy)
     assert (found.unsupported, found.segments) == ({"aten.cos.default": 1}, 2)
     assert found.ranking[0].segments_removed == 1
+
+
+def test_samples_of_several_sizes_show_an_op_that_is_refused_with_open_sizes():
+    def model(x):
+        return x.relu().cumsum(0).reshape(x.shape[0] * 2, 2).tanh()
+
+    def is_open_sum(node):
+        return "cumsum" in op_of(node) and isinstance(node.meta["val"].shape[0], torch.SymInt)
+
+    x, backend = torch.ones(3, 4), refusing(is_open_sum)
+    assert coverage(model, x, backend=backend).unsupported == {}
+    found = coverage(model, x, backend=backend, samples=[(x,), (torch.ones(5, 4),)])
+    assert (found.unsupported, found.segments) == ({"aten.cumsum.default": 1}, 2)
