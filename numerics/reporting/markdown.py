@@ -13,7 +13,6 @@ from numerics.reporting.diagnosis import edited_lines
 from numerics.reporting.text import number, safe, source
 
 _IN_FULL, _ROWS, _CULPRITS, _LONGEST = 10, 200, 3, 600
-_NOTHING = "nothing was checked"
 _FLAGS = {"non-portable", "order-sensitive", "insensitive"}
 _MARKUP = re.compile(
     r"[&<>\\`*\[\]|~$@#!]|(?<![^\W_])_|_(?![^\W_])|:(?=[/\w+-]+:|//)|(?<=www)\.", re.IGNORECASE
@@ -35,10 +34,7 @@ def report_markdown(report: Row, steps: Sequence[str] = ()) -> str:
     if tests and not rows:
         words = Counter(test[key] for test in tests for key in ("portability", "sensitivity") if key in test)
         tally = ", ".join(f"{count:,} {name}" for name, count in sorted(words.items()))
-    if flagged and word in ("pass", _NOTHING):
-        word = f"{counted(len(flagged), 'test')} flagged"
-    elif tests and word == _NOTHING:
-        word = "no test flagged"
+        word = word if doubt else f"{counted(len(flagged), 'test')} flagged"
     lines = [f"## Numerics: {word}", f"{tally or 'No results'}, under the policy {_text(report['policy'])}."]
     lines += doubt
     for row in open_rows[:_IN_FULL]:
@@ -46,7 +42,8 @@ def report_markdown(report: Row, steps: Sequence[str] = ()) -> str:
         facts = _facts(row, row if "culprits" in row else report if row is open_rows[0] else {})
         lines += [f"### {row['verdict']}: {_text(title_of(row))}", "\n".join(f"- {fact}" for fact in facts)]
     lines += [f"Note: {_text(note)}" for note in report.get("notes", ())]
-    lines += [f"{_text(why)} {_text(what)}" for why, what in zip(steps[::2], steps[1::2], strict=True)]
+    for why, what in zip(steps[::2], steps[1::2], strict=True):
+        lines += [f"**Next:** {_text(why.removeprefix('next: '))}", _text(what)]
     if len(open_rows) > _IN_FULL:
         lines += _folded(
             f"{len(open_rows) - _IN_FULL:,} more that did not pass", _results(open_rows[_IN_FULL:])
@@ -63,7 +60,7 @@ def report_markdown(report: Row, steps: Sequence[str] = ()) -> str:
 
 def _standing(report: Row, open_rows: Sequence[Row]) -> tuple[str, list[str]]:
     """The word for the whole run, and what its results do not show. A failed run of pytest is no pass."""
-    word = "pass" if report["results"] else _NOTHING
+    word = "pass" if report["results"] else "nothing was checked"
     doubt = ["The run was stopped, and this is what it had finished."] if report.get("interrupted") else []
     if report.get("exit_status") and report["results"] and not (open_rows or doubt):
         doubt = ["pytest failed, so a test may have ended before its check. See pytest's own output."]
