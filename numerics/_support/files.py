@@ -28,6 +28,8 @@ def decode(data: bytes) -> str:
     """Text from bytes in any form of Unicode or a Windows code page, with any line ending."""
     from bs4.dammit import UnicodeDammit  # The pytest plugin loads this module in every run.
 
+    if not data:  # It would log that some characters could not be decoded.
+        return ""
     text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_CODE_PAGES]).unicode_markup
     return io.StringIO(text, newline=None).read().lstrip("\ufeff")
 

@@ -39,7 +39,8 @@ def _json(path: Path) -> Any:
 
 def _is_report(path: Path) -> bool:
     content = _json(path)
-    return {"kind", "schema", "seed"} <= content.keys() and "numerics" in content["versions"]
+    is_diff = {"changes", "unchanged"} <= content.keys()  # Its versions are only those that differ.
+    return {"kind", "schema", "seed"} <= content.keys() and (is_diff or "numerics" in content["versions"])
 
 
 def _is_repro_data(path: Path) -> bool:

@@ -142,6 +142,7 @@ def _diagnose_model(
         except DeadlineReached:
             note = f"the search time of {limits.clock.seconds:g} s ran out, and this is what had been found."
             cut_short = with_fix_so_far(replace(so_far[0], results=(worst.result,)), fix).noting(note)
+            cut_short = replace(cut_short, no_repro="the search time ran out first") if repro else cut_short
             is_lacking = fix and not cut_short.written
             found.append(cut_short.noting(f"{fix} was not written.") if is_lacking else cut_short)
 

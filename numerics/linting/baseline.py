@@ -86,7 +86,7 @@ def read_baseline(path: Path) -> AcceptedFindings:
         raise NumericsError(f"{path} is not a lint baseline. {_REMEDY}")
     if document.get("schema") != _SCHEMA:
         raise NumericsError(
-            f"{path} has schema {document.get('schema')}, and this release reads {_SCHEMA}. {_REMEDY}"
+            f"{path} has schema {document.get('schema')!r}, and this release reads {_SCHEMA}. {_REMEDY}"
         )
     try:
         rows = [*document["findings"], *document.get("baselined", ())]

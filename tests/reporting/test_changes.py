@@ -129,6 +129,11 @@ def test_what_is_no_report(content, reports, cli, tmp_path):
     assert "--numerics-json" in run.err
 
 
+def test_a_diff_replaces_an_earlier_one(reports, cli, tmp_path):
+    words = "diff", reports["sound"], reports["sound"], "--json", tmp_path / "diff.json"
+    assert [cli(*words).status for _ in range(2)] == [0, 0]
+
+
 def test_neither_report_is_replaced(reports, cli):
     before = reports["off"].read_bytes()
     assert cli("diff", reports["sound"], reports["off"], "--json", reports["off"]).status == 2
