@@ -17,8 +17,8 @@ demo: $(VENV)/core
 test: $(VENV)/all
 	$(BIN)/python -m compileall -q numerics suites benchmarks
 	$(PYTEST) tests -m "not pretrained" --durations 20
-	$(PYTEST) suites -m "not pretrained" --numerics-backends cpu,tests/doubles.py:honest
-	$(PYTEST) suites -m numerics_sample --numerics-backends inductor,onnxruntime,openvino,mlir
+	$(PYTEST) suites -m "not pretrained" --numerics-backends cpu
+	$(PYTEST) suites -m numerics_sample --numerics-backends inductor,onnxruntime,openvino,mlir,tests/doubles.py:honest
 
 # No compiler and no subprocess.
 test-quick: $(VENV)/all
