@@ -1,14 +1,13 @@
-"""Faults that a harmless sample hides, written without sight of how `explore` works.
+"""Faults that a harmless sample hides. Their first score guided changes to `explore`.
 
 Most are rebuilt from the public report that their docstring names. Each keeps a trigger that shows it in
 plain PyTorch.
 
-Check the cases: python benchmarks/held_out_faults.py
-Score them: python -m benchmarks.exploring --set held_out_faults --calls 200 --random
+Check the cases: python -m benchmarks.reported_faults
+Score them: python -m benchmarks.exploring --set reported_faults --calls 200 --random
 """
 
 import copy
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from benchmarks.exploring import pairs_in
 
 
 @dataclass(frozen=True)
@@ -570,7 +571,10 @@ def _check(make):
     assert wrong > 0.05
 
 
+def _check_all(module):
+    for make in pairs_in(module).values():
+        _check(make)
+
+
 if __name__ == "__main__":
-    for name, make in list(globals().items()):
-        if inspect.isfunction(make) and make.__module__ == __name__ and name[0] != "_":
-            _check(make)
+    _check_all("reported_faults")
