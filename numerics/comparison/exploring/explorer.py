@@ -79,7 +79,8 @@ class _Explorer:
         values = list(in_turns(value_edits(space)))
         layouts = list(layout_edits(space, trials.is_called_as_the_model)) if trials.sees_layouts else []
         steering = steering_edits(space, dtype, trials.runner.backend.name)[: count // 5]
-        self._lists = [values[::2], size_edits(self._dimensions, model), values[1::2], steering, layouts]
+        sizes = size_edits(space, self._dimensions, model)
+        self._lists = [values[::2], sizes, values[1::2], steering, layouts]
         self._needed = [
             one.at(one.least if one.size < one.least else one.most)
             for one in self._dimensions

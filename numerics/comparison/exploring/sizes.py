@@ -160,8 +160,9 @@ def _longest(edit: Edit, work_of: Callable[[Edit, int], _Work | None]) -> int:
     return max(size, int(edit.amount) + 1)
 
 
-def size_edits(dimensions: Sequence[Dimension], model: Any) -> list[Edit]:
-    limits = sorted(set(_numbers_in(model)))
+def size_edits(space: Space, dimensions: Sequence[Dimension], model: Any) -> list[Edit]:
+    """Among them is the size of each other axis, since code may tell axes apart by their sizes."""
+    limits, others = sorted(set(_numbers_in(model))), sorted(set(map(space.size_of, space.axes())))
 
     def sizes(dimension: Dimension) -> list[Edit]:
         own, most = dimension.size, dimension.most
@@ -171,7 +172,7 @@ def size_edits(dimensions: Sequence[Dimension], model: Any) -> list[Edit]:
         powers = [2**bits + side for side in (1, -1, 0) for bits in range(5, 17) if 2**bits > own]
         first = [own + 1, min(10 * own, most), 1]
         plain = [most, 2 * own, own - 1, 3, own // 2, 2, 7, 3 * own + 2]
-        chosen = dict.fromkeys([*ends, *first, *in_turns([plain, configured, powers[:16]])])
+        chosen = dict.fromkeys([*ends, *first, *in_turns([plain, configured, powers[:16], others])])
         return [dimension.at(size) for size in chosen if size != own and dimension.allows(size)]
 
     return list(in_turns(list(map(sizes, dimensions))))

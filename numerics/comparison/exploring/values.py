@@ -21,6 +21,8 @@ def value_edits(space: Space) -> list[list[Edit]]:
     reals = list(space.groups("real"))
     together = [space.places("real")] if len(reals) > 1 else []
     found = [_edits(space, places, Step.VALUES, _reals) for places in (*together, *reals)]
+    if together:
+        found[0].insert(1, _opposed(space))
     found += [_edits(space, places, Step.IDS, _masks) for places in space.groups("mask")]
     found += [
         _edits(space, places, Step.IDS, _integers) for places in space.groups("ids", "positions", "integer")
@@ -31,6 +33,20 @@ def value_edits(space: Space) -> list[list[Edit]]:
 def scaling(space: Space, factor: float) -> Edit:
     """All floating inputs, so many times as large."""
     return _edits(space, space.places("real"), Step.VALUES, lambda *_: iter([(_SCALED, _scaled, factor)]))[0]
+
+
+def _opposed(space: Space) -> Edit:
+    """Their products are then far below zero throughout, and their sums cancel."""
+    places = space.places("real")
+
+    def change(tensors: list[Tensor], offset: float, _: Generator) -> None:
+        for turn, place in enumerate(places):
+            tensors[place] = tensors[place] + offset * (-1) ** turn
+
+    size = max(_size(space.domains[place]) for place in places)
+    return Edit(
+        Step.VALUES, space.subject(places), "has an offset of {}, up and down in turn", change, 30 * size
+    )
 
 
 def _edits(
@@ -240,6 +256,12 @@ def _integers(domain: Domain, sample: Tensor) -> Iterator[Row]:
         low, high = domain.limits or (0, last)
         return (low + _uniform(rows, generator) * (high - low + 1)).floor()
 
+    def repeated(rows: Tensor, *_: object) -> Tensor:
+        middle = rows.shape[1] // 2
+        return _at(rows, (..., middle), rows[:, middle - 1].clone())
+
+    if domain.kind == "positions":  # Between two equal offsets lies an empty sequence.
+        yield "has two equal neighbours", repeated, 0
     if domain.kind == "positions" and domain.rows:
         yield "ends at the last row of its table", lambda x, *_: x + (last - x.max()), 0
     elif domain.rows:

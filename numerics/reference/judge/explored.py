@@ -87,6 +87,8 @@ def judge_explored(
     # A calibrated quantiser clips other values by design, and one that shows no graph does not say where.
     may_clip = bool(run.audit and not expectation.graph and not keeps_values)
     is_wrong = any(_is_sure(output) and not (may_clip and output.measurement) for output in wrong)
+    if run.changed_inputs or run.side_effects:
+        return replace(finding, failure=result)
     if is_wrong and scope == Scope.BEYOND and expectation.overflows():  # It has left the dtype's range.
         return Finding(0, is_adequate=False)
     if is_wrong or (result.verdict == FAIL and not wrong):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import numerics
-from benchmarks import hidden_faults
+from benchmarks import hidden_faults, unseen_faults
 from benchmarks.exploring import judged
 from numerics.comparison.patterns import size_rule
 from numerics.model.capture.copier import Copier
@@ -59,6 +59,36 @@ def test_a_hidden_fault_is_found_and_replayed_and_its_twin_passes(name, calls, w
     assert judged(make, "faulty", samples=tmp_path / "found").verdict == "fail"
     sound = judged(make, "sound", explore=calls)
     assert (sound.verdict, sound.explored, sound.found) == ("pass", calls, ())
+
+
+def test_an_axis_takes_the_size_of_another():
+    result = judged(unseen_faults.axis_of_a_scale_guessed_from_its_length, "faulty", explore=60)
+    assert result.found[0].inputs.startswith("x.shape[0] is 24")
+
+
+def test_two_inputs_are_offset_in_opposite_ways():
+    def floored(a, b):
+        return (a * b).amax().clamp(min=-100)
+
+    result = result_of(lambda a, b: (a * b).amax(), *drawn(2, 32), candidate=floored, explore=16)
+    assert "up and down in turn" in result.found[0].inputs
+
+
+def test_offsets_get_an_empty_sequence():
+    result = judged(unseen_faults.empty_sequence_shifts_the_later_ones, "faulty", explore=6)
+    assert "offsets has two equal neighbours" in result.found[0].inputs
+
+
+def test_a_write_to_an_input_fails_beside_an_error_that_is_not_sure():
+    def writes_if_large(x):
+        if x.abs().max() < 50:
+            return x * 3
+        result = x * 3 * (1 + 5e-7)
+        x.zero_()
+        return result
+
+    result = result_of(lambda x: x * 3, drawn(8, 32), candidate=writes_if_large, explore=1)
+    assert (result.verdict, result.blame) == ("fail", "runtime")
 
 
 def test_a_seed_gives_the_same_calls_and_a_range_holds_for_all():
