@@ -1,4 +1,4 @@
-"""Faults that a harmless sample hides, written from the manual alone, before `explore` ran on them.
+"""Faults that a harmless sample hides, written from the manual alone. Only their first score is held out.
 
 Most are rebuilt from the public report that their docstring names. Each keeps a trigger that shows it in
 plain PyTorch.
