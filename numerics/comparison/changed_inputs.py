@@ -170,7 +170,14 @@ def _variants(value: Any, domain: Domain | None, generator: torch.Generator) -> 
         return [rolled, halved]
     if value.numel() == 1:
         return [halved, raised]
-    return [_last_halved, raised, halved] if is_uniform else [raised, halved, rolled]
+    return [_last_halved, raised, halved] if is_uniform else [raised, halved, rolled, _middle_lowered]
+
+
+def _middle_lowered(tensor: Tensor) -> Tensor:
+    """Offsets keep their order, and both their ends."""
+    values, middle = tensor.flatten().clone(), tensor.numel() // 2
+    values[middle] = (values[middle - 1].long() + values[middle]) // 2
+    return values.view(tensor.shape)
 
 
 def _last_halved(tensor: Tensor) -> Tensor:

@@ -75,6 +75,8 @@ class Expectation:
     """The format that the run is quantised to, which picks the gate and the noise."""
     narrow_sums: bool = True
     """Whether the noise holds the 16-bit sums in blocks that the policy allows this backend."""
+    leeway: float = 1
+    """A float32 output that uses less than this much of the baseline's limit is spared the draws."""
 
     @cached_property
     def blocked_tolerance(self) -> Tolerance | None:

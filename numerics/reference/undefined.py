@@ -22,6 +22,7 @@ _KINKED |= dict.fromkeys(families("relu leaky_relu prelu _prelu_kernel elu selu 
 _KINKED |= dict.fromkeys(families("clamp clip clamp_min clamp_max hardtanh threshold maximum minimum"), ())
 _KINKED |= dict.fromkeys(families("hardswish hardsigmoid"), (-3, 3))
 """The points of each, where its arguments do not give them."""
+_REFLECTION = 2
 _BOUNDS = "min", "max", "min_val", "max_val", "threshold", "other"
 
 
@@ -66,6 +67,8 @@ def _is_open(node: fx.Node, op: OpOverload, given: dict[str, Any], result: Any) 
         return bool(((count < 0) | (count >= 8 * result.itemsize)).any())
     if name == "searchsorted" and given.get("sorter") is None:
         return bool((given["sorted_sequence"].diff() < 0).any())
+    if name.startswith("grid_sampler") and given["padding_mode"] == _REFLECTION:
+        return bool((given["grid"].abs() > 2**31).any())  # The reflections are counted in an int.
     if name == "bucketize":
         return bool((given["boundaries"].diff() < 0).any())
     if name in _WRITES and not (given.get("accumulate") or given.get("reduce")):

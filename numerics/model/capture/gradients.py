@@ -65,7 +65,7 @@ def differentiated(
         }
         # Autograd lets no op write to a leaf.
         given = zip(names, sample.tensors, strict=True)
-        fed = [inputs[name].clone() if name in inputs else tensor for name, tensor in given]
+        fed = [_fed(inputs[name]) if name in inputs else tensor for name, tensor in given]
         writes = list(map(write_count, fed))
         leaves = forward(_with_tensors(sample, fed))
         gradients = _backward(wanted, leaves, inputs, options)
@@ -73,6 +73,17 @@ def differentiated(
         if own is not copy and write_count(copy) != count:
             own.copy_(copy.detach())
     return [*leaves, *gradients]
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    """Whether it skips elements of its storage, as a slice does."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True) if tensor.layout == torch.strided else ()
+    return sum((size - 1) * step for size, step in steps) >= tensor.numel() > 0 and 0 not in tensor.stride()
+
+
+def _fed(leaf: Tensor) -> Tensor:
+    """A copy with the same strides. `clone` would close a slice's gaps."""
+    return leaf.new_empty_strided(leaf.shape, leaf.stride()).copy_(leaf) if _has_gaps(leaf) else leaf.clone()
 
 
 def _with_tensors(sample: Sample, tensors: Sequence[Tensor]) -> Sample:
@@ -117,7 +128,8 @@ def _backward(
     if not outputs:
         return []
     reached = leaves_of(outputs.values())
-    cotangents = [cotangent(wanted, place, output) for place, output in outputs.items()]
+    has_gaps = any(map(_has_gaps, inputs.values()))
+    cotangents = [cotangent(wanted, place, output, has_gaps) for place, output in outputs.items()]
     known = [*inputs.values(), *(tensor for found in options.values() for tensor in found)]
     given = _gradients_of([*known, *reached], [*outputs.values()], cotangents)
     used = {name: tensor for name, found in options.items() for tensor in found[::-1] if id(tensor) in given}
@@ -148,7 +160,7 @@ def _gradients_of(leaves: list[Tensor], outputs: list[Tensor], cotangents: list[
             leaf.grad = gradient
 
 
-def cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:
+def cotangent(wanted: Gradients, place: int, output: Tensor, has_gaps: bool = False) -> Tensor:
     """1 for a loss. Else normal noise on a grid that every dtype holds, so that all get the same."""
     with without_dispatch_modes():
         generator = torch.Generator().manual_seed((wanted.seed + 0x85EBCA6B * (place + 1)) % 2**63)
@@ -157,6 +169,7 @@ def cotangent(wanted: Gradients, place: int, output: Tensor) -> Tensor:
         values = torch.complex(noise[0], noise[1]) if output.is_complex() else noise[0]
         values = torch.ones_like(values) if output.numel() == 1 else values
         result = (values * wanted.scale).to(output.device, output.dtype)
+        result = torch.stack([result, -result], -1)[..., 0] if has_gaps else result
     setattr(result, LABEL, cotangent_label(place))
     return result
 

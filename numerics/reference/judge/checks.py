@@ -292,6 +292,12 @@ class OutputChecks:
                 check = self._float_conformance(actual, truth, noise, draws)
             else:
                 check = integer_conformance(actual, self.name, self._expectation, draws)
+            if (
+                not (draws or check.holds)
+                and self.gate == "float32"
+                and check.used < self._expectation.leeway
+            ):
+                check = replace(check, used=check.used / self._expectation.leeway)
             if check.holds and not check.doubt:
                 break
             # An output that fails anyway is spared the last round, unless flips may be why.

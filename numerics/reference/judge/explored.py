@@ -72,7 +72,7 @@ def judge_explored(
     """None where the truth shows nothing. With `keeps_values`, only sizes and layouts were changed."""
     if (used := _as_usual(expectation, run, usual)) is not None:
         return Finding(used)
-    result = judge(expectation, run, blank, gated=False)
+    result = judge(replace(expectation, leeway=_SURE), run, blank, gated=False)
     if result.verdict != FAIL and not any(output.verdict == PASS for output in result.outputs):
         return None
     missed = [output for output in result.outputs if output.adequate is False]

@@ -77,6 +77,13 @@ def test_two_inputs_are_offset_in_opposite_ways():
 def test_offsets_get_an_empty_sequence():
     result = judged(unseen_faults.empty_sequence_shifts_the_later_ones, "faulty", explore=6)
     assert "offsets has two equal neighbours" in result.found[0].inputs
+    assert judged(unseen_faults.empty_sequence_shifts_the_later_ones, "sound").verdict == "pass"
+
+
+def test_a_backward_gets_gaps_where_an_input_has_them():
+    make = unseen_faults.backward_takes_its_gradient_as_contiguous
+    assert "slice of longer rows" in judged(make, "faulty", explore=14).found[0].inputs
+    assert judged(make, "sound", explore=14).verdict == "pass"
 
 
 def test_a_write_to_an_input_fails_beside_an_error_that_is_not_sure():
@@ -170,6 +177,14 @@ def test_a_result_that_pytorch_leaves_open_is_no_failure():
         return x.double().clamp(-(2**31), 2**31 - 1).int()
 
     assert result_of(lambda x: x.int(), 1e8 * drawn(8), candidate=saturating, explore=6).verdict == "pass"
+
+
+def test_a_coordinate_with_too_many_reflections_to_count_is_no_failure():
+    pair = unseen_faults.coordinates_reflected_only_once()
+    image, grid = pair.args
+    options = {"candidate": lambda grid: pair.sound(image, grid), "ranges": {"grid": (-1e25, 1e25)}}
+    result = result_of(lambda grid: pair.model(image, grid), grid, explore=4, **options)
+    assert (result.verdict, result.skipped > 0) == ("pass", True)
 
 
 def test_each_call_of_a_model_with_state_starts_afresh():
