@@ -128,7 +128,8 @@ def growth() -> None:
         numerics.compare(Encoder(depth=8 * times).eval(), torch.randn(2, 16, 64), dtype="float16")
 
     def tokens(times: int) -> None:
-        config = GPT2Config(n_layer=2, n_embd=64, n_head=4, vocab_size=512, use_cache=False)
+        no_marks = {"bos_token_id": None, "eos_token_id": None}
+        config = GPT2Config(n_layer=2, n_embd=64, n_head=4, vocab_size=512, use_cache=False, **no_marks)
         model, prompt = GPT2LMHeadModel(config).eval(), torch.randint(512, (1, 8))
         numerics.compare(model, prompt, dtype="bfloat16", tokens=50 * times)
 

@@ -4,8 +4,9 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -75,6 +76,8 @@ class Calls:
         self._kept: list[Call] | None = None
         self._made_up: dict[ProbeKind, tuple[Reference | None, list[Call]]] = {}
         self._changes: dict[int, list[Change]] = {}
+        self.replies: dict[Hashable, Any] = {}
+        """What decoding has worked out, which the check of a fix needs again."""
         self._view: View | None = None
         self._own_first = self.first = self._reference(target, None, 0)
 

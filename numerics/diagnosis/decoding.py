@@ -18,11 +18,15 @@ from numerics.diagnosis.deploy.deploying import token_drift
 from numerics.diagnosis.on_graph import Listener
 from numerics.diagnosis.records import Culprit, Diagnosis, Drift, Progression
 from numerics.diagnosis.search.fixes import policy_of
-from numerics.reference.judge.records import FAIL, PASS
+from numerics.reference.judge.records import FAIL, PASS, PRECISION
 
 _NOT_IN_ONE_PASS = (
     "the forward pass has no such fault. Look at the cache, and at what only a step of decoding runs, such "
     "as the code for its positions and its mask."
+)
+_ONLY_ALONE = (
+    "the arithmetic is sound, and the whole reply is inside the gate. Only single steps miss it, so use a "
+    "wider dtype, or widen the gate in a policy."
 )
 _Search = Callable[[RunnerResult], Diagnosis]
 
@@ -39,7 +43,8 @@ def diagnose_decoding(blank: Diagnosis, judged: RunnerResult, search: _Search, t
         found = _with_steps(search(judged), judged)
     if found is None or (found.fix and found.fix.after.decoding and found.fix.after.verdict == FAIL):
         found = _with_the_reply(judged, search) or found
-    found = found or _with_steps(replace(blank, culprits=_culprits(checked)), judged).noting(_NOT_IN_ONE_PASS)
+    note = _ONLY_ALONE if checked.decoded.blame == PRECISION else _NOT_IN_ONE_PASS
+    found = found or _with_steps(replace(blank, culprits=_culprits(checked)), judged).noting(note)
     return replace(found, results=blank.results)
 
 

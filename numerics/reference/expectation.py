@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import ClassVar
 
 from torch import Tensor, fx
 
@@ -77,6 +78,9 @@ class Expectation:
     """Whether the noise holds the 16-bit sums in blocks that the policy allows this backend."""
     leeway: float = 1
     """A float32 output that uses less than this much of the baseline's limit is spared the draws."""
+
+    ignores_shifts: ClassVar[bool] = False
+    """Whether the outputs only feed a softmax, so that the gate leaves out an error that a row shares."""
 
     @cached_property
     def blocked_tolerance(self) -> Tolerance | None:

@@ -20,6 +20,7 @@ _NOISIEST = 4
 class StepExpectation(Expectation):
     """One position of the logits. The sound runs are those of the whole pass, and so are made once."""
 
+    ignores_shifts = True
     name: str
     position: int
     whole_truth: Tensor

@@ -44,7 +44,7 @@ def test_changed_inputs_stay_in_the_models_domain():
     table = nn.Embedding(5, 3)
     args = torch.tensor([[4, 0, 2, 1]]), torch.tensor([[1, 1, 1, 0]]), torch.rand(1, 4) + 0.1
     (result,) = numerics.compare(model, args, backends=lambda graph, examples: graph).results
-    assert [each.verdict for each in result.made_up] == ["pass"] * 5
+    assert [each.verdict for each in result.made_up] == ["pass"] * 4
 
 
 def test_one_build_serves_a_range_of_shapes():

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +57,7 @@ class Decoding:
         self._is_asked = calls.request.tokens is not None
         self._steps = 0 if calls.target.gradients else DEFAULT_TOKENS
         self._steps = self._steps if calls.request.tokens is None else calls.request.tokens
-        self._replies: dict[tuple[int, bool], Reply | Exception | None] = {}
+        self._replies: dict[Hashable, Reply | Exception | None] = calls.replies
 
     def add_to(self, summary: Summary, runner: Runner, forward: Run | Stopped) -> CheckedReply | None:
         """Check a runner, and give its worst reply. `forward` is its own run of a sample."""

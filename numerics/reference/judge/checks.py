@@ -217,6 +217,9 @@ class OutputChecks:
                 is_fine = found.max_abs_error <= 1 and rms(self.expected.value.double()) >= _LEVELS
                 used = min(used, share(found.relative_l2, limit.value), 1.0 if is_fine else math.inf)
             return Check(used, text)
+        if self._expectation.ignores_shifts and self._live is None:
+            error = (actual.double() - self.expected.value).nan_to_num_(0, 0, 0)
+            found = measure(actual := actual.double() - error.mean(-1, keepdim=True), self.expected.value)
         checks = [
             Check(
                 share(found.relative_l2, limit.value),
@@ -231,12 +234,12 @@ class OutputChecks:
             ),
         ]
         if self._live is not None:
-            error = measure(actual[self._live], self.expected.value[self._live]).relative_l2
+            apart = measure(actual[self._live], self.expected.value[self._live]).relative_l2
             text = (
-                f"relative L2 apart from the mask's fill is {error:.3g}, "
+                f"relative L2 apart from the mask's fill is {apart:.3g}, "
                 f"and {limit.origin} allows {limit.value:g}"
             )
-            checks.append(Check(share(error, limit.value), f"not adequate: {text}"))
+            checks.append(Check(share(apart, limit.value), f"not adequate: {text}"))
         worst = worst_check(checks)
         may_be_zero = found.max_abs_error <= limit.value and found.relative_l2 >= _NO_DIGITS
         if not worst.holds and may_be_zero and self._truth_is_zero():

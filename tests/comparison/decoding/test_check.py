@@ -46,6 +46,15 @@ def test_a_late_position_fails_from_the_first_cached_step():
     assert (unseen.verdict, unseen.decoding) == ("pass", ())
 
 
+def test_rounding_that_shifts_all_logits_alike_misses_no_gate():
+    model = gpt2()
+    # The last norm's results add up to zero, so a constant in the head only passes on their rounding.
+    model.lm_head.weight = nn.Parameter((model.lm_head.weight / 8 + 4).half().float())
+    found = result(model, ROW, dtype="float16", tokens=4)
+    assert max(step.relative_l2 for step in found.decoding) > 0.01
+    assert verdicts(found) == ["pass"] * 4
+
+
 def test_a_narrow_cache_is_traced_to_its_layer():
     found = diagnose(gpt2(layers=2), PADDED, build=float8_in_the_last_layer, tokens=3)
     assert found.results[0].reason.endswith("it enters at layer 1's cache")
