@@ -225,7 +225,9 @@ def test_made_up_calls_keep_to_a_range():
 
 
 def test_either_slope_of_a_kink_is_right():
-    result = result_of(nn.ReLU(), drawn(4, 4), candidate=lambda x: x.clamp(min=0), gradients=True, explore=4)
+    result = result_of(
+        nn.ReLU(), drawn(4, 4), candidate=lambda x: x.where(x >= 0, 0), gradients=True, explore=4
+    )
     assert (result.verdict, result.skipped > 0) == ("pass", True)
 
 
