@@ -3,7 +3,8 @@
 PyTorch's own kernel first copies the signal once for each tap, which takes longer than the arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,11 @@ from numerics._support.torch_internals import is_watched
 _PANEL = 1 << 15
 """So many results are summed at a time, so that they stay in a core's own cache."""
 _SHORTEST, _FEWEST_COLUMNS, _FEWEST_CHANNELS = 256, 512, 8
+
+
+def kernel_for(op: Any) -> Callable[..., Any]:
+    """What to call for an op: the op itself, or `conv1d` in the place of ATen's."""
+    return conv1d if op is torch.ops.aten.conv1d.default else op
 
 
 def conv1d(

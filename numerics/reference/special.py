@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numerics._support.long_convolutions import conv1d
+from numerics._support.long_convolutions import kernel_for
 from numerics._support.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -22,10 +22,8 @@ _IN_SCIPY = {
 
 def accurate(op: OpOverload) -> Callable[..., Any]:
     """What to call for the op's float64 result."""
-    if op is aten.conv1d.default:
-        return conv1d
     if op not in _IN_SCIPY:
-        return op
+        return kernel_for(op)
 
     def function(x: Tensor) -> Tensor:
         from scipy import special

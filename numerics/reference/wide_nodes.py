@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from numerics._support.errors import call_op
 from numerics._support.formats.floats import format_of
 from numerics._support.formats.rounding import narrow
-from numerics._support.long_convolutions import conv1d
+from numerics._support.long_convolutions import kernel_for
 from numerics._support.tensors import map_tensors, results_of, tensors_in
 from numerics._support.torch_internals import Args, Kwargs, OpOverload
 from numerics.model.program.nodes import info
@@ -32,7 +32,7 @@ def run_as_written(node: fx.Node, args: Args, kwargs: Kwargs) -> Any:
     if len(declared) == len(tensors_in((args, kwargs))):
         dtypes = iter(declared)
         args, kwargs = map_tensors(lambda tensor: tensor.to(next(dtypes)), (args, kwargs))
-    return call_op(conv1d if node.target is torch.ops.aten.conv1d.default else node.target, args, kwargs)  # type: ignore[arg-type]
+    return call_op(kernel_for(node.target), args, kwargs)
 
 
 def run_node_wide(node: fx.Node, args: Args, kwargs: Kwargs, unlifted: set[str] | None = None) -> Any:

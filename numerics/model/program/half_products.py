@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from numerics._support.long_convolutions import conv1d
+from numerics._support.long_convolutions import kernel_for
 from numerics._support.tensors import map_tensors, tensors_in
 from numerics._support.torch_internals import Args, Kwargs
 from numerics.policy.ops import family
@@ -21,5 +21,5 @@ def through_float32(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """The op's result. A 16-bit product is summed in float32 and rounded once, as a sound one may be."""
     factors = tensors_in(args) if op in _MATMULS or family(str(op)) == "convolution" else []
     if {factor.dtype for factor in factors} not in _HALVES or max(map(torch.numel, factors)) > _LARGEST:
-        return (conv1d if op is aten.conv1d.default else op)(*args, **kwargs)
+        return kernel_for(op)(*args, **kwargs)
     return op(*map_tensors(torch.Tensor.float, args), **kwargs).to(args[0].dtype)
